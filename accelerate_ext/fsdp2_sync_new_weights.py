@@ -1,0 +1,49 @@
+"""With `cpu_ram_efficient_loading`, rank 0's new heads and adapters reach the other ranks of a 4-bit model too.
+
+transformers initialises missing weights on rank 0 only, and accelerate skips its broadcast for 4-bit models.
+"""
+
+from typing import Any
+
+import torch
+
+from accelerate_ext.fsdp2_packed_weights import PREPARE_MODEL
+from quantshard.patch import Hook, Original, Patch
+from quantshard.sharding import packed
+from quantshard.sharding.deferred import share_in
+from quantshard.sharding.share import as_bytes, copy_from_rank0
+
+_BUCKET_BYTES = 2**24
+
+
+def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module) -> Any:
+    if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading and any(map(packed.is_packed, model.parameters())):
+        bucket: list[torch.Tensor] = []
+        for tensor in (*model.parameters(), *model.buffers()):
+            if share_in(tensor) or packed.is_packed(tensor) or hasattr(tensor, "placements") or not tensor.numel():
+                continue
+            if bucket and tensor.nbytes + sum(other.nbytes for other in bucket) > _BUCKET_BYTES:
+                _broadcast(bucket, accelerator.device)
+                bucket = []
+            bucket.append(tensor)
+        if bucket:
+            _broadcast(bucket, accelerator.device)
+    return original(accelerator, model)
+
+
+def _broadcast(tensors: list[torch.Tensor], device: torch.device) -> None:
+    parts = [torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.data for tensor in tensors]
+    data = copy_from_rank0(torch.cat([as_bytes(part).to(device) for part in parts]), device)
+    for tensor, received in zip(tensors, data.split([tensor.nbytes for tensor in tensors]), strict=True):
+        if not tensor.is_meta:
+            tensor.data.copy_(received.clone().view(tensor.dtype).view(tensor.shape))
+
+
+PATCH = Patch(
+    id="fsdp2_sync_new_weights",
+    library="accelerate",
+    symptom="Under FSDP2, a 4-bit model's new head is uninitialised memory on all ranks but the first",
+    needs=("bitsandbytes",),
+    fixed_in="accelerate<1.6",
+    hooks=(Hook(PREPARE_MODEL, _prepare_model, ("accelerator", "model")),),
+)

@@ -1,0 +1,27 @@
+"""`to()` that changes nothing returns the parameter itself, as `torch.Tensor.to` does."""
+
+from typing import Any
+
+import torch
+
+from quantshard.patch import Hook, Original, Patch
+from quantshard.sharding.access import is_partitioned
+from quantshard.sharding.packed import is_packed
+
+
+def _to(original: Original, weight: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    moved = original(weight, *args, **kwargs)
+    unchanged = (moved.device, moved.dtype) == (weight.device, weight.dtype) and not kwargs.get("copy")
+    # A new object would lack the attributes by which ZeRO-3 gathers it.
+    return weight if unchanged and is_partitioned(weight) and is_packed(weight) else moved
+
+
+PATCH = Patch(
+    id="keep_partitioned_parameter",
+    library="bitsandbytes",
+    symptom="Under ZeRO-3, DoRA fails with \"'Params4bit' object has no attribute 'ds_status'\"",
+    hooks=(
+        Hook("bitsandbytes.nn.modules:Params4bit.to", _to),
+        Hook("bitsandbytes.nn.modules:Int8Params.to", _to),
+    ),
+)

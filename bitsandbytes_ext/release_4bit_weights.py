@@ -1,0 +1,29 @@
+"""Backward reads a 4-bit weight from its parameter, not from a view of the gathered data."""
+
+from typing import Any
+
+import torch
+
+from quantshard.log import warn_once
+from quantshard.patch import Hook, Original, Patch
+from quantshard.sharding.access import is_partitioned
+
+
+def _matmul_4bit(original: Original, A: torch.Tensor, B: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    output = original(A, B, *args, **kwargs)
+    if is_partitioned(B) and output.grad_fn is not None:
+        # The graph node of an autograd.Function is its ctx. ZeRO-3 gathers into the parameter again before backward.
+        kept = getattr(output.grad_fn, "tensors", None)
+        if kept is not None and kept[1] is not None:
+            output.grad_fn.tensors = (kept[0], B)
+        elif kept is None and A.numel() and A.requires_grad:
+            warn_once("this bitsandbytes release keeps weights for backward in a new way; they may stay gathered.")
+    return output
+
+
+PATCH = Patch(
+    id="release_4bit_weights",
+    library="bitsandbytes",
+    symptom="Under ZeRO-3, every gathered 4-bit weight stays in memory until backward",
+    hooks=(Hook("bitsandbytes:matmul_4bit", _matmul_4bit, ("A", "B", "quant_state")),),
+)

@@ -1,0 +1,75 @@
+"""The engine saves a quantized weight's scales with it, and loads the checkpoints that it writes."""
+
+from typing import Any
+
+import torch
+
+from quantshard.patch import Hook, Original, Patch
+from quantshard.sharding import packed
+from quantshard.sharding.access import read_scales, write_scales
+
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+
+
+def _consolidate(original: Original, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
+    state_dict = original(engine, exclude_frozen_parameters=exclude_frozen_parameters)
+    if not exclude_frozen_parameters:
+        for prefix, layer in packed.quantized_layers(engine.module):
+            absmax = read_scales(packed.layer_state(layer))
+            if state_dict is not None:  # Only rank 0 has one.
+                state_dict.update(packed.scale_entries(prefix, layer, absmax))
+    return state_dict
+
+
+def _load_module_state_dict(original: Original, engine: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+    layers = list(packed.quantized_layers(engine.module))
+    if not layers or not checkpoint.get("module") or kwargs.get("custom_load_fn"):
+        return original(engine, checkpoint, *args, **kwargs)
+    tensors = checkpoint["module"].copy()
+    saved_scales = [
+        {key.removeprefix(prefix): tensors.pop(key) for key in packed.scale_keys(prefix) if key in tensors}
+        for prefix, _ in layers
+    ]
+    result = original(engine, {**checkpoint, "module": tensors}, *args, **kwargs)
+    for (prefix, layer), entries in zip(layers, saved_scales, strict=True):
+        if _has_weight(checkpoint, prefix):
+            _restore(layer, entries)
+    return result
+
+
+def _has_weight(checkpoint: Any, prefix: str) -> bool:
+    """Scales are restored only with the weight that they belong to."""
+    key = f"{prefix}weight"
+    fragments = checkpoint.get("frozen_param_fragments") or {}
+    return key in fragments or (key in checkpoint["module"] and checkpoint["module"][key].numel() > 0)
+
+
+def _restore(layer: torch.nn.Module, entries: dict[str, torch.Tensor]) -> None:
+    from bitsandbytes.functional import QuantState
+
+    if "SCB" in entries and (scales := packed.row_scales(layer)) is not None:
+        scales.data.copy_(entries["SCB"])
+    elif "weight.absmax" in entries:
+        state = packed.layer_state(layer)
+        write_scales(state, QuantState.from_dict(entries, state.code.device))
+
+
+def _restore_fragment(original: Original, engine: Any, param: Any, saved: torch.Tensor) -> None:
+    """DeepSpeed takes any int8 fragment for one of its own quantized partitions, and refuses it."""
+    if packed.is_packed(param) and saved.dtype == param.dtype:
+        getattr(param, "ds_tensor", param).data.copy_(saved)
+    else:
+        original(engine, param, saved)
+
+
+PATCH = Patch(
+    id="checkpoint_scales",
+    library="deepspeed",
+    symptom="save_16bit_model drops the scales, and load_checkpoint rejects the engine's own checkpoint",
+    needs=("bitsandbytes",),
+    hooks=(
+        Hook(f"{_ENGINE}._zero3_consolidated_16bit_state_dict", _consolidate, ("exclude_frozen_parameters",)),
+        Hook(f"{_ENGINE}.load_module_state_dict", _load_module_state_dict, ("checkpoint",)),
+        Hook(f"{_ENGINE}._restore_frozen_param_fragment", _restore_fragment, ("param", "saved"), "deepspeed>=0.20.3"),
+    ),
+)

@@ -1,0 +1,46 @@
+"""The engine's cast to bf16 or fp16 leaves packed 4-bit weights alone, whatever dtype stores them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from deepspeed_ext.engine_partition_detection import CONFIGURE_MODEL
+from quantshard.patch import Hook, Original, Patch
+from quantshard.sharding import packed
+
+
+def _configure_model(original: Original, engine: Any, model: torch.nn.Module) -> None:
+    weights = [parameter for parameter in model.parameters() if packed.is_packed(parameter)]
+    if weights and engine.zero_optimization_partition_weights():
+        packed.refuse_lossy_zero3(vars(engine._config.zero_config))
+        model.apply(packed.keep_row_layout)
+    # Casts skip integer tensors.
+    storage = {weight: weight.dtype for weight in weights if weight.is_floating_point()}
+    for weight in storage:
+        weight.data = weight.data.view(torch.uint8)
+    try:
+        original(engine, model)
+    finally:
+        for weight, dtype in storage.items():
+            weight.data = weight.data.view(dtype) if weight.numel() else weight.data.new_empty(0, dtype=dtype)
+
+
+def _tensors_to_keep_in_fp32(original: Original, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    return (entry for entry in original(*args, **kwargs) if not packed.is_packed(entry[1]))
+
+
+PATCH = Patch(
+    id="keep_packed_bytes",
+    library="deepspeed",
+    symptom="Packed 4-bit weights are cast as numbers when their storage dtype is not the training dtype",
+    links=("huggingface/transformers#30770",),
+    hooks=(
+        Hook(CONFIGURE_MODEL, _configure_model, ("model",)),
+        Hook(
+            "deepspeed.runtime.keep_in_fp32:tensors_to_keep_in_fp32",
+            _tensors_to_keep_in_fp32,
+            when="deepspeed>=0.20.3",
+        ),
+    ),
+)

@@ -1,0 +1,58 @@
+"""Adapters whose initialisation reads or rewrites the base weight get it whole, one layer at a time."""
+
+from typing import Any
+
+import torch
+
+from quantshard.ledger import wrapping
+from quantshard.patch import Hook, Original, Patch
+from quantshard.sharding.access import editable, is_partitioned, is_released
+from quantshard.sharding.deferred import share_in
+from quantshard.sharding.packed import is_packed
+from quantshard.sharding.rendezvous import meet
+
+
+def _reads_base_weights(config: Any) -> bool:
+    """Of peft's many methods, only plain LoRA is known not to."""
+    variants = ("use_dora", "kasa_config")
+    plain = getattr(config, "init_lora_weights", None) in (True, False, "gaussian", "eva")
+    return config.peft_type != "LORA" or not plain or any(getattr(config, name, None) for name in variants)
+
+
+def _is_sharded_and_quantized(model: torch.nn.Module) -> bool:
+    return any(share_in(p) or (is_partitioned(p) and is_packed(p)) for p in model.parameters())
+
+
+def _inject_adapter(original: Original, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    if not (_reads_base_weights(tuner.peft_config[adapter_name]) and _is_sharded_and_quantized(model)):
+        return original(tuner, model, adapter_name, *args, **kwargs)
+
+    def create(create_and_replace: Original, config: Any, name: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+        with editable(target.get_base_layer() if hasattr(target, "get_base_layer") else target):
+            return create_and_replace(config, name, target, *args, **kwargs)
+
+    meet("initialise an adapter from sharded weights")
+    with wrapping(tuner, "_create_and_replace", create):
+        return original(tuner, model, adapter_name, *args, **kwargs)
+
+
+def _loftq_step(original: Original, qweight: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_released(qweight):
+        return original(qweight, *args, **kwargs)
+    meet("compute LoftQ weights from a sharded model")
+    holder = torch.nn.Module()
+    holder.weight = qweight
+    with editable(holder):
+        return original(qweight, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="gather_for_adapter_init",
+    library="peft",
+    symptom="OLoRA, LoftQ and other initialisations fail on, or unshard, a partitioned quantized weight",
+    needs=("bitsandbytes",),
+    hooks=(
+        Hook("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _inject_adapter, ("model", "adapter_name")),
+        Hook("peft.utils.loftq_utils:_loftq_init_new", _loftq_step, ("qweight",)),
+    ),
+)

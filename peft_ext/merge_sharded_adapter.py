@@ -1,0 +1,66 @@
+"""Merging gathers one layer at a time, and leaves the model sharded. Once FSDP has wrapped it, it is refused."""
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+from quantshard.errors import RankError, UnsupportedSetupError
+from quantshard.ledger import wrapping
+from quantshard.log import warn_once
+from quantshard.patch import Hook, Original, Patch
+from quantshard.sharding import packed
+from quantshard.sharding.access import editable, is_partitioned, is_released
+from quantshard.sharding.rendezvous import meet
+
+_RECIPE = (
+    "save the adapter and merge it into the 16-bit base in one process: "
+    "`PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter).merge_and_unload()` "
+    "(quantshard's docs/saving.md)."
+)
+
+
+def _merge(original: Original, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = [module for module in tuner.modules() if isinstance(module, BaseTunerLayer)]
+    quantized = [base for layer in layers for _, base in packed.quantized_layers(layer)]
+    if any(map(packed.is_wrapped_by_fsdp, quantized)):
+        raise UnsupportedSetupError(f"An adapter cannot be merged into 4-bit weights that FSDP shards; {_RECIPE}")
+    parameters = [parameter for layer in layers for parameter in layer.parameters()]
+    released = any(map(is_released, parameters))
+    if not released and not (quantized and any(map(is_partitioned, parameters))):
+        return original(tuner, *args, **kwargs)
+    try:
+        meet("merge an adapter into a sharded model")
+    except RankError:
+        if released:
+            raise
+        return original(tuner, *args, **kwargs)  # The script has gathered the model, and merges on this rank alone.
+    if quantized:
+        warn_once(f"quantizing again after a merge can erase a small adapter. To keep it, {_RECIPE}")
+    with ExitStack() as stack:
+        for layer in layers:
+            for method in ("merge", "unmerge"):
+                stack.enter_context(wrapping(layer, method, functools.partial(_gathered, layer)))
+        return original(tuner, *args, **kwargs)
+
+
+def _gathered(layer: Any, method: Original, *args: Any, **kwargs: Any) -> Any:
+    with editable(layer):
+        return method(*args, **kwargs)
+
+
+_TUNER = "peft.tuners.tuners_utils:BaseTuner"
+
+PATCH = Patch(
+    id="merge_sharded_adapter",
+    library="peft",
+    symptom="merge_and_unload fails on a size-0 tensor under ZeRO-3, and on a DTensor under FSDP2",
+    links=("huggingface/trl#5975",),
+    hooks=(
+        Hook(f"{_TUNER}.merge_adapter", _merge),
+        Hook(f"{_TUNER}.unmerge_adapter", _merge),
+        Hook(f"{_TUNER}.merge_and_unload", _merge, when="peft>=0.18"),
+        Hook("peft.tuners:*Model.merge_and_unload", _merge, when="peft<0.18"),
+    ),
+)

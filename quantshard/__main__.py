@@ -1,0 +1,3 @@
+from quantshard.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,45 @@
+"""The record that describes one patch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Original = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Hook:
+    """One function to wrap. `wrapper` is called as `wrapper(original, *args, **kwargs)`."""
+
+    target: str
+    """`module:function` or `module:Class.method`; the class name may hold a `*`."""
+    wrapper: Callable[..., Any]
+    parameters: tuple[str, ...] = ()
+    """Parameter names that the target must have for the wrapper's assumptions to hold."""
+    when: str = ""
+    """A requirement such as `transformers>=5`, for a target that only some releases have."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    id: str
+    library: str
+    """The project that the change belongs to."""
+    symptom: str
+    hooks: tuple[Hook, ...]
+    links: tuple[str, ...] = ()
+    """Upstream reports, as `owner/repo#number`."""
+    needs: tuple[str, ...] = ()
+    """Requirements beyond the oldest supported release of `library`."""
+    uses: tuple[str, ...] = ()
+    """Private upstream names that the wrappers call, as `module:name`."""
+    fixed_in: str = ""
+    """A requirement that matches the releases without the fault."""
+    landed: str = ""
+    """A name that exists once this patch's diff is part of the library, as `module:name`."""
+    requires: tuple[str, ...] = ()
+    """Patches without which this one would be wrong."""
+    extends: tuple[str, ...] = ()
+    """Patches of which at least one must be on for this one to have any effect."""
+    option: str = ""
+    """The `apply_patches` argument that turns on an opt-in patch."""

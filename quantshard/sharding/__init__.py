@@ -1,0 +1,1 @@
+"""Helpers that the patches share. None of them imports an engine."""

@@ -1,0 +1,79 @@
+"""Where each tensor's bytes lie in a safetensors checkpoint."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from quantshard.sharding import ranges
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    extents: tuple[tuple[str, range], ...]
+    """(file, byte range) pairs that, end to end, are the tensor in row-major order."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def read_into(self, buffer: memoryview, values: range) -> None:
+        wanted, position = ranges.scaled(values, self.dtype.itemsize), 0
+        for path, extent in self.extents:
+            if part := ranges.overlap(wanted, range(position, position + len(extent))):
+                _read(path, extent.start + part.start - position, buffer[ranges.within(part, wanted.start)])
+            position += len(extent)
+
+
+def _read(path: str, offset: int, buffer: memoryview) -> None:
+    with open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        while buffer.nbytes:
+            count = file.readinto(buffer)
+            if not count:
+                raise OSError(f"{path} is truncated: it ends before byte {file.tell() + 1}")
+            buffer = buffer[count:]
+
+
+def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
+    """The safetensors library gives no byte offsets, and its slices fault in mapped pages one at a time."""
+    tensors = {}
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            header_length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_length))
+        header.pop("__metadata__", None)
+        for key, entry in header.items():
+            if entry["dtype"] in _DTYPES:
+                start, stop = (8 + header_length + offset for offset in entry["data_offsets"])
+                extent = (str(path), range(start, stop))
+                tensors[key] = StoredTensor(_DTYPES[entry["dtype"]], tuple(entry["shape"]), (extent,))
+    return tensors
+
+
+def fuse_experts(projections: list[list[StoredTensor]]) -> StoredTensor | None:
+    """The tensor that results from stacking each projection's experts, then joining the projections row-wise."""
+    first = projections[0][0]
+    uniform = all(
+        len(experts) == len(projections[0]) and (expert.dtype, expert.shape) == (first.dtype, first.shape)
+        for experts in projections
+        for expert in experts
+    )
+    if not uniform or not first.shape:
+        return None
+    extents = tuple(extent for expert in zip(*projections, strict=True) for part in expert for extent in part.extents)
+    shape = (len(projections[0]), len(projections) * first.shape[0], *first.shape[1:])
+    return StoredTensor(first.dtype, shape, extents)

@@ -1,0 +1,72 @@
+"""Overlaps reading, upload and quantization, in a fixed amount of staging memory."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from quantshard.sharding.checkpoint import StoredTensor
+
+
+class _Stage:
+    """One thread's buffers."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.on_gpu = device.type == "cuda"
+        self.host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.on_gpu)
+        self.device = device
+        if self.on_gpu:
+            self.stream = torch.cuda.Stream(device)
+            self.uploaded = torch.empty(size, dtype=torch.uint8, device=device)
+            self.consumed = torch.cuda.default_stream(device).record_event()
+
+    def run(self, source: StoredTensor, values: range, consume: Callable[[torch.Tensor], None]) -> None:
+        size = len(values) * source.dtype.itemsize
+        source.read_into(memoryview(self.host.numpy()), values)
+        if not self.on_gpu:
+            consume(self.host[:size].view(source.dtype).to(self.device))
+            return
+        with torch.cuda.device(self.device):
+            with torch.cuda.stream(self.stream):
+                self.consumed.wait()
+                self.uploaded[:size].copy_(self.host[:size], non_blocking=True)
+            self.stream.synchronize()
+            # Only the upload has a stream of its own: bitsandbytes' 4-bit kernel runs on the default one.
+            consume(self.uploaded[:size].view(source.dtype))
+            self.consumed.record()
+
+
+class Pipeline:
+    def __init__(self, device: torch.device) -> None:
+        # The CPU kernels make several float32 copies of their input.
+        self.piece_bytes, threads = (2**24, 4) if device.type == "cuda" else (2**20, 2)
+        self._device = device
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="quantshard")
+        self._backlog = 4 * threads
+        self._pending: deque[Future[None]] = deque()
+        self._thread = threading.local()
+        self._inference_mode = torch.is_inference_mode_enabled()
+
+    def submit(self, source: StoredTensor, values: range, consume: Callable[[torch.Tensor], None]) -> None:
+        """Call `consume` with these flat values of `source`, on the device. It must copy what it keeps."""
+        while len(self._pending) >= self._backlog:
+            self._pending.popleft().result()
+        self._pending.append(self._pool.submit(self._run, source, values, consume))
+
+    def _run(self, source: StoredTensor, values: range, consume: Callable[[torch.Tensor], None]) -> None:
+        size = len(values) * source.dtype.itemsize
+        with torch.inference_mode(self._inference_mode):
+            if not hasattr(self._thread, "stage") or len(self._thread.stage.host) < size:
+                self._thread.stage = _Stage(max(size, self.piece_bytes), self._device)
+            self._thread.stage.run(source, values, consume)
+
+    def drain(self) -> None:
+        while self._pending:
+            self._pending.popleft().result()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

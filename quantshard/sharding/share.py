@@ -1,0 +1,113 @@
+"""One rank's flat part of a tensor, and the collective that makes tensors whole again."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from quantshard.sharding import ranges
+from quantshard.sharding.rendezvous import meet
+
+_BUCKET_BYTES = 2**25
+
+
+@dataclass(frozen=True)
+class ShardGroup:
+    """The ranks that divide a model, and how they cut each tensor."""
+
+    rank: int
+    size: int
+    device: torch.device
+    """Where this rank quantizes and computes."""
+    home: torch.device
+    """Where its shares are kept: the CPU when parameters are offloaded."""
+    whole_rows: bool = False
+    """FSDP2 cuts along dimension 0; ZeRO-3 cuts the flattened tensor anywhere."""
+    process_group: Any = None
+
+    def empty_share(self, shape: Sequence[int], dtype: torch.dtype, row: int | None = None) -> "Share":
+        if row is None:
+            row = max(1, math.prod(shape[1:])) if self.whole_rows else 1
+        chunk = ranges.chunk_length(math.prod(shape), self.size, row)
+        share = Share(self, torch.Size(shape), torch.empty(chunk, dtype=dtype, device=self.home))
+        if len(share.span) < chunk:
+            share.local[len(share.span) :].zero_()
+        return share
+
+    def share_of(self, whole: torch.Tensor, row: int | None = None) -> "Share":
+        share = self.empty_share(whole.shape, whole.dtype, row)
+        share.local[: len(share.span)].copy_(whole.reshape(-1)[ranges.within(share.span, 0)])
+        return share
+
+
+@dataclass(eq=False)
+class Share:
+    group: ShardGroup
+    shape: torch.Size
+    local: torch.Tensor
+    """Flat, and padded with zeros to the same length on every rank."""
+
+    @property
+    def span(self) -> range:
+        return ranges.owned(self.shape.numel(), len(self.local), self.group.rank)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().as_subclass(torch.Tensor).reshape(-1)
+    return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+
+
+def as_words(tensor: torch.Tensor, dtype: torch.dtype, multiple: int = 1) -> torch.Tensor:
+    """The same bytes as a flat tensor of `dtype`, padded with zeros to a multiple of `multiple` elements."""
+    data = as_bytes(tensor)
+    if padding := -len(data) % (dtype.itemsize * multiple):
+        data = torch.cat([data, data.new_zeros(padding)])
+    return data.view(dtype)
+
+
+def assemble(shares: Iterable[Share], purpose: str | None) -> Iterator[torch.Tensor]:
+    """Yield each share's whole tensor, with one collective per bucket of small ones.
+
+    With a `purpose` the ranks meet first. Pass None only where the engine runs collectives of its own anyway.
+    """
+    bucket: list[Share] = []
+    size = 0
+    for share in shares:
+        whole_bytes = share.local.nbytes * share.group.size
+        if bucket and (size + whole_bytes > _BUCKET_BYTES or share.group != bucket[0].group):
+            yield from _assemble_bucket(bucket, purpose)
+            bucket, size = [], 0
+        bucket.append(share)
+        size += whole_bytes
+    if bucket:
+        yield from _assemble_bucket(bucket, purpose)
+
+
+def _assemble_bucket(shares: list[Share], purpose: str | None) -> list[torch.Tensor]:
+    group = shares[0].group
+    if group.size == 1:
+        return [share.local.to(group.device)[: share.shape.numel()].view(share.shape) for share in shares]
+    lengths = [share.local.nbytes for share in shares]
+    # Allocate before meeting: a rank that runs out of memory must do so while the others can still hear of it.
+    table = torch.empty(group.size, sum(lengths), dtype=torch.uint8, device=group.device)
+    own = torch.cat([as_bytes(share.local) for share in shares]).to(group.device)
+    if purpose:
+        meet(f"{purpose} ({len(own)} bytes per rank)")
+    dist.all_gather_into_tensor(table.view(-1), own, group=group.process_group)
+    return [
+        columns.contiguous().view(-1).view(share.local.dtype)[: share.shape.numel()].view(share.shape)
+        for share, columns in zip(shares, table.split(lengths, dim=1), strict=True)
+    ]
+
+
+def copy_from_rank0(tensor: torch.Tensor, device: torch.device, purpose: str | None = None) -> torch.Tensor:
+    """Rank 0's bytes, on `device`. Overwrites `tensor` if it is there already."""
+    result = tensor.detach().as_subclass(torch.Tensor).to(device).contiguous()
+    if dist.is_initialized() and result.numel():
+        if purpose:
+            meet(purpose)
+        dist.broadcast(as_bytes(result), src=0)
+    return result

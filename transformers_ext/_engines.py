@@ -1,0 +1,53 @@
+"""Which sharding engine the process is configured for, and which device is this rank's."""
+
+import os
+
+import torch
+
+
+def env_flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true", "yes", "y", "on", "t")
+
+
+def zero3_configured() -> bool:
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+    return bool(is_deepspeed_zero3_enabled())
+
+
+def fsdp_loads_efficiently() -> bool:
+    """transformers' `is_fsdp_enabled` also wants ACCELERATE_USE_FSDP, which Trainer under torchrun does not set."""
+    return env_flag("FSDP_CPU_RAM_EFFICIENT_LOADING") and not zero3_configured()
+
+
+def fsdp_configured() -> bool:
+    return env_flag("ACCELERATE_USE_FSDP") or "FSDP_CPU_RAM_EFFICIENT_LOADING" in os.environ
+
+
+def own_gpu_index(current: int, local_rank: int, count: int) -> int:
+    """A device that the script has selected wins. Some launchers show each rank one GPU only."""
+    return current or max(local_rank, 0) % count
+
+
+def own_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type == "mps":
+        return torch.device("cpu")
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    index = own_gpu_index(torch.accelerator.current_device_index(), local_rank, torch.accelerator.device_count())
+    return torch.device(accelerator.type, index)
+
+
+def devices_in(device_map: object) -> set[torch.device | str]:
+    """The devices that a `device_map` names. "disk" and the automatic modes stay strings."""
+    own = own_device()
+    devices: set[torch.device | str] = set()
+    for value in device_map.values() if isinstance(device_map, dict) else [device_map]:
+        if isinstance(value, int):
+            devices.add(own if own.type == "cpu" else torch.device(own.type, value))
+        elif value in ("disk", "auto", "balanced", "balanced_low_0", "sequential"):
+            devices.add(str(value))
+        else:
+            device = torch.device(value)
+            devices.add(own if device == torch.device(own.type) else device)
+    return devices

@@ -1,0 +1,88 @@
+"""Gives each `from_pretrained` call its `Load`, and turns one rank's failure into every rank's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from quantshard.log import warn_once
+from quantshard.patch import Hook, Original
+from quantshard.scope import is_disabled, setting
+from quantshard.sharding.rendezvous import current_agreement
+from transformers_ext._engines import fsdp_loads_efficiently, zero3_configured
+from transformers_ext._load import Load, current_load, is_bitsandbytes
+
+FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
+PREPROCESS = "transformers.quantizers.base:HfQuantizer.preprocess_model"
+POSTPROCESS = "transformers.quantizers.base:HfQuantizer.postprocess_model"
+
+_taking_turns = ContextVar("quantshard_taking_turns", default=False)
+
+
+def _new_load(kwargs: dict[str, Any]) -> Load:
+    self_distributed = any(kwargs.get(key) is not None for key in ("distributed_config", "tp_plan", "device_mesh"))
+    configured = (zero3_configured() or fsdp_loads_efficiently()) and not self_distributed
+    if configured and _taking_turns.get() and kwargs.get("quantization_config") is not None:
+        warn_once("a load inside main_process_first() is not sharded, as that takes all ranks at once. Move it out.")
+    return Load(configured and not _taking_turns.get(), bool(kwargs.get("ignore_mismatched_sizes")))
+
+
+@contextmanager
+def _sharing_failures(load: Load, kwargs: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not load.together or load.finished or hasattr(error, "_ranks_were_told"):
+            raise
+        quantized = load.agreement.started or kwargs.get("quantization_config") is not None
+        reported = load.agreement.fail(error, peers_expected=quantized)
+        vars(reported)["_ranks_were_told"] = True
+        if reported is error:
+            raise
+        raise reported from error
+
+
+def _from_pretrained(original: Original, *args: Any, **kwargs: Any) -> Any:
+    load = None if is_disabled() else _new_load(kwargs)
+    with setting(current_load, load):
+        if load is None:
+            return original(*args, **kwargs)
+        with setting(current_agreement, load.agreement), _sharing_failures(load, kwargs), load.cleanup:
+            return original(*args, **kwargs)
+
+
+def _auto_from_pretrained(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """The Auto classes read the config first, and that can fail on one rank too."""
+    if is_disabled():
+        return original(*args, **kwargs)
+    with _sharing_failures(_new_load(kwargs), kwargs):
+        return original(*args, **kwargs)
+
+
+def _preprocess_model(original: Original, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(quantizer, *args, **kwargs)
+    if (load := current_load.get()) and is_bitsandbytes(quantizer):
+        load.files = [str(path) for path in kwargs.get("checkpoint_files") or ()]
+        load.begin(quantizer)
+    return result
+
+
+def _postprocess_model(original: Original, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(quantizer, model, *args, **kwargs)
+    if load := current_load.get():
+        load.finish(model)
+    return result
+
+
+def _goes_first(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
+    with setting(_taking_turns, True):
+        yield from original(*args, **kwargs)
+
+
+HOOKS = (
+    Hook(FROM_PRETRAINED, _from_pretrained),
+    Hook("transformers.models.auto.modeling_auto:AutoModel*.from_pretrained", _auto_from_pretrained),
+    Hook(PREPROCESS, _preprocess_model, ("model",)),
+    Hook(POSTPROCESS, _postprocess_model, ("model",)),
+    Hook("accelerate.state:PartialState._goes_first", _goes_first, when="accelerate"),
+)

@@ -1,0 +1,96 @@
+"""Under ZeRO-3 or FSDP, a quantized model loads onto this rank's own device."""
+
+from typing import Any
+
+import torch
+
+from quantshard.errors import UnsupportedSetupError
+from quantshard.log import warn_once
+from quantshard.patch import Hook, Original, Patch
+from quantshard.scope import is_disabled
+from transformers_ext._engines import devices_in, fsdp_configured, own_device, zero3_configured
+from transformers_ext._from_pretrained import FROM_PRETRAINED
+
+_QUANTIZERS = (
+    "quantizer_bnb_4bit:Bnb4BitHfQuantizer",
+    "quantizer_bnb_8bit:Bnb8BitHfQuantizer",
+    "quantizer_awq:AwqQuantizer",
+    "quantizer_eetq:EetqHfQuantizer",
+)
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def _under_engine() -> bool:
+    return not is_disabled() and (zero3_configured() or fsdp_configured())
+
+
+def _default_device_map(original: Original, quantizer: Any, device_map: Any) -> Any:
+    if device_map is None and _under_engine():
+        device = own_device()
+        device_map = {"": device.index if device.type == "cuda" else str(device)}
+    return original(quantizer, device_map)
+
+
+def _accept_device_map(original: Original, cls: Any, name: Any = None, *args: Any, **kwargs: Any) -> Any:
+    name = kwargs.pop("pretrained_model_name_or_path", name)
+    device_map = kwargs.get("device_map")
+    if device_map is None or not _under_engine() or not _is_quantized(cls, name, kwargs):
+        return original(cls, name, *args, **kwargs)
+    own, devices = own_device(), devices_in(device_map)
+    if isinstance(device_map, str) and devices == {device_map}:
+        warn_once(f'under ZeRO-3 or FSDP, device_map="{device_map}" is taken to mean this rank\'s own device.')
+    elif len(devices) > 1 or (devices != {own} and zero3_configured()):
+        raise UnsupportedSetupError(
+            f"device_map names {', '.join(sorted(map(str, devices)))}, but under ZeRO-3 or FSDP each rank loads onto "
+            f"its own device, here {own}. Leave device_map out; to offload, use the engine's settings."
+        )
+    if zero3_configured():  # transformers refuses both arguments there, and sets the second itself.
+        kwargs = {key: value for key, value in kwargs.items() if key not in ("device_map", "low_cpu_mem_usage")}
+    elif isinstance(device_map, str) and devices == {device_map}:
+        kwargs["device_map"] = {"": str(own)}
+    return original(cls, name, *args, **kwargs)
+
+
+def _is_quantized(cls: Any, name: Any, kwargs: dict[str, Any]) -> bool:
+    if any(kwargs.get(key) for key in ("quantization_config", "load_in_4bit", "load_in_8bit")):
+        return True
+    config = kwargs.get("config") or name
+    if hasattr(config, "to_dict"):
+        return getattr(config, "quantization_config", None) is not None
+    options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+    return config is not None and "quantization_config" in cls.config_class.get_config_dict(config, **options)[0]
+
+
+def _quantize_8bit_in_place(
+    original: Original, operation: Any, input_dict: dict[str, Any], model: Any = None, **kwargs: Any
+) -> dict[str, torch.Tensor]:
+    """`Int8Params.to` quantizes only on the way from the CPU, so transformers sends each weight there and back."""
+    from bitsandbytes.nn import Int8Params
+
+    if not _under_engine() or operation.hf_quantizer.quantization_config.llm_int8_has_fp16_weight:
+        return original(operation, input_dict, model=model, **kwargs)
+    result = {}
+    for name, value in input_dict.items():
+        weight = value[0] if isinstance(value, list) else value
+        if model.get_submodule(name.rpartition(".")[0]).source_cls is not torch.nn.Linear:
+            weight = weight.T
+        result[name] = Int8Params(weight, requires_grad=False)._quantize(weight.device)
+    return result
+
+
+PATCH = Patch(
+    id="quantize_on_own_device",
+    library="transformers",
+    symptom="ZeRO-3 refuses every device_map, and a rank that has not set its device quantizes on GPU 0",
+    links=("huggingface/transformers#30770",),
+    hooks=(
+        *(Hook(f"transformers.quantizers.{name}.update_device_map", _default_device_map) for name in _QUANTIZERS),
+        Hook(FROM_PRETRAINED, _accept_device_map, ("pretrained_model_name_or_path",)),
+        Hook(
+            "transformers.integrations.bitsandbytes:Bnb8bitQuantize.convert",
+            _quantize_8bit_in_place,
+            ("input_dict", "model"),
+            "transformers>=5",
+        ),
+    ),
+)

@@ -1,0 +1,35 @@
+"""Say so when a 4-bit load leaves most of the model's bytes in 16 bits."""
+
+from typing import Any
+
+from quantshard.ledger import is_applied
+from quantshard.log import warn_once
+from quantshard.patch import Hook, Original, Patch
+from quantshard.scope import is_disabled
+from transformers_ext._experts import fused_experts, is_4bit
+from transformers_ext._from_pretrained import PREPROCESS
+
+
+def _warn(original: Original, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(quantizer, model, *args, **kwargs)
+    if is_4bit(quantizer) and not is_disabled() and not is_applied("quantize_experts") and any(fused_experts(model)):
+        quantized = sum(p.numel() / 2 for p in model.parameters() if type(p).__name__ == "Params4bit")
+        left = sum(p.nbytes for p in model.parameters() if type(p).__name__ != "Params4bit")
+        if left > quantized:
+            warn_once(
+                f"{left / (left + quantized):.0%} of this model's bytes stay unquantized, because its experts are "
+                "fused tensors. quantshard.apply_patches(quantize_experts=True) quantizes them too."
+            )
+    return result
+
+
+PATCH = Patch(
+    id="warn_unquantized_experts",
+    library="transformers",
+    symptom="A 4-bit load leaves fused experts in 16 bits without a word",
+    links=("bitsandbytes-foundation/bitsandbytes#1849",),
+    needs=("bitsandbytes",),
+    fixed_in="transformers<5",
+    uses=("transformers.quantizers.quantizers_utils:should_convert_module",),
+    hooks=(Hook(PREPROCESS, _warn, ("model",)),),
+)
