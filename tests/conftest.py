@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from tests.support import ranks
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_sessionfinish():
+    ranks.shut_down()

@@ -1,0 +1,116 @@
+"""Tiny random checkpoints, written once per test run."""
+
+import functools
+import json
+from pathlib import Path
+
+import torch
+import transformers as tf
+
+from tests.support import jobs
+from tests.support.ranks import ranks, scratch
+
+VOCABULARY = 101
+_TEXT = {"vocab_size": VOCABULARY, "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+_SMALL = {**_TEXT, "hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "initializer_range": 0.1}
+
+_REMOTE_CODE = """
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+
+
+class OwnConfig(PretrainedConfig):
+    model_type = "own"
+
+
+class OwnModel(PreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed = torch.nn.Embedding(101, 48)
+        self.q_proj = torch.nn.Linear(48, 80)
+        self.gain = torch.nn.Parameter(torch.ones(80))
+        self.head = torch.nn.Linear(80, 101)
+        self.post_init()
+
+    def _init_weights(self, module):
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data.normal_(std=0.1)
+
+    def forward(self, input_ids, labels, **kwargs):
+        logits = self.head(self.q_proj(self.embed(input_ids)) * self.gain)
+        return CausalLMOutput(torch.nn.functional.cross_entropy(logits[0].float(), labels[0]), logits)
+"""
+
+
+def _llama(**changes):
+    return tf.LlamaForCausalLM(tf.LlamaConfig(**{**_SMALL, **changes}))
+
+
+def _llava():
+    vision = tf.CLIPVisionConfig(
+        hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, image_size=16, patch_size=8
+    )
+    config = tf.LlavaConfig(vision_config=vision, text_config=tf.LlamaConfig(**_SMALL), image_token_index=100)
+    return tf.LlavaForConditionalGeneration(config)
+
+
+_EXPERTS = {**_SMALL, "hidden_size": 128, "num_hidden_layers": 4, "num_experts_per_tok": 2}
+_MODELS = {
+    "llama": _llama,
+    "tied": lambda: _llama(tie_word_embeddings=True),
+    # No size is a multiple of the block size, of the word size or of any world size.
+    "odd": lambda: _llama(hidden_size=34, intermediate_size=67, num_attention_heads=1, num_key_value_heads=1),
+    "deep": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=16, initializer_range=0.02),
+    "wide": lambda: _llama(hidden_size=512, intermediate_size=2816, num_hidden_layers=1),
+    "opt": lambda: tf.OPTForCausalLM(tf.OPTConfig(**_SMALL, ffn_dim=96, word_embed_proj_dim=64, dropout=0.0)),
+    "gpt2": lambda: tf.GPT2LMHeadModel(tf.GPT2Config(vocab_size=VOCABULARY, n_embd=64, n_layer=2, n_head=2)),
+    "t5": lambda: tf.T5ForConditionalGeneration(
+        tf.T5Config(vocab_size=VOCABULARY, d_model=64, d_kv=16, d_ff=96, num_layers=1, decoder_start_token_id=0)
+    ),
+    "llava": _llava,
+    "mixtral": lambda: tf.MixtralForCausalLM(
+        tf.MixtralConfig(**{**_EXPERTS, "intermediate_size": 256}, num_local_experts=8)
+    ),
+    "qwen3_moe": lambda: tf.Qwen3MoeForCausalLM(
+        tf.Qwen3MoeConfig(**_EXPERTS, moe_intermediate_size=128, num_experts=16, head_dim=32)
+    ),
+}
+
+
+@functools.cache
+def checkpoint(kind="llama", layout="single"):
+    """`layout` is single, sharded or bin."""
+    folder = Path(scratch())
+    torch.manual_seed(0)
+    if kind == "remote":
+        (folder / "own.py").write_text(_REMOTE_CODE)
+        auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+        (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": auto_map}))
+        config = tf.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        model = tf.AutoModelForCausalLM.from_config(config, trust_remote_code=True)
+    else:
+        model = _MODELS[kind]()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # Constant norms and biases would hide a misplaced share.
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="40KB" if layout == "sharded" else "1GB")
+    if layout == "bin":
+        (folder / "model.safetensors").unlink()
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    return str(folder)
+
+
+def _save_quantized(path, folder, **settings):
+    if torch.distributed.get_rank() == 0:
+        jobs.load(path, **settings).save_pretrained(folder)
+
+
+@functools.cache
+def prequantized(**settings):
+    folder = scratch()
+    ranks("stock").run(_save_quantized, checkpoint(), folder, **settings)
+    return folder

@@ -1,0 +1,105 @@
+"""The steps of a QLoRA job, as they run on a rank. They use only the libraries' public API."""
+
+import contextlib
+import hashlib
+import inspect
+
+import peft
+import torch
+import torch.distributed as dist
+import transformers as tf
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def load(path, *, bits=4, storage="bfloat16", dtype="bfloat16", double=False, quant_type="nf4", skip=None, **kwargs):
+    """`bits=None` adds no quantization config. `auto` names the class to load with."""
+    dtype = getattr(torch, dtype)
+    if bits:
+        kwargs["quantization_config"] = tf.BitsAndBytesConfig(
+            load_in_4bit=bits == 4,
+            load_in_8bit=bits == 8,
+            bnb_4bit_quant_type=quant_type,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=storage,
+            bnb_4bit_use_double_quant=double,
+            llm_int8_skip_modules=skip,
+        )
+    kwargs["torch_dtype" if tf.__version__.startswith("4.") else "dtype"] = dtype
+    return getattr(tf, kwargs.pop("auto", "AutoModelForCausalLM")).from_pretrained(path, **kwargs)
+
+
+def add_lora(model, dtype="bfloat16", **options):
+    """A seeded adapter that is not a no-op."""
+    torch.manual_seed(0)
+    options = {"r": 4, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False, **options}
+    model = peft.get_peft_model(model, peft.LoraConfig(**options))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(getattr(torch, dtype))
+    return model.train()
+
+
+def enable_checkpointing(model, kind):
+    if kind:
+        model.gradient_checkpointing_enable({"use_reentrant": kind == "reentrant"})
+        model.enable_input_require_grads()
+
+
+def batch(seed=1, length=16):
+    ids = torch.randint(1, 99, (1, length), generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+    return {"input_ids": ids, "labels": ids}
+
+
+def loss_of(model, seed=1):
+    return model(**batch(seed), use_cache=False).loss
+
+
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def train_plainly(model, steps=2, optimizer=None, backward=torch.Tensor.backward):
+    optimizer = optimizer or torch.optim.SGD(trainable(model), lr=0.05)
+    losses = []
+    for _ in range(steps):
+        loss = loss_of(model)
+        backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def digest(tensor):
+    data = tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).cpu()
+    raw = data.view(torch.uint8).numpy().tobytes() if data.numel() else b""
+    return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha1(raw).hexdigest()}"
+
+
+def gathered(parameters):
+    parameters = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not parameters:
+        return contextlib.nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(parameters)
+
+
+def bits_of(model):
+    """A digest of every weight and scale, gathering what ZeRO-3 has partitioned."""
+    with gathered(model.parameters()):
+        return {key: digest(value.clone()) for key, value in model.state_dict().items()}
+
+
+def on_rank0(function, *args, **kwargs):
+    """Run on rank 0 while the others wait."""
+    try:
+        return function(*args, **kwargs) if dist.get_rank() == 0 else None
+    finally:
+        dist.barrier()
+
+
+def accepted(function, **kwargs):
+    """The keyword arguments that this release of `function` has."""
+    return {key: value for key, value in kwargs.items() if key in inspect.signature(function).parameters}

@@ -1,0 +1,50 @@
+"""How many bytes of tensors this rank holds."""
+
+import contextlib
+import gc
+import itertools
+import sys
+
+import torch
+
+
+def live_bytes():
+    """Tensor storage made since the case began. Mapped checkpoint files do not count."""
+    gc.collect()
+    storages = {}
+    with torch._C.DisableTorchFunctionSubclass():
+        for value in gc.get_objects():
+            if issubclass(type(value), torch.Tensor) and not value.is_meta and not hasattr(value, "placements"):
+                storage = value.untyped_storage()
+                if storage.resizable():
+                    storages[storage.data_ptr()] = storage.nbytes()
+    return sum(storages.values())
+
+
+@contextlib.contextmanager
+def peak_bytes(every=20_000):
+    """Samples `live_bytes` at every so many calls and returns; the list gets one entry per sample."""
+    samples, events = [], itertools.count()
+
+    def sample(frame, event, arg):
+        if next(events) % every == 0:
+            samples.append(live_bytes())
+
+    sys.setprofile(sample)
+    try:
+        yield samples
+    finally:
+        sys.setprofile(None)
+        samples.append(live_bytes())
+
+
+def model_bytes(model):
+    """The size of a model that is whole."""
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}.values())
+
+
+def bytes_read():
+    """Bytes through read calls, plus the mapped checkpoint pages that this process has touched."""
+    with open("/proc/self/io") as file:
+        total = int(file.readline().split()[1])
+    return total

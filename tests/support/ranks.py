@@ -1,0 +1,132 @@
+"""Long-lived groups of real ranks. A launch costs seconds of imports, so each group runs many cases.
+
+A group runs the libraries in one of four ways: `stock`, `patched` (quantshard), `diff` (our diffs applied to a copy
+of the libraries, quantshard never imported) or `both`.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Listener, wait
+from pathlib import Path
+
+import pytest
+
+from tools import launch
+
+ROOT = Path(__file__).parents[2]
+SCRATCH = Path(tempfile.gettempdir()) / f"quantshard-tests-{os.getpid()}"
+WAYS = os.environ.get("QUANTSHARD_TEST_WAYS", "stock,patched").split(",")
+
+_groups = {}
+
+
+@dataclass
+class Failure:
+    error: str
+    traceback: str
+
+
+class Ranks:
+    def __init__(self, way, world):
+        self.key = way, world
+        folder = Path(scratch())
+        self.log = folder / "log"
+        path = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+        if way in ("diff", "both"):
+            path.insert(0, os.environ["QUANTSHARD_DIFF_LIBRARIES"])
+        env = {"PYTHONPATH": os.pathsep.join(path), "TORCHDYNAMO_DISABLE": "1", "USE_HUB_KERNELS": "0"}
+        listeners = [Listener(str(folder / str(rank))) for rank in range(world)]
+        with self.log.open("wb") as output:
+            self.processes = launch.start(world, ["-um", "tests.support.worker", way, str(folder)], env, output)
+        self.pipes = [listener.accept() for listener in listeners]
+
+    def attempt(self, case, *args, patches=None, seconds=240, **kwargs):
+        """Each rank's result of `case(*args, **kwargs)`, or its `Failure`. `patches` goes to `apply_patches`."""
+        logged = self.log.stat().st_size
+        for pipe in self.pipes:
+            pipe.send((case.__module__, case.__name__, args, kwargs, patches or {}))
+        outcomes, deadline = {}, time.monotonic() + seconds
+        try:
+            while waiting := [pipe for pipe in self.pipes if pipe not in outcomes]:
+                ready = wait(waiting, deadline - time.monotonic())
+                if not ready:
+                    raise TimeoutError
+                for pipe in ready:
+                    value, failure = pipe.recv()
+                    outcomes[pipe] = Failure(*failure) if failure else value
+                    if failure:
+                        deadline = min(deadline, time.monotonic() + 60)
+        except (TimeoutError, EOFError, OSError) as error:
+            self.close()
+            failures = "\n".join(outcome.traceback for outcome in outcomes.values() if isinstance(outcome, Failure))
+            pytest.fail(f"a rank hung or died ({error!r})\n{failures}\n{self.log.read_text()[-3000:]}", pytrace=False)
+        self.output = self.log.read_bytes()[logged:].decode(errors="replace")
+        return [outcomes[pipe] for pipe in self.pipes]
+
+    def run(self, case, *args, **kwargs):
+        outcomes = self.attempt(case, *args, **kwargs)
+        for outcome in outcomes:
+            if isinstance(outcome, Failure):
+                pytest.fail(outcome.traceback, pytrace=False)
+        return outcomes
+
+    def errors(self, case, *args, **kwargs):
+        """Each rank's error, as `Type: message`; every rank must fail."""
+        outcomes = self.attempt(case, *args, **kwargs)
+        assert all(isinstance(outcome, Failure) for outcome in outcomes), outcomes
+        return [outcome.error for outcome in outcomes]
+
+    def close(self):
+        launch.stop(self.processes)
+        _groups.pop(self.key, None)
+
+
+def ranks(way="patched", world=2):
+    if (way, world) not in _groups:
+        _groups[way, world] = Ranks(way, world)
+    return _groups[way, world]
+
+
+def scratch():
+    SCRATCH.mkdir(exist_ok=True)
+    return tempfile.mkdtemp(dir=SCRATCH)
+
+
+def shut_down():
+    for group in list(_groups.values()):
+        group.close()
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+def needed(patch_id):
+    """Whether these releases have the patch's fault, going by its record. Skips where it cannot apply."""
+    from quantshard import catalogue, releases
+
+    state, reason = releases.rule_out(catalogue.all_patches()[patch_id], releases.installed_versions()) or ("", "")
+    if state in ("unavailable", "incompatible"):
+        pytest.skip(reason)
+    return state != "upstream"
+
+
+def shows_fault(way, patch_id):
+    return needed(patch_id) and way == "stock"
+
+
+def have(requirement):
+    from quantshard import releases
+
+    return releases.satisfied(requirement, releases.installed_versions())
+
+
+def require(*requirements):
+    for requirement in requirements:
+        if not have(requirement):
+            pytest.skip(f"needs {requirement}")
+
+
+def each_way(*cases):
+    """Arguments for `parameterized.expand`: every case in every way."""
+    return [(way, *(case if isinstance(case, tuple) else (case,))) for case in cases or [()] for way in WAYS]

@@ -1,0 +1,87 @@
+"""One rank of a group from `ranks.py`."""
+
+import gc
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from multiprocessing.connection import Client
+
+
+def allow_cpu():
+    """Lifts version gates and skips a compile. The quantization and the engines stay real."""
+    import bitsandbytes
+    import torch
+    import transformers
+    from packaging.version import Version
+
+    bitsandbytes.nn.modules.has_avx512bf16 = lambda: False  # Its eval-only kernel rounds differently.
+    if importlib.util.find_spec("deepspeed"):
+        importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+    if torch.cuda.is_available():
+        return
+    version = Version(transformers.__version__)
+    if version < Version("4.45"):
+        for module in (transformers.utils.import_utils, transformers.utils, transformers.modeling_utils):
+            module.is_bitsandbytes_available = lambda: True
+        for name in ("Bnb4BitHfQuantizer", "Bnb8BitHfQuantizer"):
+            quantizer = getattr(transformers.quantizers.auto, name)
+            quantizer.validate_environment = lambda self, *args, **kwargs: None
+            quantizer.update_device_map = lambda self, device_map: device_map or {"": "cpu"}
+    elif version < Version("4.53"):
+        importlib.import_module("transformers.integrations.bitsandbytes").is_ipex_available = lambda: True
+
+
+def join_ranks():
+    import torch
+
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if importlib.util.find_spec("deepspeed"):
+        importlib.import_module("deepspeed").init_distributed(backend)
+    else:
+        torch.distributed.init_process_group(backend)
+
+
+def forget_case(environment):
+    from accelerate.state import AcceleratorState, GradientState
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    os.environ.clear()
+    os.environ.update(environment)
+    gc.collect()
+    gc.freeze()  # `live_bytes` then sees only the next case's tensors.
+
+
+def main(way, folder):
+    pipe = Client(f"{folder}/{os.environ['RANK']}")
+    allow_cpu()
+    join_ranks()
+    if way in ("diff", "both"):
+        for name in ("accelerate", "bitsandbytes", "deepspeed", "peft", "transformers"):
+            assert importlib.import_module(name).__file__.startswith(os.environ["QUANTSHARD_DIFF_LIBRARIES"]), name
+    environment = dict(os.environ)
+    while True:
+        module, name, args, kwargs, patches = pipe.recv()
+        try:
+            case = getattr(importlib.import_module(module), name)
+            if way in ("patched", "both"):
+                import quantshard
+
+                quantshard.remove_patches()
+                quantshard.apply_patches(**patches)
+            forget_case(environment)
+            outcome = case(*args, **kwargs), None
+            assert way != "diff" or "quantshard" not in sys.modules
+        except Exception as error:
+            outcome = None, (f"{type(error).__name__}: {error}", traceback.format_exc())
+        pipe.send(outcome)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,149 @@
+"""A ZeRO-3 load gives the bits of an unsharded one, for every kind of checkpoint and model."""
+
+import itertools
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from tests.support import jobs, zero3
+from tests.support.checkpoints import checkpoint, prequantized
+from tests.support.ranks import ranks, require
+
+pytest.importorskip("deepspeed")
+
+SLOW_PATH = {"skip": ["read_own_share"]}
+WHOLE_SCALES = {"skip": ["zero3_shard_scales"]}
+
+
+def load_both(path, zero=None, **settings):
+    reference = jobs.load(path, **settings)
+    expected = jobs.bits_of(reference)
+    with zero3.configured(**(zero or {})) as config:
+        model = jobs.load(path, **settings)
+        assert all(parameter.numel() == 0 and hasattr(parameter, "ds_id") for parameter in model.parameters())
+        world = torch.distributed.get_world_size()
+        assert all(len(p.ds_tensor) == -(-p.ds_numel // world) for p in model.parameters())
+        assert len(list(model.parameters())) == len(list(reference.parameters()))
+        assert jobs.bits_of(model) == expected
+        import deepspeed
+
+        engine = deepspeed.initialize(model=model, config=config)[0]
+        with torch.no_grad():
+            loss = engine(**jobs.batch()).loss.item()
+    with torch.no_grad():
+        assert loss == zero3.like_engine(reference, model)(**jobs.batch()).loss.item()
+    return {parameter.ds_tensor.device.type for parameter in model.parameters()}
+
+
+@parameterized.expand(itertools.product([1, 2, 3, 4], ["llama", "odd"], [(4, False), (4, True), (8, False)]))
+def test_any_world_size(world, kind, settings):
+    ranks(world=world).run(load_both, checkpoint(kind), bits=settings[0], double=settings[1], storage="uint8")
+
+
+@parameterized.expand(itertools.product(["uint8", "int8", "float16", "bfloat16", "float32"], ["nf4", "fp4"]))
+def test_every_storage_dtype(storage, quant_type):
+    ranks(world=3).run(load_both, checkpoint(), storage=storage, quant_type=quant_type, double=quant_type == "fp4")
+
+
+@parameterized.expand([(4, False), (4, True), (8, False)])
+def test_tensors_of_several_pieces(bits, double):
+    ranks().run(load_both, checkpoint("wide"), bits=bits, double=double)
+
+
+@parameterized.expand(itertools.product([SLOW_PATH, WHOLE_SCALES], [(4, False), (4, True), (8, False)]))
+def test_without_the_optional_patches(patches, settings):
+    options = {"bits": settings[0], "double": settings[1], "storage": "uint8"}
+    ranks(world=3).run(load_both, checkpoint("odd"), patches=patches, **options)
+
+
+@parameterized.expand(itertools.product(["llama", "tied"], ["sharded", "bin"]))
+def test_file_layouts(kind, layout):
+    ranks().run(load_both, checkpoint(kind, layout))
+
+
+@parameterized.expand(itertools.product([None, SLOW_PATH], [{}, {"double": True, "storage": "uint8"}, {"bits": 8}]))
+def test_prequantized(patches, settings):
+    ranks(world=3).run(load_both, prequantized(**settings), bits=None, patches=patches)
+
+
+@parameterized.expand(
+    [
+        ("tied", {}),
+        ("opt", {}),
+        ("gpt2", {}),
+        ("gpt2", {"bits": 8}),
+        ("llama", {"skip": ["lm_head", "down_proj"]}),
+        ("llama", {"dtype": "float32"}),
+        ("t5", {"auto": "AutoModelForSeq2SeqLM"}),
+        ("mixtral", {}),
+        ("remote", {"trust_remote_code": True}),
+    ]
+)
+def test_architectures(kind, settings):
+    zero = {"dtype": settings.get("dtype", "bfloat16")}
+    ranks(world=3).run(load_both, checkpoint(kind), zero, **settings)
+
+
+def test_offloaded_partitions_stay_on_the_cpu():
+    assert ranks().run(load_both, checkpoint(), {"offload_param": {"device": "cpu"}}) == [{"cpu"}] * 2
+
+
+def load_with_new_head(path):
+    auto = "AutoModelForSequenceClassification"
+    torch.manual_seed(0)
+    expected = jobs.bits_of(jobs.load(path, auto=auto))
+    torch.manual_seed(torch.distributed.get_rank())
+    with zero3.configured():
+        model = jobs.load(path, auto=auto)
+        return hasattr(model.score.weight, "ds_id"), jobs.bits_of(model), expected
+
+
+def test_a_new_head_is_rank_0s_whatever_the_seeds():
+    for partitioned, bits, expected in ranks(world=3).run(load_with_new_head, checkpoint()):
+        assert partitioned
+        assert bits == expected
+
+
+def load_twice(path):
+    import quantshard
+
+    with zero3.configured():
+        with quantshard.disabled():
+            whole = jobs.on_rank0(jobs.load, path)
+        sharded = jobs.load(path)
+    return [any(hasattr(p, "ds_id") for p in model.parameters()) for model in (whole, sharded) if model]
+
+
+def test_disabled_loads_whole_even_on_one_rank():
+    assert ranks().run(load_twice, checkpoint()) == [[False, True], [True]]
+
+
+def load_only(path, **zero):
+    with zero3.configured(**zero):
+        jobs.load(path)
+
+
+def test_one_log_line_and_one_progress_bar():
+    require("transformers>=5")
+    group = ranks(world=3)
+    group.run(load_only, checkpoint())
+    assert group.output.count("quantshard: loaded 0.1 MiB of LlamaForCausalLM for ZeRO-3") == 1
+    assert group.output.count("Loading weights:   0%") == 1
+
+
+def test_lossy_transport_is_refused():
+    for error in ranks().errors(load_only, checkpoint(), zero_quantized_weights=True):
+        assert "zero_quantized_weights would corrupt" in error
+
+
+def load_in_turns(path):
+    from accelerate import PartialState
+
+    state = PartialState(cpu=jobs.DEVICE == "cpu")
+    with zero3.configured(), pytest.warns(match="main_process_first"), state.main_process_first():
+        return hasattr(next(jobs.load(path).parameters()), "ds_id")
+
+
+def test_a_load_inside_main_process_first_does_not_deadlock():
+    assert ranks().run(load_in_turns, checkpoint()) == [False, False]
