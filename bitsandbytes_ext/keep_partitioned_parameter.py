@@ -11,7 +11,7 @@ from quantshard.sharding.packed import is_packed
 
 def _to(original: Original, weight: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     moved = original(weight, *args, **kwargs)
-    unchanged = (moved.device, moved.dtype) == (weight.device, weight.dtype) and not kwargs.get("copy")
+    unchanged = (moved.device, moved.dtype) == (weight.device, weight.dtype)
     # A new object would lack the attributes by which ZeRO-3 gathers it.
     return weight if unchanged and is_partitioned(weight) and is_packed(weight) else moved
 

@@ -6,15 +6,12 @@ import torch
 
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding.access import is_partitioned
-from quantshard.sharding.packed import is_8bit
+from quantshard.sharding.packed import follow_weight
 
 
 def _forward(original: Original, layer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    weight = layer.weight
-    if is_partitioned(weight) and is_8bit(weight):
-        if weight.CB is not None:
-            layer.init_8bit_state()
-        layer.state.CB = weight  # ZeRO-3 swaps the parameter's data on every gather and release.
+    if is_partitioned(layer.weight):
+        follow_weight(layer)
     return original(layer, *args, **kwargs)
 
 
@@ -22,6 +19,6 @@ PATCH = Patch(
     id="release_8bit_weights",
     library="bitsandbytes",
     symptom="Under ZeRO-3, every rank keeps each 8-bit weight whole beside its partition",
-    uses=("bitsandbytes.nn.modules:Linear8bitLt.init_8bit_state",),
+    uses=("bitsandbytes.autograd._functions:MatmulLtState.CB",),
     hooks=(Hook("bitsandbytes.nn.modules:Linear8bitLt.forward", _forward),),
 )

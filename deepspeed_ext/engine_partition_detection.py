@@ -67,6 +67,7 @@ def _move_all_but_parameters(model: torch.nn.Module, device: torch.device) -> No
         for parameter in module.parameters(recurse=False):
             if type(parameter).__name__ in ("Params4bit", "Int8Params") and not is_partitioned(parameter):
                 _quantize_on(device, parameter)
+        packed.follow_weight(module)
 
 
 def _quantize_on(device: torch.device, weight: Any) -> None:
@@ -75,7 +76,7 @@ def _quantize_on(device: torch.device, weight: Any) -> None:
     moved = weight.to(device)
     weight.data = moved.data.to(origin)
     if packed.is_8bit(weight) and moved.SCB is not None:
-        weight.CB, weight.SCB = weight, moved.SCB
+        weight.SCB = moved.SCB
 
 
 PATCH = Patch(

@@ -101,6 +101,7 @@ class Load:
         materialize(row_scales if sharder.shards_scales else _scales_of(model), "exchange scales")
         for module in model.modules():
             packed.keep_row_layout(module)
+            packed.follow_weight(module)
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer if buffer.is_meta else buffer.to(sharder.group.device)
 

@@ -70,8 +70,6 @@ def _adopt(init: Any, parameters: list[Any]) -> None:
                 _install_partition(init, attach(state, stretched).words, own)
             release(parameter, share.local.new_empty((), device=share.group.device).expand(share.shape))
             _install_partition(init, parameter, share.local)
-        if packed.is_8bit(parameter):
-            parameter.CB = parameter  # The object, not its data: ZeRO-3 swaps the data on every gather.
         parameter._zero_attributes = set(vars(parameter)) - before
 
 

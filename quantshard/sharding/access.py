@@ -109,9 +109,9 @@ def _write_back(owner: torch.nn.Module, name: str, parameter: Any) -> None:
     else:
         write_partition(parameter, current.data)
         if packed.is_8bit(parameter):
-            parameter.CB, parameter.SCB = parameter, current.SCB
-            owner.state.reset_grads()
+            parameter.SCB = owner.state.SCB = current.SCB
         else:
             write_scales(parameter.quant_state, current.quant_state)
             owner.quant_state = parameter.quant_state
     owner._parameters[name] = parameter
+    packed.follow_weight(owner)

@@ -1,5 +1,6 @@
 """What bitsandbytes keeps with a quantized weight, and under which keys it saves it."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -51,6 +52,21 @@ def row_scales(module: torch.nn.Module) -> torch.Tensor | None:
     if not is_8bit(weight):
         return None
     return weight.SCB if weight.SCB is not None else module.state.SCB
+
+
+def follow_weight(layer: Any) -> None:
+    """An 8-bit layer has a second handle on its weight, `state.CB`. Make it read the parameter's current data."""
+    weight = layer._parameters.get("weight")
+    if is_8bit(weight):
+        layer.state.SCB, weight.CB = row_scales(layer), None
+        if "layer" not in vars(layer.state):
+            layer.state.layer, layer.state.__class__ = layer, _following_class(type(layer.state))
+
+
+@functools.cache
+def _following_class(base: type) -> type:
+    weight_data = property(lambda state: state.layer._parameters["weight"].data, lambda state, value: None)
+    return type(base.__name__, (base,), {"CB": weight_data})
 
 
 def quantized_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:

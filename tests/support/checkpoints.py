@@ -60,6 +60,7 @@ def _llava():
 _EXPERTS = {**_SMALL, "hidden_size": 128, "num_hidden_layers": 4, "num_experts_per_tok": 2}
 _MODELS = {
     "llama": _llama,
+    "reseeded": _llama,
     "tied": lambda: _llama(tie_word_embeddings=True),
     # No size is a multiple of the block size, of the word size or of any world size.
     "odd": lambda: _llama(hidden_size=34, intermediate_size=67, num_attention_heads=1, num_key_value_heads=1),
@@ -84,7 +85,7 @@ _MODELS = {
 def checkpoint(kind="llama", layout="single"):
     """`layout` is single, sharded or bin."""
     folder = Path(scratch())
-    torch.manual_seed(0)
+    torch.manual_seed(int(kind == "reseeded"))
     if kind == "remote":
         (folder / "own.py").write_text(_REMOTE_CODE)
         auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}

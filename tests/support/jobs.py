@@ -24,6 +24,7 @@ def load(path, *, bits=4, storage="bfloat16", dtype="bfloat16", double=False, qu
             bnb_4bit_quant_storage=storage,
             bnb_4bit_use_double_quant=double,
             llm_int8_skip_modules=skip,
+            **kwargs.pop("config_options", {}),
         )
     kwargs["torch_dtype" if tf.__version__.startswith("4.") else "dtype"] = dtype
     return getattr(tf, kwargs.pop("auto", "AutoModelForCausalLM")).from_pretrained(path, **kwargs)
@@ -72,7 +73,7 @@ def train_plainly(model, steps=2, optimizer=None, backward=torch.Tensor.backward
 
 
 def digest(tensor):
-    data = tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).cpu()
+    data = tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).to("cpu", copy=True)
     raw = data.view(torch.uint8).numpy().tobytes() if data.numel() else b""
     return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha1(raw).hexdigest()}"
 
@@ -89,7 +90,7 @@ def gathered(parameters):
 def bits_of(model):
     """A digest of every weight and scale, gathering what ZeRO-3 has partitioned."""
     with gathered(model.parameters()):
-        return {key: digest(value.clone()) for key, value in model.state_dict().items()}
+        return {key: digest(value) for key, value in model.state_dict().items()}
 
 
 def on_rank0(function, *args, **kwargs):

@@ -44,7 +44,5 @@ def model_bytes(model):
 
 
 def bytes_read():
-    """Bytes through read calls, plus the mapped checkpoint pages that this process has touched."""
     with open("/proc/self/io") as file:
-        total = int(file.readline().split()[1])
-    return total
+        return int(file.readline().split()[1])

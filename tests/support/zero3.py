@@ -14,6 +14,7 @@ def config(dtype="bfloat16", accumulation=1, **zero):
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": 0,
         "bf16": {"enabled": dtype == "bfloat16"},
         "fp16": {"enabled": dtype == "float16", "loss_scale": 1},
         "zero_allow_untested_optimizer": True,

@@ -1,0 +1,70 @@
+"""New heads and scales of a 4-bit model under FSDP. No public report; see the drafts."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+
+from tests.support import fsdp, jobs, memory
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import each_way, ranks, require, shows_fault
+
+
+def new_head(path):
+    def build():
+        torch.manual_seed(0)
+        return jobs.load(path, auto="AutoModelForSequenceClassification", num_labels=4)
+
+    expected = build().score.weight
+    accelerator = fsdp.accelerator(2)
+    head = fsdp.prepare(accelerator, build())[0].score.weight.full_tensor()
+    return [ours.equal(theirs) for ours, theirs in zip(head.chunk(2), expected.chunk(2), strict=True)]
+
+
+@parameterized.expand(each_way())
+def test_a_new_head_is_initialised_on_every_ranks_part(way):
+    require("transformers>=5")  # Before, the other ranks' weights stay on the meta device and FSDP2 raises.
+    if torch.cuda.device_count() == 1 and way == "stock":
+        pytest.skip("ranks that share a GPU are all local rank 0")
+    # The sharded load would hide the fault, as it shares rank 0's head itself.
+    parts = ranks(way).run(new_head, checkpoint(), patches={"skip": ["fsdp_shard_on_load"]})
+    assert parts == [[True, not shows_fault(way, "fsdp2_sync_new_weights")]] * 2
+
+
+def held_after_prepare(path, version):
+    size = memory.model_bytes(jobs.load(path))
+    before = memory.live_bytes()
+    accelerator = fsdp.accelerator(version, efficient=False)
+    prepared = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path), r=1))
+    held = (memory.live_bytes() - before) / size
+    del prepared
+    return held
+
+
+@parameterized.expand(each_way(1, 2))
+def test_scales_are_sharded(way, version):
+    require("accelerate>=1.6" if version == 2 else "accelerate")
+    for held in ranks(way).run(held_after_prepare, checkpoint("deep"), version):
+        assert held > 0.55 if shows_fault(way, "fsdp_shard_scales") else held < 0.52
+
+
+def exported(path, version, double):
+    expected = jobs.bits_of(jobs.add_lora(jobs.load(path, double=double)))
+    accelerator = fsdp.accelerator(version, efficient=False)
+    model, optimizer = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path, double=double)))
+    jobs.loss_of(model).backward()
+    state_dict = accelerator.get_state_dict(model)
+    dist.barrier()
+    return {key: jobs.digest(value) for key, value in state_dict.items()}, expected
+
+
+@parameterized.expand(each_way((1, False), (1, True), (2, False), (2, True)))
+def test_the_full_state_dict_has_the_scales(way, version, double):
+    require("accelerate>=1.6" if version == 2 else "accelerate")
+    if version == 1 and not torch.cuda.is_available():
+        pytest.skip("FSDP1's full state dict needs a GPU")
+    saved, expected = ranks(way).run(exported, checkpoint(), version, double)[0]
+    if shows_fault(way, "fsdp_save_scales"):
+        assert not any(key.endswith("absmax") for key in saved)
+    else:
+        assert saved == expected

@@ -1,0 +1,109 @@
+"""https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1849: fused experts stay in 16 bits."""
+
+import itertools
+import logging
+import warnings
+
+import bitsandbytes.functional as F
+import pytest
+import torch
+from parameterized import parameterized
+
+from tests.support import fsdp, jobs, memory, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import each_way, needed, ranks, require, shows_fault
+
+OPT_IN = {"quantize_experts": True}
+
+
+def load_and_listen(path):
+    heard = []
+    handler = logging.Handler()
+    handler.emit = lambda record: heard.append(record.getMessage())
+    logging.getLogger("transformers").addHandler(handler)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        jobs.load(path)
+    logging.getLogger("transformers").removeHandler(handler)
+    return any("quantize_experts" in message for message in heard + [str(warning.message) for warning in caught])
+
+
+@parameterized.expand(each_way())
+def test_a_load_that_stays_mostly_16_bit_warns(way):
+    expected = needed("warn_unquantized_experts") and not shows_fault(way, "warn_unquantized_experts")
+    assert ranks(way).run(load_and_listen, checkpoint("mixtral"))[0] == expected
+    assert ranks(way).run(load_and_listen, checkpoint()) == [False] * 2
+
+
+def share_of_16_bit_size(path, **options):
+    size = memory.model_bytes(jobs.load(path, bits=None))
+    return memory.model_bytes(jobs.load(path, **options)) / size
+
+
+def opt_in(way):
+    """Upstream's option would be part of the quantization config."""
+    return {"config_options": {"bnb_4bit_quantize_experts": True}} if way in ("diff", "both") else {}
+
+
+@parameterized.expand(each_way())
+def test_experts_are_quantized(way):
+    for size in ranks(way).run(share_of_16_bit_size, checkpoint("mixtral"), patches=OPT_IN, **opt_in(way)):
+        assert size > 0.9 if shows_fault(way, "quantize_experts") else size < 0.35
+
+
+def reference_step(path, double, dtype):
+    """Loss and LoRA gradients of a model with 16-bit experts that were quantized and dequantized."""
+    model = jobs.load(path, double=double, dtype=dtype, skip=["lm_head", "experts", ".*experts"])
+    experts = [parameter for parameter in model.parameters() if parameter.ndim == 3]
+    assert len(experts) == 8
+    for parameter in experts:
+        parameter.data = F.dequantize_4bit(*F.quantize_4bit(parameter, quant_type="nf4", compress_statistics=double))
+    model = jobs.add_lora(model, dtype)
+    loss = jobs.loss_of(model)
+    loss.backward()
+    return loss.item(), [parameter.grad.float() for parameter in jobs.trainable(model)]
+
+
+def step(path, engine, double, dtype, **options):
+    expected_loss, expected_gradients = reference_step(path, double, dtype)
+    size = memory.model_bytes(jobs.load(path, bits=None))
+    before = memory.live_bytes()
+
+    def build():
+        return jobs.add_lora(jobs.load(path, double=double, dtype=dtype, storage="uint8", **options), dtype)
+
+    if engine == "zero3":
+        import deepspeed
+
+        with zero3.configured(dtype=dtype) as config:
+            model = zero3.initialize(build(), config)
+        backward, gradient = model.backward, deepspeed.utils.safe_get_full_grad
+    elif engine == "fsdp2":
+        accelerator = fsdp.accelerator(2)
+        model = fsdp.prepare(accelerator, build())[0]
+        backward, gradient = accelerator.backward, lambda parameter: parameter.grad.full_tensor()
+    else:
+        model = build()
+        backward, gradient = lambda loss: loss.backward(), lambda parameter: parameter.grad
+    held = (memory.live_bytes() - before) / size
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+        loss = jobs.loss_of(model)
+    assert max(saved) < 2**16  # One expert's matrix is as large as that.
+    backward(loss)
+    assert loss.item() == expected_loss, (loss.item(), expected_loss)
+    for parameter, expected in zip(jobs.trainable(model), expected_gradients, strict=True):
+        # ZeRO-3's hooks change the order in which a tensor's gradients are added up.
+        assert (gradient(parameter) - expected).norm() <= expected.norm() * (1e-5 if dtype == "float32" else 0.03)
+    return held
+
+
+@parameterized.expand(each_way(*itertools.product(["mixtral", "qwen3_moe"], ["none", "zero3", "fsdp2"])))
+def test_quantized_experts_train_like_their_dequantized_twin(way, kind, engine):
+    require("transformers>=5", *(["deepspeed"] if engine == "zero3" else []))
+    if way == "stock":
+        pytest.skip("the test above shows the symptom")
+    arguments, options = (step, checkpoint(kind), engine), {"patches": OPT_IN, **opt_in(way)}
+    ranks(way).run(*arguments, double=True, dtype="float32", **options)
+    held = ranks(way).run(*arguments, double=False, dtype="bfloat16", **options)
+    assert max(held) < (0.35 if engine == "none" else 0.35 / 2)

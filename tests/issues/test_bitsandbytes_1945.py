@@ -1,0 +1,57 @@
+"""https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1945: FSDP2 corrupts packed weights.
+
+Also https://github.com/huggingface/accelerate/issues/3983: it leaves uint8 weights unsharded.
+"""
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from tests.support import fsdp, jobs
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import WAYS, each_way, ranks, require, shows_fault
+
+
+def record_bytes(model):
+    seen = {}
+    for name, layer in model.named_modules():
+        if type(layer).__name__ == "Linear4bit" and not hasattr(layer, "base_layer"):
+            layer.register_forward_hook(lambda layer, *_, name=name: seen.update({name: jobs.digest(layer.weight)}))
+    return seen
+
+
+def bytes_that_reach_the_layers(path, storage, mixed_precision):
+    reference = jobs.add_lora(jobs.load(path, storage=storage))
+    expected = record_bytes(reference)
+    jobs.loss_of(reference)
+    accelerator = fsdp.accelerator(2, efficient=False, mixed_precision=mixed_precision)
+    model = jobs.add_lora(jobs.load(path, storage=storage))
+    seen = record_bytes(model)
+    model, _ = fsdp.prepare(accelerator, model)
+    sharded = hasattr(model.base_model.model.model.layers[0].mlp.up_proj.weight, "placements")
+    with torch.no_grad():
+        jobs.loss_of(model)
+    assert len(expected) == 14
+    return {"intact": seen == expected, "sharded": sharded}
+
+
+@parameterized.expand(each_way())
+def test_mixed_precision_does_not_cast_packed_words(way):
+    require("accelerate>=1.6")
+    for result in ranks(way).run(bytes_that_reach_the_layers, checkpoint(), "float16", "bf16"):
+        assert result == {"intact": not shows_fault(way, "fsdp2_packed_weights"), "sharded": True}
+
+
+@parameterized.expand(each_way())
+def test_uint8_storage_is_sharded(way):
+    require("accelerate>=1.15" if way == "stock" else "accelerate>=1.6")
+    for result in ranks(way).run(bytes_that_reach_the_layers, checkpoint(), "uint8", "no"):
+        assert result == {"intact": True, "sharded": not shows_fault(way, "fsdp2_packed_weights")}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", WAYS)
+def test_words_that_look_like_nan_arrive_intact(way):
+    require("accelerate>=1.6")
+    for result in ranks(way).run(bytes_that_reach_the_layers, checkpoint(), "bfloat16", "no"):
+        assert result == {"intact": way != "stock", "sharded": True}

@@ -1,0 +1,73 @@
+"""https://github.com/huggingface/transformers/issues/30663: ZeRO-3 does not partition a quantized model on load."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from parameterized import parameterized
+
+from tests.support import jobs, memory, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import each_way, ranks, scratch, shows_fault
+
+pytest.importorskip("deepspeed")
+
+
+def load_and_measure(path, **settings):
+    reference = jobs.load(path, **settings)
+    size, expected = memory.model_bytes(reference), jobs.bits_of(reference)
+    del reference
+    before = memory.live_bytes()
+    with zero3.configured(), memory.peak_bytes() as samples:
+        model = jobs.load(path, **settings)
+    return {
+        "partitioned": {hasattr(parameter, "ds_id") for parameter in model.parameters()},
+        "held": (samples[-1] - before) / size,
+        "peak": (max(samples) - before) / size,
+        "identical": jobs.bits_of(model) == expected,
+    }
+
+
+@parameterized.expand(each_way(4, 8))
+def test_each_rank_holds_its_share(way, bits):
+    fault = shows_fault(way, "zero3_partition_on_load")
+    for load in ranks(way).run(load_and_measure, checkpoint("deep"), bits=bits):
+        assert load["identical"]
+        if fault:
+            assert load["partitioned"] == {False}
+            assert load["held"] > 0.9
+        else:
+            assert load["partitioned"] == {True}
+            assert load["held"] < 0.55
+            assert load["peak"] < 0.9
+
+
+def copy_with_other_half_erased(path, rank):
+    """A copy of the checkpoint that is only good for the half of each matrix that `rank` owns."""
+    folder = shutil.copytree(path, Path(scratch()) / "copy")
+    data = bytearray((folder / "model.safetensors").read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    for entry in json.loads(data[8:start]).values():
+        if len(entry.get("shape", ())) == 2:
+            first, last = (start + offset for offset in entry["data_offsets"])
+            half = (last - first) // 2
+            erased = first + half if rank == 0 else first
+            data[erased : erased + half] = bytes(half)
+    (folder / "model.safetensors").write_bytes(data)
+    return str(folder)
+
+
+def load_from_own_copy(path, copies):
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(copies[dist.get_rank()]))
+        zero3.initialize(model, config)
+    return jobs.bits_of(model) == jobs.bits_of(zero3.like_engine(jobs.add_lora(jobs.load(path)), model))
+
+
+@parameterized.expand(each_way())
+def test_a_rank_needs_only_its_own_bytes(way):
+    fault = shows_fault(way, "read_own_share")
+    copies = [copy_with_other_half_erased(checkpoint(), rank) for rank in range(2)]
+    assert ranks(way).run(load_from_own_copy, checkpoint(), copies) == [not fault] * 2

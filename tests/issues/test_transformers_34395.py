@@ -1,0 +1,30 @@
+"""https://github.com/huggingface/transformers/pull/34395: a composite model's sub-models enter `zero.Init`."""
+
+import pytest
+import transformers as tf
+from parameterized import parameterized
+
+from tests.support import jobs, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import each_way, ranks, shows_fault
+
+pytest.importorskip("deepspeed")
+
+
+def load_llava(path):
+    expected = jobs.bits_of(jobs.load(path, auto="LlavaForConditionalGeneration"))
+    with zero3.configured():
+        model = jobs.load(path, auto="LlavaForConditionalGeneration")
+        later = tf.AutoModel.from_config(model.config.text_config)
+    assert all(hasattr(parameter, "ds_id") for parameter in later.parameters())
+    return jobs.bits_of(model) == expected, all(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+@parameterized.expand(each_way())
+def test_quantized_llava_loads(way):
+    if shows_fault(way, "zero3_init_skip"):
+        for error in ranks(way).errors(load_llava, checkpoint("llava")):
+            assert "Cannot copy out of meta tensor" in error
+        ranks(way).close()  # The failed zero.Init has left torch patched.
+    else:
+        assert ranks(way).run(load_llava, checkpoint("llava")) == [(True, way != "stock")] * 2
