@@ -24,7 +24,6 @@ def install(unit: Any) -> None:
 
 
 def _translate(unit: Any, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
-    prefix = prefix.replace("_fsdp_wrapped_module.", "")
     prefixes = {module: prefix + packed.key_prefix(path) for path, module in unit.module.named_modules()}
     for module, name, dtype, shape in unit._packed_slots:
         if isinstance(module, Scales):
@@ -34,6 +33,10 @@ def _translate(unit: Any, state_dict: dict[str, Any], prefix: str, metadata: Any
         value = state_dict.get(own + name)
         if value is None or hasattr(value, "local_shards") or hasattr(value, "placements"):
             state_dict.pop(f"{own}{name}.absmax", None)
+            continue
+        if not value.untyped_storage().nbytes():  # A freed view from a forward pass, on a rank that gets no weights.
+            for key in (own + name, *packed.scale_keys(own)):
+                state_dict.pop(key, None)
             continue
         state_dict[own + name] = as_bytes(value)[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
         if name == "weight" and (exporting.get() or f"{own}weight.absmax" in state_dict):

@@ -1,5 +1,6 @@
 """Gives each `from_pretrained` call its `Load`, and turns one rank's failure into every rank's."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -48,7 +49,16 @@ def _from_pretrained(original: Original, *args: Any, **kwargs: Any) -> Any:
         if load is None:
             return original(*args, **kwargs)
         with setting(current_agreement, load.agreement), _sharing_failures(load, kwargs), load.cleanup:
+            if load.together:
+                _postpone_full_collections(load)
             return original(*args, **kwargs)
+
+
+def _postpone_full_collections(load: Load) -> None:
+    """One walks every object of every imported library, and stalls the readers for about as long as they read."""
+    thresholds = gc.get_threshold()
+    load.cleanup.callback(gc.set_threshold, *thresholds)
+    gc.set_threshold(*thresholds[:2], 2**30)
 
 
 def _auto_from_pretrained(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -51,8 +51,7 @@ class Load:
     def begin(self, quantizer: Any) -> None:
         if self.together:
             facts = {**dict.fromkeys(ledger.applied_ids, "applied"), "a sharded load": bool(self.make_sharder)}
-            if self.make_sharder:
-                facts.update(quantizer.quantization_config.to_dict(), dtype=str(torch.get_default_dtype()))
+            facts.update(quantizer.quantization_config.to_dict(), dtype=str(torch.get_default_dtype()))
             patience = None if self.make_sharder else _UNSHARDED_PATIENCE_SECONDS
             self.agreement.require_same("patches or settings", facts, patience)
         if self.make_sharder:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from quantshard.sharding import packed
 from quantshard.sharding.deferred import materialize, share_in
 from quantshard.sharding.scales import scales_in
-from quantshard.sharding.share import as_words, assemble, copy_from_rank0
+from quantshard.sharding.share import all_gather, as_words, assemble, copy_from_rank0
 
 
 def is_partitioned(tensor: Any) -> bool:
@@ -37,7 +37,7 @@ def read_whole(tensor: Any) -> torch.Tensor:
         group = tensor.ds_process_group
         own = tensor.ds_tensor.to(tensor.device)
         whole = own.new_empty(len(own) * dist.get_world_size(group))
-        dist.all_gather_into_tensor(whole, own, group=group)
+        all_gather(whole, own, group)
         return whole[: tensor.ds_numel].view(tensor.ds_shape)
     dtype = tensor.dtype
     tensor.all_gather()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -54,11 +55,16 @@ def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
     for path in paths:
         with open(path, "rb", buffering=0) as file:
             header_length = int.from_bytes(file.read(8), "little")
+            size = os.fstat(file.fileno()).st_size
+            if not 0 < header_length <= size - 8:
+                raise OSError(f"{path} is truncated, or is not a safetensors file")
             header = json.loads(file.read(header_length))
         header.pop("__metadata__", None)
         for key, entry in header.items():
             if entry["dtype"] in _DTYPES:
                 start, stop = (8 + header_length + offset for offset in entry["data_offsets"])
+                if stop > size:
+                    raise OSError(f"{path} is truncated: {key} ends at byte {stop}, the file at byte {size}")
                 extent = (str(path), range(start, stop))
                 tensors[key] = StoredTensor(_DTYPES[entry["dtype"]], tuple(entry["shape"]), (extent,))
     return tensors

@@ -18,9 +18,10 @@ class _Stage:
         self.host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.on_gpu)
         self.device = device
         if self.on_gpu:
-            self.stream = torch.cuda.Stream(device)
+            torch.cuda.set_device(device)
+            self.stream, self.default_stream = torch.cuda.Stream(device), torch.cuda.default_stream(device)
             self.uploaded = torch.empty(size, dtype=torch.uint8, device=device)
-            self.consumed = torch.cuda.default_stream(device).record_event()
+            self.consumed = self.default_stream.record_event()
 
     def run(self, source: StoredTensor, values: range, consume: Callable[[torch.Tensor], None]) -> None:
         size = len(values) * source.dtype.itemsize
@@ -28,14 +29,14 @@ class _Stage:
         if not self.on_gpu:
             consume(self.host[:size].view(source.dtype).to(self.device))
             return
-        with torch.cuda.device(self.device):
-            with torch.cuda.stream(self.stream):
-                self.consumed.wait()
-                self.uploaded[:size].copy_(self.host[:size], non_blocking=True)
-            self.stream.synchronize()
-            # Only the upload has a stream of its own: bitsandbytes' 4-bit kernel runs on the default one.
-            consume(self.uploaded[:size].view(source.dtype))
-            self.consumed.record()
+        torch.cuda.set_stream(self.stream)
+        self.stream.wait_event(self.consumed)
+        values_on_gpu = self.uploaded[:size].copy_(self.host[:size], non_blocking=True).view(source.dtype)
+        self.stream.synchronize()
+        # Only the upload has a stream of its own: bitsandbytes' 4-bit kernel runs on the default one.
+        torch.cuda.set_stream(self.default_stream)
+        consume(values_on_gpu)
+        self.consumed.record(self.default_stream)
 
 
 class Pipeline:
@@ -44,15 +45,14 @@ class Pipeline:
         self.piece_bytes, threads = (2**24, 4) if device.type == "cuda" else (2**20, 2)
         self._device = device
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="quantshard")
-        self._backlog = 4 * threads
+        self.submitted = 0
         self._pending: deque[Future[None]] = deque()
         self._thread = threading.local()
         self._inference_mode = torch.is_inference_mode_enabled()
 
     def submit(self, source: StoredTensor, values: range, consume: Callable[[torch.Tensor], None]) -> None:
         """Call `consume` with these flat values of `source`, on the device. It must copy what it keeps."""
-        while len(self._pending) >= self._backlog:
-            self._pending.popleft().result()
+        self.submitted += 1
         self._pending.append(self._pool.submit(self._run, source, values, consume))
 
     def _run(self, source: StoredTensor, values: range, consume: Callable[[torch.Tensor], None]) -> None:
@@ -62,9 +62,13 @@ class Pipeline:
                 self._thread.stage = _Stage(max(size, self.piece_bytes), self._device)
             self._thread.stage.run(source, values, consume)
 
-    def drain(self) -> None:
-        while self._pending:
+    def wait_for(self, submitted: int) -> None:
+        """Wait for the first so many pieces."""
+        while self.submitted - len(self._pending) < submitted:
             self._pending.popleft().result()
+
+    def drain(self) -> None:
+        self.wait_for(self.submitted)
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 

@@ -68,6 +68,11 @@ def as_words(tensor: torch.Tensor, dtype: torch.dtype, multiple: int = 1) -> tor
     return data.view(dtype)
 
 
+def all_gather(whole: torch.Tensor, own: torch.Tensor, process_group: Any) -> None:
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Renamed in torch 2.13.
+    gather(whole, own, group=process_group)
+
+
 def assemble(shares: Iterable[Share], purpose: str | None) -> Iterator[torch.Tensor]:
     """Yield each share's whole tensor, with one collective per bucket of small ones.
 
@@ -96,7 +101,7 @@ def _assemble_bucket(shares: list[Share], purpose: str | None) -> list[torch.Ten
     own = torch.cat([as_bytes(share.local) for share in shares]).to(group.device)
     if purpose:
         meet(f"{purpose} ({len(own)} bytes per rank)")
-    dist.all_gather_into_tensor(table.view(-1), own, group=group.process_group)
+    all_gather(table.view(-1), own, group.process_group)
     return [
         columns.contiguous().view(-1).view(share.local.dtype)[: share.shape.numel()].view(share.shape)
         for share, columns in zip(shares, table.split(lengths, dim=1), strict=True)

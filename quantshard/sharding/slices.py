@@ -20,14 +20,14 @@ class SliceReader:
 
     def __init__(self, group: ShardGroup) -> None:
         self._group = group
-        self._pipeline = Pipeline(group.device)
+        self.pipeline = Pipeline(group.device)
         self._to_compress: list[Any] = []
         self._codes: dict[str, torch.Tensor] = {}
 
     def copy(self, source: StoredTensor, dtype: torch.dtype, row: int | None = None) -> Share:
         share = self._group.empty_share(source.shape, dtype, row)
-        for piece in ranges.pieces(share.span, self._pipeline.piece_bytes // source.dtype.itemsize):
-            self._pipeline.submit(source, piece, share.local[ranges.within(piece, share.span.start)].copy_)
+        for piece in ranges.pieces(share.span, self.pipeline.piece_bytes // source.dtype.itemsize):
+            self.pipeline.submit(source, piece, share.local[ranges.within(piece, share.span.start)].copy_)
         return share
 
     def quantize_4bit(self, source: StoredTensor, dtype: torch.dtype, template: Any) -> torch.nn.Parameter:
@@ -63,23 +63,24 @@ class SliceReader:
     def _quantize(self, source: StoredTensor, weight: Share, block: int, block_bytes: int, run: Quantize) -> Share:
         scales = self._group.empty_share((ranges.ceil_div(source.numel, block),), torch.float32)
         own_bytes = ranges.scaled(weight.span, weight.local.element_size())
+        own_data, own_scales = as_bytes(weight.local), scales.span
 
         def keep(blocks: range, values: torch.Tensor) -> None:
             data, absmax = run(values)
-            _copy_overlap(as_bytes(weight.local), own_bytes, as_bytes(data), ranges.scaled(blocks, block_bytes))
-            _copy_overlap(scales.local, scales.span, absmax, blocks)
+            _copy_overlap(own_data, own_bytes, data.view(-1).view(torch.uint8), ranges.scaled(blocks, block_bytes))
+            _copy_overlap(scales.local, own_scales, absmax, blocks)
 
-        blocks_per_piece = max(1, self._pipeline.piece_bytes // (block * source.dtype.itemsize))
-        for blocks in ranges.pieces(ranges.blocks_to_quantize(own_bytes, block_bytes, scales.span), blocks_per_piece):
+        blocks_per_piece = max(1, self.pipeline.piece_bytes // (block * source.dtype.itemsize))
+        for blocks in ranges.pieces(ranges.blocks_to_quantize(own_bytes, block_bytes, own_scales), blocks_per_piece):
             values = ranges.overlap(ranges.scaled(blocks, block), range(source.numel))
-            self._pipeline.submit(source, values, functools.partial(keep, blocks))
+            self.pipeline.submit(source, values, functools.partial(keep, blocks))
         return scales
 
     def finish(self) -> None:
         """Double quantization subtracts the mean of all of a weight's scales, so it takes an exchange."""
         from bitsandbytes.functional import quantize_blockwise
 
-        self._pipeline.drain()
+        self.pipeline.drain()
         self.close()
         shares = (share for state in self._to_compress if (share := share_in(state.absmax)))
         for state, absmax in zip(self._to_compress, assemble(shares, "exchange scales"), strict=True):
@@ -88,7 +89,7 @@ class SliceReader:
             packed.defer_scales(state, self._group)
 
     def close(self) -> None:
-        self._pipeline.close()
+        self.pipeline.close()
 
 
 def params_4bit(weight: Share, state: Any, nested: bool, module: torch.nn.Module | None) -> torch.nn.Parameter:

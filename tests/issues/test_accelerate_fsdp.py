@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from parameterized import parameterized
 
 from tests.support import fsdp, jobs, memory
@@ -51,11 +50,10 @@ def test_scales_are_sharded(way, version):
 def exported(path, version, double):
     expected = jobs.bits_of(jobs.add_lora(jobs.load(path, double=double)))
     accelerator = fsdp.accelerator(version, efficient=False)
-    model, optimizer = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path, double=double)))
+    model, _ = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path, double=double)))
     jobs.loss_of(model).backward()
     state_dict = accelerator.get_state_dict(model)
-    dist.barrier()
-    return {key: jobs.digest(value) for key, value in state_dict.items()}, expected
+    return jobs.on_rank0(lambda: ({key: jobs.digest(value) for key, value in state_dict.items()}, expected))
 
 
 @parameterized.expand(each_way((1, False), (1, True), (2, False), (2, True)))

@@ -73,7 +73,7 @@ def train_plainly(model, steps=2, optimizer=None, backward=torch.Tensor.backward
 
 
 def digest(tensor):
-    data = tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).to("cpu", copy=True)
+    data = tensor.detach().clone().as_subclass(torch.Tensor).reshape(-1).cpu()
     raw = data.view(torch.uint8).numpy().tobytes() if data.numel() else b""
     return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha1(raw).hexdigest()}"
 

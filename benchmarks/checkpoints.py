@@ -1,0 +1,64 @@
+"""Writes a Llama checkpoint of a named shape, one file per layer: python -m benchmarks.checkpoints SHAPE FOLDER"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import transformers as tf
+from safetensors.torch import save_file
+
+SHAPES: dict[str, dict[str, int]] = {
+    "tiny": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 1000},
+    "0.7b": {"num_hidden_layers": 2},
+    "7b": {},
+    "405b": {
+        "hidden_size": 16384,
+        "intermediate_size": 53248,
+        "num_hidden_layers": 126,
+        "num_attention_heads": 128,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+    },
+}
+_SPARSE = {"405b"}
+
+
+def _write_random(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    values = {}
+    for key, tensor in tensors.items():
+        value = torch.empty_like(tensor, device=device)
+        values[key] = (value.normal_(std=0.02) if value.ndim > 1 else value.fill_(1)).cpu()
+    save_file(values, path, {"format": "pt"})
+
+
+def _write_sparse(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    """A header and a hole: it reads as zeros, and takes no room."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    size = 0
+    for key, tensor in tensors.items():
+        entries[key] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [size, size + tensor.nbytes]}
+        size += tensor.nbytes
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+
+
+def write(shape: str, folder: Path) -> None:
+    config = tf.LlamaConfig(**SHAPES[shape], architectures=["LlamaForCausalLM"])
+    with torch.device("meta"):
+        tensors = tf.LlamaForCausalLM(config).bfloat16().state_dict()
+    files = {key: f"model-{key.split('.')[2] if '.layers.' in key else 'ends'}.safetensors" for key in tensors}
+    config.save_pretrained(folder)
+    torch.manual_seed(0)
+    for name in dict.fromkeys(files.values()):
+        part = {key: tensor for key, tensor in tensors.items() if files[key] == name}
+        (_write_sparse if shape in _SPARSE else _write_random)(folder / name, part)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+if __name__ == "__main__":
+    write(sys.argv[1], Path(sys.argv[2]))

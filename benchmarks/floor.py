@@ -1,0 +1,41 @@
+"""The floor for a load: each rank reads, uploads and quantizes 1/N of every tensor, and builds no model."""
+
+import functools
+import json
+import sys
+from pathlib import Path
+
+import bitsandbytes.functional as F
+import torch
+import torch.distributed as dist
+
+from benchmarks import meters
+from quantshard.sharding import ranges
+from quantshard.sharding.checkpoint import index_files
+from quantshard.sharding.pipeline import Pipeline
+
+
+def main(checkpoint: Path, reports: Path) -> None:
+    dist.init_process_group("gloo")
+    rank, world = dist.get_rank(), dist.get_world_size()
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    F.quantize_4bit(torch.ones(64, device=device, dtype=torch.bfloat16), quant_type="nf4")
+    kept = []
+
+    def keep(quantized: bool, values: torch.Tensor) -> None:
+        kept.append(
+            torch.ops.bitsandbytes.quantize_4bit(values, 64, "nf4", torch.uint8) if quantized else values.clone()
+        )
+
+    start, pipeline = meters.now(), Pipeline(device)
+    for key, tensor in index_files(map(str, checkpoint.glob("*.safetensors"))).items():
+        own = ranges.owned(tensor.numel, ranges.chunk_length(tensor.numel, world), rank)
+        for piece in ranges.pieces(own, pipeline.piece_bytes // tensor.dtype.itemsize):
+            pipeline.submit(tensor, piece, functools.partial(keep, "proj" in key))
+    pipeline.drain()
+    figures = {"load_s": round(meters.now() - start, 2), **meters.gpu_memory("load")}
+    (reports / f"{rank}.json").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,177 @@
+"""One rank of a QLoRA job, measured. Each rank writes its figures to REPORTS/<rank>.json."""
+
+import argparse
+import importlib
+import json
+import os
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import torch.distributed as dist
+import transformers as tf
+
+from benchmarks import meters
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ZERO3 = {
+    "train_micro_batch_size_per_gpu": 1,
+    "bf16": {"enabled": True},
+    "zero_allow_untested_optimizer": True,
+    "zero_optimization": {
+        "stage": 3,
+        "reduce_bucket_size": 2**24,
+        "stage3_prefetch_bucket_size": 2**24,
+        "stage3_max_live_parameters": 2**26,
+        "stage3_max_reuse_distance": 0,
+    },
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("reports", type=Path)
+    parser.add_argument("--engine", choices=["none", "zero3", "fsdp1", "fsdp2"], default="zero3")
+    parser.add_argument("--patched", action="store_true")
+    parser.add_argument("--skip", nargs="*", default=[], help="patch ids")
+    parser.add_argument("--storage", default="bfloat16")
+    parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=0)
+    parser.add_argument("--recompute", action="store_true", help="default gradient checkpointing")
+    parser.add_argument("--load-only", action="store_true")
+    parser.add_argument("--cold", action="store_true", help="evict the checkpoint from the page cache first")
+    parser.add_argument("--simulate", type=int, metavar="WORLD", help="pose as rank 0 of a world of this size")
+    parser.add_argument("--cap", type=float, metavar="GIB", help="limit this rank's GPU memory")
+    return parser.parse_args()
+
+
+def configure(options: argparse.Namespace) -> Any:
+    """Returns the object that holds the engine's settings."""
+    if options.simulate:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        os.environ["WORLD_SIZE"] = str(options.simulate)
+        dist.init_process_group("fake", rank=0, world_size=options.simulate, store=FakeStore())
+    if options.cap:
+        torch.cuda.set_per_process_memory_fraction(options.cap * meters.GIB / torch.cuda.mem_get_info()[1])
+    if options.engine == "none":
+        return dist.init_process_group("gloo")
+    if options.engine == "zero3":
+        import deepspeed
+
+        importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
+        deepspeed.init_distributed("nccl" if DEVICE == "cuda" else "gloo")
+        return tf.integrations.HfDeepSpeedConfig(ZERO3)
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
+    os.environ["FSDP_VERSION"] = options.engine[-1]
+    resharding = {"reshard_after_forward": True} if options.engine == "fsdp2" else {"sharding_strategy": "FULL_SHARD"}
+    return Accelerator(
+        fsdp_plugin=FullyShardedDataParallelPlugin(auto_wrap_policy="transformer_based_wrap", **resharding)
+    )
+
+
+def load(options: argparse.Namespace) -> Any:
+    quantization = tf.BitsAndBytesConfig(
+        load_in_4bit=options.bits == 4,
+        load_in_8bit=options.bits == 8,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=torch.bfloat16,
+        bnb_4bit_quant_storage=options.storage,
+    )
+    return tf.AutoModelForCausalLM.from_pretrained(
+        options.checkpoint, torch_dtype=torch.bfloat16, quantization_config=quantization
+    )
+
+
+def prepare(model: Any, engine: str, holder: Any) -> tuple[Any, Callable[[torch.Tensor], None]]:
+    """The model to call, and what to do with its loss."""
+
+    def adamw(model: Any) -> Any:
+        return torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-3)
+
+    if engine == "zero3":
+        import deepspeed
+
+        model = optimizer = deepspeed.initialize(model=model, optimizer=adamw(model), config=ZERO3)[0]
+    elif engine == "fsdp2":
+        model, optimizer = holder.prepare(model, adamw(model))
+    else:
+        if engine == "fsdp1":
+            holder.state.fsdp_plugin.auto_wrap_policy = peft.utils.other.fsdp_auto_wrap_policy(model)
+            model = holder.prepare(model)
+        optimizer = adamw(model)
+
+    def update(loss: torch.Tensor) -> None:
+        model.backward(loss) if engine == "zero3" else loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, update
+
+
+def train(model: Any, update: Callable[[torch.Tensor], None], steps: int) -> dict[str, float]:
+    ids = torch.randint(1000, (1, 128), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    losses, seconds = [], []
+    for _ in range(steps):
+        start = meters.now()
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        update(loss)
+        seconds.append(meters.now() - start)
+        losses.append(loss.item())
+        del loss
+    # The first step records ZeRO-3's prefetch order, so it is not timed.
+    timing = {"step_s": round(statistics.median(seconds[1:]), 2)} if steps > 1 else {}
+    return {"first_loss": round(losses[0], 4), **timing, **meters.gpu_memory("step")}
+
+
+def measure(options: argparse.Namespace) -> dict[str, Any]:
+    holder = configure(options)
+    importlib.import_module("transformers.models.llama.modeling_llama")  # Imports stay out of the timing.
+    if options.cold and dist.get_rank() == 0:
+        meters.evict(options.checkpoint)
+    start, host = meters.now(), meters.HostWatch()
+    try:
+        model = load(options)
+    except RuntimeError as error:
+        if not options.cap:
+            raise
+        return {"error": type(error).__name__, **meters.gpu_memory("load")}
+    figures: dict[str, Any] = {} if options.simulate else {"load_s": round(meters.now() - start, 2)}
+    figures |= {"read": host.read(), "host": host.anonymous(), **meters.gpu_memory("load")}
+    if options.load_only:
+        return figures
+
+    if options.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.enable_input_require_grads()
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.bfloat16()
+    start = meters.now()
+    model, update = prepare(model, options.engine, holder)
+    figures |= {"prepare_s": round(meters.now() - start, 2), "host": host.anonymous(), **meters.gpu_memory("engine")}
+    return figures | (train(model, update, options.steps) if options.steps else {})
+
+
+def main() -> None:
+    options = parse()
+    if options.patched:
+        import quantshard
+
+        quantshard.apply_patches(skip=options.skip)
+    figures = measure(options)
+    (options.reports / f"{dist.get_rank()}.json").write_text(json.dumps(figures))
+    dist.barrier()
+    os._exit(0)  # NCCL's teardown takes seconds.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Trainer jobs on a rank, under any engine."""
+
+import torch
+import transformers as tf
+
+from tests.support import fsdp, jobs, zero3
+
+ROWS = [{key: value[0].tolist() for key, value in jobs.batch().items()}] * 16
+
+
+def arguments(engine, folder, cls=tf.TrainingArguments, zero=None, **options):
+    """Every row is the same, so the world size does not change the gradients."""
+    options = {
+        "per_device_train_batch_size": 1,
+        "per_device_eval_batch_size": 1,
+        "max_steps": 3,
+        "learning_rate": 0.01,
+        "lr_scheduler_type": "constant",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "optim": "adamw_torch",
+        "bf16": True,
+        "use_cpu": jobs.DEVICE == "cpu",
+        "report_to": [],
+        "disable_tqdm": True,
+        **options,
+    }
+    if engine == "zero3":
+        config = zero3.config(accumulation="auto", **(zero or {}))
+        options["deepspeed"] = {**config, "gradient_clipping": "auto"}
+    elif engine:
+        version = int(engine[-1])
+        fsdp.configure(version, efficient=False)
+        # FSDP1's sync_module_states, which the flag turns on, needs a GPU.
+        flag = version == 2 or jobs.DEVICE == "cuda"
+        options |= {"fsdp": True, "fsdp_config": {"version": version, "cpu_ram_efficient_loading": flag}}
+        if version == 1:
+            options["fsdp_config"] |= {"sync_module_states": flag, "use_orig_params": False}
+        if jobs.DEVICE == "cpu":
+            options["accelerator_config"] = {"use_configured_state": True}
+    return cls(folder, **options)
+
+
+def trainer(model, args, **options):
+    groups = None
+    if tf.__version__.startswith("4."):  # Trainer makes an empty group, which these DeepSpeed releases drop unevenly.
+        groups = (torch.optim.AdamW(jobs.trainable(model), lr=args.learning_rate, weight_decay=0), None)
+    options = {"train_dataset": ROWS, "eval_dataset": ROWS[:2], **options}
+    return tf.Trainer(model, args, **({"optimizers": groups} if groups else {}), **options)
+
+
+def assert_engine(trainer, engine):
+    if engine == "zero3":
+        assert all(hasattr(parameter, "ds_id") for parameter in trainer.model.parameters())
+    elif engine:
+        assert fsdp.is_sharded(trainer.model)
+
+
+def losses(trainer):
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(101)}, unk_token="1"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2", unk_token="1")

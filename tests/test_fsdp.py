@@ -1,0 +1,307 @@
+"""A 4-bit model under FSDP1 and FSDP2, from the load to the trained weights."""
+
+import copy
+import itertools
+import os
+
+import peft
+import pytest
+import torch
+from parameterized import parameterized
+
+from tests.support import fsdp, jobs, memory
+from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
+from tests.support.checks import assert_trains_alike
+from tests.support.ranks import have, needed, ranks, require, scratch
+
+VERSIONS = [1, 2]
+
+
+@pytest.fixture(autouse=True)
+def loads_in_shares():
+    if not (needed("fsdp_shard_on_load") and have("accelerate>=1.6")):
+        pytest.skip("these releases do not load shares under both versions of FSDP")
+
+
+def load_both(path, **settings):
+    expected = jobs.bits_of(jobs.load(path, **settings))
+    fsdp.configure(2)
+    model = jobs.load(path, **settings)
+    assert all("<share" in repr(parameter) for parameter in model.parameters())
+    assert jobs.bits_of(model) == expected
+
+
+@parameterized.expand(
+    [
+        ("odd", "single", {"storage": "uint8", "double": True}),
+        ("tied", "bin", {}),
+        ("opt", "sharded", {"quant_type": "fp4"}),
+        ("gpt2", "single", {}),
+        ("t5", "single", {"auto": "AutoModelForSeq2SeqLM"}),
+        ("llava", "single", {"auto": "LlavaForConditionalGeneration"}),
+        ("mixtral", "single", {}),
+        ("remote", "single", {"trust_remote_code": True}),
+    ]
+)
+def test_a_load_in_shares_has_the_same_bits(kind, layout, settings):
+    ranks(world=3).run(load_both, checkpoint(kind, layout), **settings)
+
+
+def train(path, version, load=None, lora=None, before=None, **options):
+    def build():
+        model = jobs.load(path, **(load or {}))
+        torch.manual_seed(0)
+        return jobs.add_lora(BEFORE[before](model) or model, **(lora or {}))
+
+    return fsdp.train_both(build, version, **options)
+
+
+BEFORE = {
+    None: lambda model: None,
+    "resize": lambda model: model.resize_token_embeddings(VOCABULARY + 6) and None,
+    "reentrant": lambda model: jobs.enable_checkpointing(model, "reentrant"),
+    "nonreentrant": lambda model: jobs.enable_checkpointing(model, "nonreentrant"),
+    "kbit": lambda model: peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False),
+    "deepcopy": copy.deepcopy,
+}
+
+
+@parameterized.expand(itertools.product(VERSIONS, [2, 3], ["llama", "odd"], [False, True]))
+def test_any_shape_and_world(version, world, kind, double):
+    load = {"storage": "uint8", "double": double}
+    assert_trains_alike(ranks(world=world).run(train, checkpoint(kind), version, load))
+
+
+@parameterized.expand(itertools.product(VERSIONS, ["uint8", "float16", "bfloat16", "float32"], ["no", "bf16"]))
+def test_every_storage_dtype(version, storage, precision):
+    outcomes = ranks().run(train, checkpoint(), version, {"storage": storage}, mixed_precision=precision)
+    assert_trains_alike(outcomes, exact=precision == "no")
+
+
+@parameterized.expand(
+    itertools.product(
+        VERSIONS,
+        [
+            {"before": "reentrant"},
+            {"before": "nonreentrant"},
+            {"before": "deepcopy"},
+            {"before": "kbit", "lora": {"dtype": "float32"}},
+            {"before": "resize", "lora": {"modules_to_save": ["embed_tokens", "lm_head"]}},
+            {"lora": {"modules_to_save": ["lm_head"]}},
+            {"lora": {"init_lora_weights": "olora"}},
+            {"efficient": False},
+            {"cpu_offload": True},
+            {"patches": {"skip": ["fsdp_shard_scales"]}},
+            {"patches": {"skip": ["read_own_share"]}},
+        ],
+    )
+)
+def test_training(version, options):
+    if options.get("cpu_offload") and not torch.cuda.is_available():
+        pytest.skip("offloading pins memory, which needs a GPU")
+    assert_trains_alike(ranks().run(train, checkpoint(), version, **options))
+
+
+@parameterized.expand(itertools.product(VERSIONS, ["tied", "opt", "prequantized"]))
+def test_other_checkpoints(version, kind):
+    path, load = (prequantized(double=True), {"bits": None}) if kind == "prequantized" else (checkpoint(kind), None)
+    assert_trains_alike(ranks().run(train, path, version, load))
+
+
+def test_dora_under_fsdp2():
+    assert_trains_alike(ranks().run(train, checkpoint(), 2, lora={"use_dora": True}))
+
+
+@parameterized.expand(["no", "bf16"])
+def test_fsdp1_with_original_parameters(precision):
+    outcomes = ranks().run(
+        train, checkpoint(), 1, {"storage": "uint8"}, use_orig_params=True, mixed_precision=precision
+    )
+    assert_trains_alike(outcomes, exact=precision == "no")
+
+
+def test_fsdp1_mixed_precision_after_the_upcast_for_kbit_training():
+    options = {"before": "kbit", "lora": {"dtype": "float32"}, "mixed_precision": "bf16"}
+    assert_trains_alike(ranks().run(train, checkpoint(), 1, **options), exact=False)
+
+
+def held_until_the_adapter_is_added(path):
+    size = memory.model_bytes(jobs.load(path))
+    before = memory.live_bytes()
+    fsdp.configure(2)
+    model = peft.prepare_model_for_kbit_training(jobs.load(path))
+    model = jobs.add_lora(model, r=1, modules_to_save=["lm_head"])
+    assert model.get_input_embeddings().weight.dtype == torch.float32
+    assert sum("<share" not in repr(parameter) for parameter in model.parameters()) == 4 * 16  # Only LoRA's.
+    return (memory.live_bytes() - before) / size
+
+
+def test_casts_and_copies_leave_shares_as_shares():
+    assert max(ranks(world=4).run(held_until_the_adapter_is_added, checkpoint("deep"))) < 0.3
+
+
+def train_hybrid(path, version, announced):
+    from accelerate import ParallelismConfig
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+
+    reference = jobs.add_lora(jobs.load(path))
+    size, expected = memory.model_bytes(reference), jobs.train_plainly(reference)
+    before = memory.live_bytes()
+    fsdp.configure(version)
+    if announced and version == 1:
+        os.environ.update(FSDP_SHARDING_STRATEGY="HYBRID_SHARD", LOCAL_WORLD_SIZE="2")
+    elif announced:
+        accelerator = fsdp.accelerator(2, parallelism=ParallelismConfig(dp_replicate_size=2, dp_shard_size=2))
+    model = jobs.add_lora(jobs.load(path))
+    held = (memory.live_bytes() - before) / size
+    if version == 2 and announced:
+        model = fsdp.prepare(accelerator, model)[0]
+    else:  # Direct calls, as TRL makes for a reference model.
+        mesh = init_device_mesh(jobs.DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
+        if version == 2:
+            fully_shard(model, mesh=mesh)
+        else:
+            options = {"device_id": torch.empty(0, device=jobs.DEVICE).device, "use_orig_params": True}
+            model = FullyShardedDataParallel(model, None, ShardingStrategy.HYBRID_SHARD, device_mesh=mesh, **options)
+    assert fsdp.is_sharded(model)
+    return held, (jobs.train_plainly(model), expected)
+
+
+@parameterized.expand(itertools.product(VERSIONS, [True, False]))
+def test_hybrid_sharding_and_direct_calls(version, announced):
+    outcomes = ranks(world=4).run(train_hybrid, checkpoint(), version, announced)
+    assert [held for held, _ in outcomes] == pytest.approx([0.5 if announced else 0.25] * 4, abs=0.08)
+    assert_trains_alike(losses for _, losses in outcomes)
+
+
+def new_head(path):
+    torch.manual_seed(0)
+    expected = jobs.load(path, auto="AutoModelForSequenceClassification").score.weight
+    accelerator = fsdp.accelerator(2)
+    torch.manual_seed(accelerator.process_index)
+    model = fsdp.prepare(accelerator, jobs.load(path, auto="AutoModelForSequenceClassification"))[0]
+    return model.score.weight.full_tensor().equal(expected)
+
+
+def test_a_new_head_is_rank_0s_even_where_a_rank_owns_none_of_it():
+    assert ranks(world=3).run(new_head, checkpoint()) == [True] * 3
+
+
+def never_prepared(path):
+    def run(model):
+        return jobs.loss_of(model).item(), model.generate(jobs.batch()["input_ids"], max_new_tokens=3).tolist()
+
+    expected = run(jobs.load(path))
+    fsdp.configure(2)
+    model = jobs.load(path)
+    with pytest.warns(match=r"quantshard.disabled\(\)"):
+        return run(model) == expected
+
+
+def test_a_model_that_is_never_prepared_still_runs():
+    assert ranks().run(never_prepared, checkpoint()) == [True] * 2
+
+
+def edit_embeddings(path):
+    def edit(model):
+        weight = model.get_input_embeddings().weight
+        weight.data[-2:] = weight.data[:-2].mean(dim=0)
+        return jobs.add_lora(model)
+
+    return fsdp.train_both(lambda: edit(jobs.load(path)), 2)
+
+
+def test_a_script_may_edit_a_weight_before_prepare():
+    assert_trains_alike(ranks().run(edit_embeddings, checkpoint()))
+
+
+def load_8bit(path):
+    fsdp.configure(2)
+    jobs.load(path, bits=8)
+
+
+def test_8bit_is_refused_before_any_weight_is_read():
+    group = ranks()
+    for error in group.errors(load_8bit, checkpoint()):
+        assert "Use load_in_4bit=True, or DeepSpeed ZeRO-3" in error
+    assert "Loading weights" not in group.output
+
+
+def load_with_distributed_config(path):
+    from transformers.distributed import DistributedConfig
+
+    jobs.load(path, distributed_config=DistributedConfig(fsdp_size=2))
+
+
+def test_distributed_config_is_refused():
+    require("transformers>=5.27")
+    for error in ranks().errors(load_with_distributed_config, checkpoint()):
+        assert "before they were quantized" in error
+
+
+def save_base(path, folder, version):
+    accelerator = fsdp.accelerator(version)
+    model = jobs.load(path, storage="uint8")
+    prepared = (
+        fsdp.prepare(accelerator, model)[0] if version == 2 else accelerator.prepare(model.requires_grad_(False))
+    )
+    with pytest.raises(ValueError, match="get_state_dict"):
+        model.save_pretrained(folder)
+    state_dict = accelerator.get_state_dict(prepared)
+    jobs.on_rank0(model.save_pretrained, folder, state_dict=state_dict)
+
+
+def opens_alike(path, folder):
+    return jobs.bits_of(jobs.load(folder, bits=None)) == jobs.bits_of(jobs.load(path, storage="uint8"))
+
+
+@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.gpu), 2])
+def test_a_saved_base_opens_in_stock_transformers(version):
+    folder = scratch()
+    ranks().run(save_base, checkpoint("odd"), folder, version)
+    assert ranks("stock").run(opens_alike, checkpoint("odd"), folder) == [True] * 2
+
+
+def save_and_load_state(path, folder, version, **options):
+    accelerator = fsdp.accelerator(version, **options)
+    model, optimizer = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path, storage="uint8")), torch.optim.AdamW)
+    jobs.train_plainly(model, 1, optimizer)
+    accelerator.save_state(folder)
+    continued = jobs.train_plainly(model, 2, optimizer)
+    accelerator.load_state(folder)
+    return jobs.train_plainly(model, 2, optimizer) == continued
+
+
+@pytest.mark.parametrize(
+    ("version", "options"),
+    [
+        pytest.param(1, {}, marks=pytest.mark.gpu),
+        pytest.param(1, {"use_orig_params": True}, marks=pytest.mark.gpu),
+        (2, {"state_dict_type": "FULL_STATE_DICT"}),
+        (2, {"state_dict_type": "SHARDED_STATE_DICT"}),
+    ],
+)
+def test_accelerate_resumes_from_its_own_state(version, options):
+    assert ranks().run(save_and_load_state, checkpoint(), scratch(), version, **options) == [True] * 2
+
+
+def fsdp1_state_dict(path, **options):
+    from torch.distributed.fsdp import FullStateDictConfig, StateDictType
+
+    expected = jobs.bits_of(jobs.add_lora(jobs.load(path, storage="uint8")))
+    accelerator = fsdp.accelerator(1, **options)
+    model, _ = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path, storage="uint8")))
+    loss = jobs.loss_of(model)
+    loss.backward()
+    with model.state_dict_type(model, StateDictType.FULL_STATE_DICT, FullStateDictConfig()):
+        state_dict = model.state_dict()
+        model.load_state_dict(state_dict)
+    assert jobs.loss_of(model) == loss
+    saved = {key: jobs.digest(value) for key, value in state_dict.items()}
+    assert saved == {key: value for key, value in expected.items() if key.endswith("weight") or key in saved}
+
+
+@parameterized.expand([(False,), (True,)])
+def test_fsdp1_state_dicts_have_upstreams_keys_and_dtypes(use_orig_params):
+    ranks().run(fsdp1_state_dict, checkpoint("odd"), use_orig_params=use_orig_params)

@@ -1,0 +1,136 @@
+"""One rank's bad input ends every rank's load, with an error that names the rank and the cause."""
+
+import contextlib
+import itertools
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+from safetensors.torch import load_file, save_file
+
+from tests.support import fsdp, jobs, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import needed, ranks, require, scratch
+
+
+def damaged(damage):
+    folder = shutil.copytree(checkpoint(layout="sharded"), Path(scratch()) / "copy")
+    files = sorted(folder.glob("*.safetensors"))
+    if damage == "truncated":
+        files[-1].write_bytes(files[-1].read_bytes()[:-100])
+    elif damage == "missing":
+        files[-1].unlink()
+    elif damage == "no_config":
+        (folder / "config.json").unlink()
+    elif damage == "wrong_shape":
+        path, key = next((path, key) for path in files for key in load_file(path) if "up_proj" in key)
+        tensors = {name: value.clone() for name, value in load_file(path).items()}
+        save_file({**tensors, key: tensors[key][:-2]}, path, {"format": "pt"})
+    return str(folder)
+
+
+@contextlib.contextmanager
+def engine_configured(engine):
+    with zero3.configured() if engine == "zero3" else contextlib.nullcontext(fsdp.configure(2)):
+        yield
+
+
+def require_engine(engine):
+    if not needed("zero3_partition_on_load" if engine == "zero3" else "fsdp_shard_on_load"):
+        pytest.skip("these releases load the stock way")
+
+
+class RunsOutOfMemory(torch.overrides.TorchFunctionMode):
+    """Asks the real allocator for an impossible amount, in place of the tenth share that is allocated."""
+
+    countdown = 10
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.empty and str((kwargs or {}).get("device")).startswith(jobs.DEVICE):
+            self.countdown -= 1
+            if self.countdown == 0:
+                torch.empty(2**50, device=jobs.DEVICE)
+        return func(*args, **(kwargs or {}))
+
+
+def load(engine, good, bad=None, bad_rank=1, trouble=None, **settings):
+    mode = contextlib.nullcontext()
+    if dist.get_rank() == bad_rank:
+        good = bad or good
+        if trouble == "memory":
+            mode = RunsOutOfMemory()
+        elif trouble == "slow":
+            time.sleep(25)
+        elif trouble == "settings":
+            settings["quant_type"] = "fp4"
+        elif trouble:
+            import quantshard
+
+            quantshard.remove_patches()
+            quantshard.apply_patches(skip=[trouble])
+    expected = jobs.bits_of(jobs.load(good, **settings)) if not (bad or trouble) else None
+    with engine_configured(engine), mode:
+        model = jobs.load(good, **settings)
+    return expected is None or jobs.bits_of(model) == expected
+
+
+def assert_all_fail_then_recover(engine, rank, cause, **options):
+    group, start = ranks(world=3), time.monotonic()
+    for error in group.errors(load, engine, checkpoint(layout="sharded"), bad_rank=rank, **options):
+        assert error.startswith(f"RankError: rank {rank} "), error
+        assert any(word in error for word in cause.split("|")), error
+    assert time.monotonic() - start < 60
+    assert group.run(load, engine, checkpoint()) == [True] * 3
+
+
+@parameterized.expand(
+    itertools.product(
+        ["zero3", "fsdp"],
+        [
+            ("truncated", 1, "truncated|deserializing"),
+            ("missing", 0, "No such file|does not appear"),
+            ("no_config", 2, "config.json"),
+            ("wrong_shape", 1, "up_proj"),
+        ],
+    )
+)
+def test_a_bad_file_on_one_rank(engine, case):
+    require_engine(engine)
+    damage, rank, cause = case
+    assert_all_fail_then_recover(engine, rank, cause, bad=damaged(damage))
+
+
+@parameterized.expand(
+    [
+        ("memory", "allocate"),
+        ("settings", "bnb_4bit_quant_type"),
+        ("release_4bit_weights", "release_4bit_weights"),
+        ("zero3_partition_on_load", "a sharded load"),
+    ]
+)
+def test_other_trouble_on_one_rank(trouble, cause):
+    require_engine("zero3")
+    assert_all_fail_then_recover("zero3", 2, cause, trouble=trouble)
+
+
+def test_a_wrong_shape_on_every_rank():
+    require_engine("zero3")
+    for error in ranks(world=3).errors(
+        load, "zero3", checkpoint(), bad=checkpoint(), bad_rank=None, intermediate_size=96
+    ):
+        assert "but the model needs" in error
+
+
+def test_an_error_that_every_rank_has_keeps_its_type():
+    require_engine("zero3")
+    errors = ranks(world=3).errors(load, "zero3", damaged("missing"), bad="unused", bad_rank=None)
+    assert all(error.startswith(("FileNotFoundError", "OSError")) for error in errors)
+
+
+def test_a_slow_rank_is_waited_for():
+    require("deepspeed")
+    assert ranks(world=3).run(load, "zero3", checkpoint(), trouble="slow") == [True] * 3

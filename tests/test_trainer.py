@@ -1,0 +1,118 @@
+"""Trainer and TRL under each engine, against the same job unsharded."""
+
+import itertools
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from parameterized import parameterized
+from safetensors.torch import load_file
+
+from tests.support import jobs, trainers
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import ranks, require, scratch
+
+ENGINES = ["zero3", "fsdp2"]
+
+
+def require_engine(engine):
+    require("deepspeed" if engine == "zero3" else "transformers>=5")
+
+
+def train(path, folder, engine, resume=None, **options):
+    args = trainers.arguments(engine, folder, **options)
+    trainer = trainers.trainer(jobs.add_lora(jobs.load(path), task_type="CAUSAL_LM"), args)
+    trainer.train(resume_from_checkpoint=resume)
+    trainers.assert_engine(trainer, engine)
+    trainer.save_model(f"{folder}/final")
+    torch.distributed.barrier()
+    return trainers.losses(trainer)
+
+
+def adapter(folder):
+    return {key: jobs.digest(value) for key, value in load_file(f"{folder}/adapter_model.safetensors").items()}
+
+
+@parameterized.expand([*ENGINES, "fsdp1"])
+def test_accumulation_follows_the_unsharded_curve(engine):
+    require_engine(engine)
+    if engine == "fsdp1" and not torch.cuda.is_available():
+        pytest.skip("Trainer saves FSDP1 through a full state dict, which needs a GPU")
+    options = {"gradient_accumulation_steps": 2}
+    losses = ranks().run(train, checkpoint(), scratch(), engine, **options)[0]
+    assert losses == pytest.approx(ranks("stock").run(train, checkpoint(), scratch(), None, **options)[0], abs=0.05)
+    assert losses[-1] < losses[0] - 0.2
+
+
+@parameterized.expand(itertools.product(ENGINES, [("patched", "patched"), ("stock", "patched"), ("patched", "stock")]))
+def test_a_checkpoint_resumes_exactly(engine, ways):
+    require_engine(engine)
+    if engine == "fsdp2" and "stock" in ways and torch.cuda.is_available():
+        pytest.skip("stock FSDP2 trains on corrupted weights here")
+    first, second = scratch(), scratch()
+    options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    straight = ranks(ways[0]).run(train, checkpoint(), first, engine, **options)[0]
+    resumed = ranks(ways[1]).run(train, checkpoint(), second, engine, f"{first}/checkpoint-2", **options)[0]
+    assert resumed == straight
+    assert adapter(f"{second}/final") == adapter(f"{first}/final")
+
+
+def test_zero3_checkpoints_have_the_same_tensors_as_unpatched():
+    require("deepspeed")
+    saved = []
+    for way in ("stock", "patched"):
+        folder = scratch()
+        ranks(way).run(train, checkpoint(), folder, "zero3", max_steps=1, save_strategy="steps", save_steps=1)
+        path = next(Path(folder).glob("checkpoint-1/global_step*/zero_pp_rank_1_*model_states.pt"))
+        saved.append(
+            {key: jobs.digest(value) for key, value in torch.load(path, weights_only=False)["module"].items()}
+        )
+    assert saved[0] == saved[1]
+
+
+@parameterized.expand(ENGINES)
+def test_the_best_model_is_loaded_at_the_end(engine):
+    require_engine(engine)
+    folder = scratch()
+    options = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
+    # The highest loss counts as best, so that the best is not the last.
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    ranks().run(train, checkpoint(), folder, engine, **options)
+    assert adapter(f"{folder}/final") == adapter(f"{folder}/checkpoint-1") != adapter(f"{folder}/checkpoint-3")
+
+
+def train_with_trl(path, folder, engine, method):
+    import trl
+    from datasets import Dataset
+
+    config = trl.SFTConfig if method == "sft" else trl.DPOConfig
+    args = trainers.arguments(engine, folder, config, learning_rate=0.003)
+    options = {"args": args, "processing_class": trainers.tokenizer()}
+    model = jobs.load(path)
+    if method == "dpo_second_adapter":
+        model = jobs.add_lora(model, task_type="CAUSAL_LM")
+    else:
+        torch.manual_seed(0)
+        options["peft_config"] = peft.LoraConfig(r=4, task_type="CAUSAL_LM")
+    if method == "dpo_reference_model":
+        options["ref_model"] = jobs.load(path)
+    if method == "sft":
+        trainer = trl.SFTTrainer(model, train_dataset=Dataset.from_list([{"text": "5 6 7 8 9 10"}] * 8), **options)
+    else:
+        rows = [{"prompt": "5 6 7 ", "chosen": "8 9 ", "rejected": "11 12 "}] * 8
+        trainer = trl.DPOTrainer(model, train_dataset=Dataset.from_list(rows), **options)
+    trainer.train()
+    trainers.assert_engine(trainer, engine)
+    return trainers.losses(trainer)
+
+
+@parameterized.expand(itertools.product(ENGINES, ["sft", "dpo", "dpo_reference_model", "dpo_second_adapter"]))
+def test_trl(engine, method):
+    pytest.importorskip("trl")
+    require_engine(engine)
+    losses = ranks().run(train_with_trl, checkpoint(), scratch(), engine, method)[0]
+    assert losses == pytest.approx(
+        ranks("stock").run(train_with_trl, checkpoint(), scratch(), None, method)[0], abs=0.03
+    )
+    assert losses[-1] < losses[0]

@@ -1,0 +1,259 @@
+"""What works under ZeRO-3 unpatched still works, with the numbers of an unsharded run."""
+
+import copy
+import os
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+
+from tests.support import jobs, zero3
+from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
+from tests.support.checks import assert_trains_alike
+from tests.support.ranks import ranks, require, scratch
+
+pytest.importorskip("deepspeed")
+
+
+def resized(model):
+    torch.manual_seed(0)
+    model.resize_token_embeddings(VOCABULARY + 6)
+    weight = model.get_input_embeddings().weight
+    weight.data[-6:] = weight.data[:-6].mean(dim=0)
+    return model
+
+
+def with_loftq(model):
+    model = jobs.add_lora(model, "float32", init_lora_weights=True)
+    peft.replace_lora_weights_loftq(model, f"{model.name_or_path}/model.safetensors")
+    return model
+
+
+def after_a_forward_pass(model):
+    jobs.loss_of(model)
+    return model
+
+
+BUILDS = {
+    "plain": jobs.add_lora,
+    "kbit": lambda model: jobs.add_lora(peft.prepare_model_for_kbit_training(model), "float32"),
+    "resize": lambda model: jobs.add_lora(resized(model), modules_to_save=["embed_tokens", "lm_head"]),
+    "modules_to_save": lambda model: jobs.add_lora(model, modules_to_save=["lm_head"]),
+    "olora": lambda model: jobs.add_lora(model, init_lora_weights="olora"),
+    "pissa": lambda model: jobs.add_lora(model, init_lora_weights="pissa", target_modules=["v_proj"]),
+    "loftq": with_loftq,
+    "ia3": lambda model: peft.get_peft_model(model, peft.IA3Config()).train(),
+    "merged_first": lambda model: jobs.add_lora(jobs.add_lora(model).merge_and_unload()),
+    "forward_first": lambda model: jobs.add_lora(after_a_forward_pass(model)),
+}
+
+
+def train(path, build="plain", zero=None, **settings):
+    return zero3.train_both(lambda: BUILDS[build](jobs.load(path, **settings)), **(zero or {}))
+
+
+@parameterized.expand(
+    [
+        ("llama", "plain", {"storage": "uint8", "double": True}),
+        ("llama", "plain", {"bits": 8}),
+        ("llama", "plain", {"zero": {"offload_param": {"device": "cpu"}}}),
+        ("llama", "plain", {"zero": {"zero_hpz_partition_size": 2}}),
+        ("llama", "plain", {"zero": {"stage3_prefetch_bucket_size": 10**4, "stage3_max_live_parameters": 10**5}}),
+        ("llama", "plain", {"zero": {"stage3_param_persistence_threshold": 10**5}}),
+        ("llama", "plain", {"dtype": "float32"}),
+        ("llama", "plain", {"patches": {"only": ["zero3_partition_on_load"]}}),
+        ("llama", "plain", {"bits": 8, "patches": {"only": ["zero3_partition_on_load"]}}),
+        ("tied", "plain", {}),
+        ("opt", "plain", {}),
+        ("mixtral", "plain", {}),
+        ("llava", "plain", {"auto": "LlavaForConditionalGeneration"}),
+        ("llama", "kbit", {}),
+        ("llama", "resize", {}),
+        ("tied", "resize", {}),
+        ("llama", "modules_to_save", {}),
+        ("llama", "olora", {"double": True}),
+        ("llama", "pissa", {"skip": ["lm_head", "v_proj"]}),
+        ("llama", "loftq", {}),
+        ("llama", "ia3", {"dtype": "float32", "zero": {"dtype": "float32"}}),
+        ("llama", "merged_first", {}),
+        ("llama", "forward_first", {}),
+        ("llama", "forward_first", {"bits": 8}),
+    ]
+)
+def test_training(kind, build, settings):
+    if build == "olora":
+        require("peft>=0.13")
+    if build == "loftq" and not torch.cuda.is_available():
+        require("peft>=0.18")  # Older ones compute on CUDA.
+    if kind == "llava":
+        require("transformers>=4.46")  # Older ones need an image.
+    assert_trains_alike(ranks().run(train, checkpoint(kind), build, **settings))
+
+
+def test_training_from_a_prequantized_checkpoint():
+    assert_trains_alike(ranks().run(train, prequantized(double=True), bits=None))
+
+
+def generate(model):
+    return model.generate(input_ids=jobs.batch()["input_ids"], max_new_tokens=4, do_sample=False).tolist()
+
+
+def generate_both(path, engine, **settings):
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(path, **settings)).eval()
+        if engine:
+            zero3.initialize(model, config)
+        tokens = generate(model)
+    return tokens == generate(zero3.like_engine(jobs.add_lora(jobs.load(path, **settings)).eval(), model))
+
+
+@parameterized.expand([(True, 4), (False, 4), (False, 8)])
+def test_generate_with_and_without_the_engine(engine, bits):
+    assert ranks().run(generate_both, checkpoint(), engine, bits=bits) == [True] * 2
+
+
+def policy_and_reward_model(path):
+    def reward(model):
+        return model(jobs.batch(seed=dist.get_rank())["input_ids"]).logits.tolist()
+
+    def load_reward_model():
+        torch.manual_seed(0)
+        return jobs.load(path, auto="AutoModelForSequenceClassification")
+
+    expected = reward(load_reward_model())
+    with zero3.configured() as config:
+        policy, scorer = jobs.add_lora(jobs.load(path)), load_reward_model()
+        engine = zero3.initialize(policy, config)
+        losses = zero3.train(engine, 1)
+        assert reward(scorer) == expected
+        losses += zero3.train(engine, 1)
+    return losses, jobs.train_plainly(zero3.like_engine(jobs.add_lora(jobs.load(path)), policy))
+
+
+def test_two_models_in_one_process():
+    assert_trains_alike(ranks().run(policy_and_reward_model, checkpoint()))
+
+
+def on_one_rank(path, folder, action):
+    os.environ["QUANTSHARD_WAIT_SECONDS"] = "1"
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(path))
+        if action == "save":
+            zero3.initialize(model, config)
+        with pytest.raises(RuntimeError, match=r"ranks \[1\].*disabled") if dist.get_rank() == 0 else torch.no_grad():
+            jobs.on_rank0(lambda: model.save_pretrained(folder) if action == "save" else jobs.loss_of(model))
+        assert not os.listdir(folder)
+        dist.barrier()
+        os.environ["QUANTSHARD_WAIT_SECONDS"] = "45"
+        model.save_pretrained(folder) if action == "save" else jobs.loss_of(model)
+
+
+@parameterized.expand(["save", "forward"])
+def test_a_call_that_takes_all_ranks_fails_on_one_and_then_works_on_all(action):
+    ranks().run(on_one_rank, checkpoint(), scratch(), action)
+
+
+def run_a_copy(path):
+    with zero3.configured():
+        jobs.loss_of(copy.deepcopy(jobs.load(path)))
+
+
+def test_a_copy_of_a_partitioned_model_says_what_to_do():
+    assert all("quantshard.disabled()" in error for error in ranks().errors(run_a_copy, checkpoint()))
+
+
+def save_given(path, folder, adapter):
+    with zero3.configured() as config:
+        model = jobs.load(path)
+        if adapter:
+            model = zero3.initialize(jobs.add_lora(model), config).module
+        model.save_pretrained(folder, state_dict=model.state_dict())
+
+
+@parameterized.expand([(True,), (False,)])
+def test_a_state_dict_of_empty_tensors_is_refused(adapter):
+    folder = scratch()
+    assert all("is empty" in error for error in ranks().errors(save_given, checkpoint(), folder, adapter))
+    assert not os.listdir(folder)
+
+
+def load_saved_adapter(path, folder, through_transformers):
+    model = jobs.add_lora(jobs.load(path), modules_to_save=None if through_transformers else ["lm_head"])
+    with torch.no_grad():
+        if not through_transformers:
+            model.get_input_embeddings().weight.mul_(2)
+    jobs.on_rank0(model.save_pretrained, folder, save_embedding_layers=not through_transformers)
+
+    def build():
+        if through_transformers:
+            return jobs.load(folder)
+        return peft.PeftModel.from_pretrained(jobs.load(path), folder, is_trainable=True)
+
+    with zero3.configured() as config:
+        import deepspeed
+
+        loaded = build()
+        loss = jobs.loss_of(deepspeed.initialize(model=loaded, config=config)[0]).item()
+    return loss, jobs.loss_of(zero3.like_engine(model, loaded) if not through_transformers else model).item()
+
+
+@parameterized.expand([(False,), (True,)])
+def test_a_saved_adapter_loads(through_transformers):
+    for loss, expected in ranks().run(load_saved_adapter, checkpoint(), scratch(), through_transformers):
+        assert loss == pytest.approx(expected, abs=0.01 if through_transformers else 0)
+
+
+def merge_unmerge_and_step(path):
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(path))
+        engine = zero3.initialize(model, config)
+        before = zero3.train(engine, 1)
+        with jobs.gathered(model.parameters()):  # As TRL does to send weights to an inference server.
+            model.merge_adapter()
+            model.unmerge_adapter()
+        return before + zero3.train(engine, 1)
+
+
+def test_training_goes_on_after_a_merge():
+    for before, after in ranks().run(merge_unmerge_and_step, checkpoint()):
+        assert after < before
+
+
+def train_and_save(path, folder):
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(path), init_lora_weights=True)
+        zero3.train(zero3.initialize(model, config), 1)
+        model.save_pretrained(folder)
+
+
+def merge_into_16_bits(path, folder):
+    """The recipe in docs/saving.md."""
+    model = peft.PeftModel.from_pretrained(jobs.load(path, bits=None, dtype="float32").to(jobs.DEVICE), folder)
+    with model.disable_adapter():
+        without = jobs.loss_of(model).item()
+    return without, jobs.loss_of(model).item(), jobs.loss_of(model.merge_and_unload()).item()
+
+
+def test_the_merge_recipe_keeps_a_small_adapter():
+    folder = scratch()
+    ranks().run(train_and_save, checkpoint(), folder)
+    without, unmerged, merged = ranks("stock").run(merge_into_16_bits, checkpoint(), folder)[0]
+    assert merged == pytest.approx(unmerged, abs=1e-4)
+    assert merged < without - 0.01
+
+
+def step_after_removal(path):
+    import quantshard
+
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(path))
+        engine = zero3.initialize(model, config)
+        quantshard.remove_patches()
+        losses = zero3.train(engine)
+    return losses, jobs.train_plainly(zero3.like_engine(jobs.add_lora(jobs.load(path)), model))
+
+
+def test_a_sharded_model_outlives_the_patches():
+    assert_trains_alike(ranks().run(step_after_removal, checkpoint()))
