@@ -16,6 +16,7 @@ from quantshard.sharding import packed
 from quantshard.sharding.deferred import materialize, share_in
 from quantshard.sharding.share import as_bytes, as_words
 
+_HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
 _MIXED_UNIT = (
     "Mixed precision would cast 4-bit weights that share an FSDP unit with trainable parameters. Give those their own "
     "units with peft.utils.other.fsdp_auto_wrap_policy, or use FSDP2."
@@ -51,12 +52,23 @@ def _make_unit(
         prepare_layer(*slot)
     assembled = {parameter for _, _, parameter in own if share_in(parameter)}
     materialize((parameter for _, _, parameter in own), None)
+    for parameter in assembled:
+        parameter._free_once_flattened = True
     if raw := [slot for slot in own if holds_bytes(slot[0], slot[2])]:
         floats = [parameter for owner, _, parameter in own if not holds_bytes(owner, parameter)]
         _view_as(_unit_dtype(unit, floats), raw, unit)
     if assembled and sync_module_states:  # What was just assembled is the same everywhere already.
         _sync(module, [parameter for _, _, parameter in own if parameter not in assembled], next(iter(assembled)))
     return original(unit, module, device_id, init_fn, sync_module_states and not assembled)
+
+
+def _flatten(original: Original, handle: Any, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """Without this, a unit exists twice over while FSDP cuts its shard."""
+    flat = original(handle, tensors, *args, **kwargs)
+    for tensor in tensors:
+        if vars(tensor).pop("_free_once_flattened", False):
+            tensor.data = tensor.data.new_empty(()).expand(tensor.shape)
+    return flat
 
 
 def _unit_dtype(unit: Any, floats: list[Any]) -> torch.dtype:
@@ -116,6 +128,7 @@ PATCH = Patch(
     hooks=(
         Hook(FSDP1_UNIT, _make_unit, ("state", "fully_sharded_module", "sync_module_states")),
         Hook("torch.distributed.fsdp:FullyShardedDataParallel.__init__", _wrap, ("module", "auto_wrap_policy")),
-        Hook("torch.distributed.fsdp._flat_param:FlatParamHandle.init_flat_param_attributes", _refuse_upcast),
+        Hook(f"{_HANDLE}.flatten_tensors_into_flat_param", _flatten, ("tensors",)),
+        Hook(f"{_HANDLE}.init_flat_param_attributes", _refuse_upcast),
     ),
 )

@@ -79,7 +79,7 @@ def _make_unit(
         if parameter is not None:
             _install_share(fsdp_param, parameter, device)
             if parameter in raw:
-                fsdp_param.__class__ = _moving_bytes(type(fsdp_param))
+                fsdp_param.__class__ = _moving_bytes(fsdp_param.__class__)
 
 
 def _fits(share: Share, mesh_info: Any) -> bool:

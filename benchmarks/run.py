@@ -33,10 +33,10 @@ SUITES = {
     "zero3": [
         Run("unsharded", "--engine none --steps 1", world=1),
         Run("floor", module="benchmarks.floor"),
-        *_both("zero3", "--steps 3"),
-        Run("zero3/whole-scales", f"--steps 3 {_WHOLE_SCALES}"),
-        *_both("zero3-recompute", "--steps 3 --recompute"),
-        Run("zero3-recompute/whole-scales", f"--steps 3 --recompute {_WHOLE_SCALES}"),
+        *_both("zero3", "--steps 2"),
+        Run("zero3/whole-scales", f"--steps 2 {_WHOLE_SCALES}"),
+        *_both("zero3-recompute", "--steps 2 --recompute"),
+        Run("zero3-recompute/whole-scales", f"--steps 2 --recompute {_WHOLE_SCALES}"),
     ],
     "fsdp": [
         *_both("fsdp1-bfloat16", "--engine fsdp1 --steps 1"),
@@ -52,7 +52,7 @@ SUITES = {
     ],
     # These two measure whichever libraries PYTHONPATH leads to.
     "diffs": [
-        Run("zero3-recompute/diffs", "--steps 3 --recompute"),
+        Run("zero3-recompute/diffs", "--steps 2 --recompute"),
         Run("fsdp1-bfloat16/diffs", "--engine fsdp1 --steps 1"),
         Run("fsdp2-bfloat16/diffs", "--engine fsdp2 --steps 1"),
     ],

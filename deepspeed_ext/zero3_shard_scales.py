@@ -44,7 +44,7 @@ def _convert_parameter(original: Original, init: Any, param: Any) -> None:
 
 def _partition_new_parameter(original: Original, init: Any, param: Any) -> None:
     original(init, param)
-    state = packed.quant_state(param)
+    state: Any = packed.quant_state(param)
     if state is not None and not scales_in(state):
         words = as_words(state.absmax.to(param.device), param.dtype, 4 * init.dp_world_size)
         original(init, attach(state, words).words)

@@ -6,12 +6,14 @@ from typing import Any
 
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding.access import is_released, read_whole
-from quantshard.sharding.saving import elect_writer, refuse_empty_tensors, wait_for_writer
+from quantshard.sharding.saving import elect_writer, leaves_it_to_rank0, refuse_empty_tensors, wait_for_writer
 
 
 def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     if not any(map(is_released, model.parameters())):
         return original(model, *args, **kwargs)
+    if leaves_it_to_rank0(kwargs):
+        return None
     call = inspect.signature(original).bind(model, *args, **kwargs)
     call.apply_defaults()
     given = kwargs.get("state_dict")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from pathlib import Path
 
 import peft
 import pytest
@@ -177,6 +178,26 @@ def test_a_state_dict_of_empty_tensors_is_refused(adapter):
     folder = scratch()
     assert all("is empty" in error for error in ranks().errors(save_given, checkpoint(), folder, adapter))
     assert not os.listdir(folder)
+
+
+def save_as_accelerate_documents(path, folder, adapter):
+    def build():
+        return jobs.add_lora(jobs.load(path)) if adapter else jobs.load(path)
+
+    import deepspeed
+
+    jobs.on_rank0(build().save_pretrained, f"{folder}/whole")
+    with zero3.configured() as config:
+        engine = deepspeed.initialize(model=build(), config=config)[0]
+        state_dict = engine._zero3_consolidated_16bit_state_dict()  # What Accelerator.get_state_dict returns.
+        engine.module.save_pretrained(f"{folder}/sharded", is_main_process=dist.get_rank() == 0, state_dict=state_dict)
+
+
+@parameterized.expand([(True, "adapter_model.safetensors"), (False, "model.safetensors")])
+def test_saving_with_a_state_dict_that_only_rank_0_has(adapter, name):
+    folder = scratch()
+    ranks().run(save_as_accelerate_documents, checkpoint(), folder, adapter, seconds=30)
+    assert Path(folder, "sharded", name).read_bytes() == Path(folder, "whole", name).read_bytes()
 
 
 def load_saved_adapter(path, folder, through_transformers):

@@ -11,10 +11,16 @@ from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import packed
 from quantshard.sharding.access import is_released, read_scales, read_whole
-from quantshard.sharding.saving import elect_writer, refuse_empty_tensors, wait_for_writer
+from quantshard.sharding.saving import elect_writer, leaves_it_to_rank0, refuse_empty_tensors, wait_for_writer
 
 
-def _save_pretrained(
+def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if leaves_it_to_rank0(kwargs) and any(map(is_released, model.parameters())):
+        return None
+    return _save_whole(original, model, *args, **kwargs)
+
+
+def _save_whole(
     original: Original,
     model: Any,
     save_directory: Any,

@@ -63,7 +63,7 @@ def defer(parameter: torch.nn.Parameter, share: Share) -> torch.nn.Parameter:
     """Make `parameter`, in place, hold `share` instead of its data."""
     release(parameter, placeholder(share))
     parameter._deferred = _Values(share, weakref.ref(parameter))
-    parameter.__class__ = _deferred_class(type(parameter))
+    parameter.__class__ = _deferred_class(parameter.__class__)
     return parameter
 
 
@@ -125,7 +125,7 @@ def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
         if name == "is_contiguous":
             return True
         if name == "__repr__":
-            return f"<share {share.group.rank + 1}/{share.group.size} of {tensor.dtype} {tuple(share.shape)}>"
+            return f"<share {share.group.rank + 1}/{share.group.size} of {share.local.dtype} {tuple(share.shape)}>"
         if name in _CASTS:
             return _to(tensor, _CASTS[name])
         if name == "to":

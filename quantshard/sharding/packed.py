@@ -60,7 +60,7 @@ def follow_weight(layer: Any) -> None:
     if is_8bit(weight):
         layer.state.SCB, weight.CB = row_scales(layer), None
         if "layer" not in vars(layer.state):
-            layer.state.layer, layer.state.__class__ = layer, _following_class(type(layer.state))
+            layer.state.layer, layer.state.__class__ = layer, _following_class(layer.state.__class__)
 
 
 @functools.cache

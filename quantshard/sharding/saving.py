@@ -20,6 +20,11 @@ def elect_writer(directory: Any, is_main_process: bool) -> bool:
     return is_main_process and (len(destinations) == 1 or destinations.index(destination) == dist.get_rank())
 
 
+def leaves_it_to_rank0(kwargs: Mapping[str, Any]) -> bool:
+    """`state_dict=accelerator.get_state_dict(model)` is the whole model on rank 0, and None on the others."""
+    return kwargs.get("state_dict", ()) is None and dist.is_initialized() and dist.get_rank() != 0
+
+
 def wait_for_writer() -> None:
     if dist.is_initialized():
         dist.barrier()

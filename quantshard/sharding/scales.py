@@ -38,7 +38,7 @@ def attach(state: Any, words: torch.Tensor) -> Scales:
     """From now on, `state.absmax` reads `words`. The state changes in place, as layer and weight both refer to it."""
     absmax = vars(state).pop("absmax")
     state.scales = Scales(words, absmax.numel(), absmax.dtype)
-    state.__class__ = _sharded_class(type(state))
+    state.__class__ = _sharded_class(state.__class__)
     return state.scales
 
 

@@ -1,4 +1,4 @@
-"""bitsandbytes' layers keep gathered weights alive, or lose their ZeRO-3 identity. No public report; see the drafts."""
+"""bitsandbytes' layers keep gathered weights alive, or lose their ZeRO-3 identity. No public report."""
 
 import itertools
 

@@ -25,7 +25,7 @@ def test_the_ranks_do_not_keep_a_copy_each(way):
     if shows_fault(way, "fsdp_shard_on_load"):
         assert min(held) > 0.9
     elif needed("fsdp_shard_on_load"):
-        assert max(held) < 0.55
+        assert max(held) < 0.56  # Half, even if the scales were to stay whole.
     else:  # These releases keep the model on the first rank alone.
         assert held[1] < 0.2
 

@@ -20,7 +20,7 @@ def load(path, *, bits=4, storage="bfloat16", dtype="bfloat16", double=False, qu
             load_in_4bit=bits == 4,
             load_in_8bit=bits == 8,
             bnb_4bit_quant_type=quant_type,
-            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_compute_dtype=kwargs.pop("compute_dtype", dtype),
             bnb_4bit_quant_storage=storage,
             bnb_4bit_use_double_quant=double,
             llm_int8_skip_modules=skip,

@@ -13,8 +13,9 @@ def live_bytes():
     gc.collect()
     storages = {}
     with torch._C.DisableTorchFunctionSubclass():
-        for value in gc.get_objects():
-            if issubclass(type(value), torch.Tensor) and not value.is_meta and not hasattr(value, "placements"):
+        # One expression, so that no other thread's half-built tuple is kept referenced while Python code runs.
+        for value in [*filter(torch._C.TensorBase.__instancecheck__, gc.get_objects())]:
+            if not value.is_meta and not hasattr(value, "placements"):
                 storage = value.untyped_storage()
                 if storage.resizable():
                     storages[storage.data_ptr()] = storage.nbytes()

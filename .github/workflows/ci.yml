@@ -1,0 +1,31 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
+
+permissions:
+  contents: read
+
+jobs:
+  tox:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        env: >-
+          ${{ fromJSON(github.event_name == 'schedule' && '["latest"]' ||
+          '["lint", "tf527", "slow", "upstream", "tf517", "tf457", "tf446", "tf441", "nodeepspeed", "package"]') }}
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install tox
+      - run: tox run -e ${{ matrix.env }}

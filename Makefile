@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: test test-slow lint demo bench docs matrix upstream-check apply-series refresh-series
+
+$(READY): $(wildcard requirements/*.txt) pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -r requirements/dev.txt -e .
+	touch $@
+
+test: $(READY)
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(READY)
+	$(BIN)/python -m tools.demo
+
+SUITES ?= zero3 fsdp scale
+bench: $(READY)
+	$(BIN)/python -m benchmarks.run $(SUITES)
+	$(BIN)/python -m benchmarks.report outputs/results.json outputs
+
+docs: $(READY)
+	$(BIN)/python -m tools.patch_table
+	$(BIN)/python -m benchmarks.report benchmarks/results.json docs
+
+matrix: $(READY)
+	$(BIN)/tox run $(if $(ENVS),-e $(ENVS))
+
+upstream-check: $(READY)
+	$(BIN)/python -m tools.upstream_check
+
+apply-series refresh-series: %-series:
+	$(PYTHON) -m tools.series $* "$(LIBRARY)" "$(CHECKOUT)"

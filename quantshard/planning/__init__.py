@@ -1,0 +1,1 @@
+"""`quantshard plan`: memory for loading and holding a model, from its config alone."""

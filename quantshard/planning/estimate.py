@@ -1,0 +1,72 @@
+"""Per-rank memory on transformers 5, stock and patched. The constants come from the 7B runs in docs/benchmarks.md."""
+
+from dataclasses import dataclass
+
+from quantshard.planning.footprint import Footprint
+
+ENGINES = ("zero3", "fsdp1", "fsdp2")
+GIB = 2**30
+
+_STAGING = 0.07 * GIB
+_ZERO3_BUFFERS = 0.05 * GIB
+_HOST_PER_RANK = 0.15 * GIB
+_MOST_GPUS = 4096
+
+
+@dataclass(frozen=True)
+class Cluster:
+    engine: str
+    gpus: int
+    gpus_per_node: int
+    gpu_memory: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes."""
+
+    peak: float
+    held: float
+    host_per_rank: float = _HOST_PER_RANK
+
+
+def stock(model: Footprint, engine: str, gpus: int) -> Estimate | str:
+    """An estimate, or why this set-up does not run."""
+    settings, whole = model.quantization, model.packed + model.scales + model.floats
+    if engine != "zero3" and settings.bits == 8:
+        return "FSDP cannot shard 8-bit weights"
+    if engine == "fsdp1" and settings.storage != settings.dtype:
+        return "FSDP1 needs the storage dtype to be the model's dtype"
+    held = (model.packed + model.floats) / gpus + model.scales
+    peak = whole + model.largest_source
+    if engine == "zero3":
+        held += _ZERO3_BUFFERS + (model.packed if settings.bits == 8 else 0)
+    elif engine == "fsdp2" and settings.storage == "uint8":
+        held = model.packed + model.scales + model.floats / gpus
+    elif engine == "fsdp2":
+        peak = max(peak, whole + model.packed / gpus + model.floats / gpus)  # The originals outlive the sharding.
+    return Estimate(max(peak, held), held)
+
+
+def patched(model: Footprint, engine: str, gpus: int) -> Estimate | str:
+    if engine != "zero3" and model.quantization.bits == 8:
+        return "FSDP cannot shard 8-bit weights"
+    whole = model.packed + model.scales + model.floats
+    if model.quantization.quantize_experts:
+        whole += model.experts_quantized - model.experts
+    held = whole / gpus
+    peak = held + _STAGING
+    if engine == "zero3":
+        held += _ZERO3_BUFFERS
+    elif engine == "fsdp1":
+        peak = max(peak, held + model.largest_unit * (2 - 1 / gpus))  # One unit, assembled and then flattened.
+    return Estimate(max(peak, held), held)
+
+
+def fewest_gpus(model: Footprint, cluster: Cluster, is_patched: bool) -> int | None:
+    """None if no number of GPUs is enough."""
+    for gpus in range(1, _MOST_GPUS + 1):
+        estimate = (patched if is_patched else stock)(model, cluster.engine, gpus)
+        if isinstance(estimate, Estimate) and estimate.peak <= cluster.gpu_memory * GIB:
+            return gpus
+    return None

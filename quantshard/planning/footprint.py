@@ -1,0 +1,150 @@
+"""A model's sizes in bytes, found by building it on the meta device."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+_BLOCK = 64
+_NESTED_BLOCK = 256
+
+
+class PlanError(Exception):
+    """The message is one line for the user."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    bits: int
+    double_quant: bool
+    storage: str
+    dtype: str
+    quantize_experts: bool
+
+
+@dataclass(frozen=True)
+class Footprint:
+    quantization: Quantization
+    parameters: int
+    packed: float = 0
+    scales: float = 0
+    floats: float = 0
+    """Everything that stock leaves unquantized, fused experts included."""
+    experts: float = 0
+    experts_quantized: float = 0
+    largest_source: float = 0
+    """The largest tensor that stock holds unquantized on its way in."""
+    largest_unit: float = 0
+    """The largest FSDP unit: a layer, or all that lies outside the layers."""
+
+
+def measure(name: str, quantization: Quantization, trust_remote_code: bool) -> Footprint:
+    model = _empty_model(name, trust_remote_code)
+    quantization = _settings_in(model.config, quantization)
+    if quantization.bits == 8 and quantization.quantize_experts:
+        raise PlanError("--quantize-experts needs --bits 4")
+    width = 4 if quantization.dtype == "float32" else 2
+    scale = 1 + 4 / _NESTED_BLOCK if quantization.double_quant else 4
+    quantized = _quantized_weights(model)
+
+    sizes = dict.fromkeys(["packed", "scales", "floats", "experts", "experts_quantized", "largest_source"], 0.0)
+    units: dict[str, float] = {}
+    for path, parameter in model.named_parameters():
+        count, parts = parameter.numel(), path.split(".")
+        size = count * width
+        if parameter in quantized:
+            sizes["largest_source"] = max(sizes["largest_source"], size)
+            scales = count / _BLOCK * scale if quantization.bits == 4 else parameter.shape[0] * 4
+            sizes["packed"] += count * quantization.bits / 8
+            sizes["scales"] += scales
+            size = count * quantization.bits / 8 + scales
+        else:
+            sizes["floats"] += size
+            if parameter.ndim == 3 and "Experts" in type(model.get_submodule(".".join(parts[:-1]))).__name__:
+                sizes["largest_source"] = max(sizes["largest_source"], size)
+                sizes["experts"] += size
+                sizes["experts_quantized"] += count * (0.5 + scale / _BLOCK)
+                size = count * (0.5 + scale / _BLOCK) if quantization.quantize_experts else size
+        depth = next((index + 1 for index, part in enumerate(parts) if part.isdigit()), 0)
+        layer = ".".join(parts[:depth])
+        units[layer] = units.get(layer, 0) + size
+    if not units:
+        raise PlanError(f"the config of {name} describes a model with no weights")
+    total = sum(parameter.numel() for parameter in model.parameters())
+    return Footprint(quantization, total, **sizes, largest_unit=max(units.values()))
+
+
+def _settings_in(config: Any, chosen: Quantization) -> Quantization:
+    """A pre-quantized checkpoint's own settings win, as they do in `from_pretrained`."""
+    saved = getattr(config, "quantization_config", None)
+    if not saved:
+        return chosen
+    if saved.get("quant_method", "bitsandbytes") != "bitsandbytes":
+        raise PlanError(f"this model is quantized with {saved['quant_method']}; only bitsandbytes weights are sharded")
+    return replace(
+        chosen,
+        bits=8 if saved.get("load_in_8bit") else 4,
+        double_quant=bool(saved.get("bnb_4bit_use_double_quant")),
+        storage=saved.get("bnb_4bit_quant_storage", "uint8"),
+    )
+
+
+def _quantized_weights(model: Any) -> set[Any]:
+    """transformers quantizes the linear layers, except the head and those that the model keeps in float32."""
+    kept = set(list(model.parameters())[-1:])
+    kept.add(getattr(model.get_output_embeddings(), "weight", None))
+    in_float32 = set(model._keep_in_fp32_modules or ())
+    return {
+        module.weight
+        for path, module in model.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D")
+        and module.weight not in kept
+        and not in_float32 & set(path.split("."))
+    }
+
+
+def _empty_model(name: str, trust_remote_code: bool) -> Any:
+    try:
+        import torch
+        import transformers
+    except ImportError as error:
+        raise PlanError(f"planning needs {error.name}, which is not installed") from error
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
+        raise PlanError(f"{name} has no config.json")
+    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise PlanError(f"no such folder: {name}")
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise PlanError(f"cannot read the config of {name}: {_one_line(error)}") from error
+    try:
+        with torch.device("meta"):
+            model = _builder(config)(config, **({"trust_remote_code": True} if _is_remote(config) else {}))
+        model.tie_weights()
+    except Exception as error:
+        raise PlanError(f"the config of {name} does not describe a model: {_one_line(error)}") from error
+    return model
+
+
+def _is_remote(config: Any) -> bool:
+    return not type(config).__module__.startswith("transformers.")
+
+
+def _builder(config: Any) -> Any:
+    import transformers
+
+    if _is_remote(config):
+        names = [name for name in config.auto_map if name.startswith("AutoModel")]
+        return getattr(transformers, max(names, key=len)).from_config
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)._from_config
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config
+
+
+def _one_line(error: Exception) -> str:
+    text = " ".join(str(error).split()) or type(error).__name__
+    if "trust_remote_code" in text:
+        return "it has code of its own; pass --trust-remote-code to run that code"
+    return text if len(text) <= 200 else text[:200].rpartition(" ")[0] + " ..."

@@ -1,0 +1,99 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers as tf
+from parameterized import parameterized
+
+from quantshard import catalogue
+from quantshard.cli import main
+from tests.support import jobs, memory
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import ROOT, ranks, require, scratch
+
+
+def test_status_as_json_is_all_that_stdout_gets():
+    output = subprocess.run([sys.executable, "-m", "quantshard", "status", "--json"], capture_output=True, check=True)
+    status = json.loads(output.stdout)
+    assert status["versions"]["transformers"] == tf.__version__
+    assert [patch["id"] for patch in status["patches"]] == list(catalogue.all_patches())
+
+
+def plan(capsys, *arguments):
+    main(["plan", *map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture(scope="module")
+def llama_7b():
+    folder = scratch()
+    tf.LlamaConfig().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("run", "gpus", "engine"),
+    [
+        ("ranks-2", 2, "zero3"),
+        ("zero3", 4, "zero3"),
+        ("ranks-8", 8, "zero3"),
+        ("fsdp1-bfloat16", 4, "fsdp1"),
+        ("fsdp2-bfloat16", 4, "fsdp2"),
+    ],
+)
+def test_the_plan_is_within_a_tenth_of_the_measured_runs(capsys, llama_7b, run, gpus, engine):
+    results = json.loads((ROOT / "benchmarks/results.json").read_text())
+    planned = plan(capsys, llama_7b, "--gpus", gpus, "--engine", engine)
+    for way in ("stock", "patched"):
+        measured = results[f"{run}/{way}"]
+        peak = max(measured["load_peak"], measured["engine_peak"])
+        assert planned[way]["gpu_peak_gib"] == pytest.approx(peak, rel=0.1)
+        assert planned[way]["gpu_held_gib"] == pytest.approx(measured["engine_held"], rel=0.1)
+
+
+def test_the_fewest_gpus_that_fit(capsys, llama_7b):
+    planned = plan(capsys, llama_7b, "--gpus", 2, "--gpu-memory", 1.5)
+    assert [planned[way]["fewest_gpus"] for way in ("stock", "patched")] == [None, 3]
+    assert not planned["patched"]["fits"]
+    main(["plan", llama_7b, "--gpus", "2"])
+    assert "Activations are not counted" in capsys.readouterr().out
+
+
+def loaded_size(path, **settings):
+    return memory.model_bytes(jobs.load(path, **settings))
+
+
+@parameterized.expand([("deep", 4, False), ("deep", 4, True), ("deep", 8, False), ("mixtral", 4, False)])
+def test_the_footprint_is_that_of_a_real_load(kind, bits, double):
+    from quantshard.planning.footprint import Quantization, measure
+
+    require("transformers>=5")
+    model = measure(checkpoint(kind), Quantization(bits, double, "bfloat16", "bfloat16", False), False)
+    size = ranks("stock").run(loaded_size, checkpoint(kind), bits=bits, double=double)[0]
+    assert model.packed + model.scales + model.floats == pytest.approx(size, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        (None, [], "has no config.json"),
+        ("{", [], "cannot read the config"),
+        ('{"model_type": "nonesuch"}', [], "cannot read the config"),
+        ('{"model_type": "llama", "intermediate_size": -4}', [], "config of"),
+        ('{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}', [], "only bitsandbytes"),
+        ('{"model_type": "llama"}', ["--bits", "8", "--engine", "fsdp2"], "cannot shard 8-bit"),
+        ('{"model_type": "llama"}', ["--gpus", "0"], "1 or more"),
+        ('{"model_type": "llama"}', ["--gpu-memory", "nan"], "size in GiB"),
+    ],
+)
+def test_bad_input_gets_one_line(capsys, config, options, message):
+    folder = Path(scratch())
+    if config:
+        (folder / "config.json").write_text(config)
+    with pytest.raises(SystemExit) as exit_info:
+        main(["plan", str(folder), "--gpus", "2", *options])
+    line = exit_info.value.code if isinstance(exit_info.value.code, str) else capsys.readouterr().err
+    assert message in line
+    assert "\n" not in line.strip()
