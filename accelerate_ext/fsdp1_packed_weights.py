@@ -125,6 +125,7 @@ PATCH = Patch(
     ),
     needs=("bitsandbytes", "torch"),
     uses=("torch.distributed.fsdp._init_utils:_sync_module_params_and_buffers",),
+    landed="accelerate.utils.fsdp_4bit:fsdp1_prepare_units",
     hooks=(
         Hook(FSDP1_UNIT, _make_unit, ("state", "fully_sharded_module", "sync_module_states")),
         Hook("torch.distributed.fsdp:FullyShardedDataParallel.__init__", _wrap, ("module", "auto_wrap_policy")),

@@ -139,6 +139,7 @@ PATCH = Patch(
         f"{_FSDP_PARAM}.{name}"
         for name in ("init_dtype_attrs", "all_gather_inputs", "init_all_gather_outputs", "_setattr_on_modules")
     ),
+    landed="accelerate.utils.fsdp_4bit:fsdp2_restore",
     hooks=(
         Hook(FSDP2_UNIT, _make_unit, ("params", "modules", "mesh_info", "device", "shard_placement_fn")),
         Hook(PREPARE_MODEL, _prepare_model, ("accelerator", "model"), "accelerate>=1.6"),

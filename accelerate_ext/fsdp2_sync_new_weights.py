@@ -45,5 +45,6 @@ PATCH = Patch(
     symptom="Under FSDP2, a 4-bit model's new head is uninitialised memory on all ranks but the first",
     needs=("bitsandbytes",),
     fixed_in="accelerate<1.6",
+    landed="accelerate.utils.fsdp_4bit:broadcast_unquantized",
     hooks=(Hook(PREPARE_MODEL, _prepare_model, ("accelerator", "model")),),
 )

@@ -54,5 +54,6 @@ PATCH = Patch(
     symptom="Under FSDP, every rank keeps all 4-bit scales",
     needs=("bitsandbytes",),
     requires=("fsdp1_packed_weights", "fsdp2_packed_weights", "fsdp_save_scales"),
+    landed="accelerate.utils.fsdp_4bit:PackedWeight.take_absmax",
     hooks=(Hook(FSDP1_UNIT, _make_fsdp1_unit), Hook(FSDP2_UNIT, _make_fsdp2_unit)),
 )

@@ -36,7 +36,6 @@ SUITES = {
         *_both("zero3", "--steps 2"),
         Run("zero3/whole-scales", f"--steps 2 {_WHOLE_SCALES}"),
         *_both("zero3-recompute", "--steps 2 --recompute"),
-        Run("zero3-recompute/whole-scales", f"--steps 2 --recompute {_WHOLE_SCALES}"),
     ],
     "fsdp": [
         *_both("fsdp1-bfloat16", "--engine fsdp1 --steps 1"),

@@ -20,6 +20,7 @@ PATCH = Patch(
     id="keep_partitioned_parameter",
     library="bitsandbytes",
     symptom="Under ZeRO-3, DoRA fails with \"'Params4bit' object has no attribute 'ds_status'\"",
+    landed="bitsandbytes.nn.modules:_must_keep_identity",
     hooks=(
         Hook("bitsandbytes.nn.modules:Params4bit.to", _to),
         Hook("bitsandbytes.nn.modules:Int8Params.to", _to),

@@ -25,5 +25,6 @@ PATCH = Patch(
     id="release_4bit_weights",
     library="bitsandbytes",
     symptom="Under ZeRO-3, every gathered 4-bit weight stays in memory until backward",
+    landed="bitsandbytes.autograd._functions:MatMul4Bit._saved_weight",
     hooks=(Hook("bitsandbytes:matmul_4bit", _matmul_4bit, ("A", "B", "quant_state")),),
 )

@@ -67,6 +67,7 @@ PATCH = Patch(
     library="deepspeed",
     symptom="save_16bit_model drops the scales, and load_checkpoint rejects the engine's own checkpoint",
     needs=("bitsandbytes",),
+    landed="deepspeed.runtime.engine:DeepSpeedEngine._split_off_scales",
     hooks=(
         Hook(f"{_ENGINE}._zero3_consolidated_16bit_state_dict", _consolidate, ("exclude_frozen_parameters",)),
         Hook(f"{_ENGINE}.load_module_state_dict", _load_module_state_dict, ("checkpoint",)),

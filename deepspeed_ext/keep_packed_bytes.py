@@ -35,6 +35,7 @@ PATCH = Patch(
     library="deepspeed",
     symptom="Packed 4-bit weights are cast as numbers when their storage dtype is not the training dtype",
     links=("huggingface/transformers#30770",),
+    landed="deepspeed.runtime.engine:DeepSpeedEngine._validate_zero3_packed_weights",
     hooks=(
         Hook(CONFIGURE_MODEL, _configure_model, ("model",)),
         Hook(

@@ -51,6 +51,7 @@ PATCH = Patch(
     library="peft",
     symptom="OLoRA, LoftQ and other initialisations fail on, or unshard, a partitioned quantized weight",
     needs=("bitsandbytes",),
+    landed="peft.tuners.tuners_utils:BaseTuner._init_reads_base_weights",
     hooks=(
         Hook("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _inject_adapter, ("model", "adapter_name")),
         Hook("peft.utils.loftq_utils:_loftq_init_new", _loftq_step, ("qweight",)),

@@ -56,6 +56,7 @@ PATCH = Patch(
     library="peft",
     symptom="Under ZeRO-3, an adapter is saved as tensors of shape [0]",
     links=("deepspeedai/DeepSpeed#3620",),
+    landed="peft.peft_model:gather_state_dict",
     hooks=(
         Hook(
             "peft.peft_model:PeftModel.save_pretrained",

@@ -77,6 +77,7 @@ PATCH = Patch(
     needs=("accelerate", "bitsandbytes"),
     fixed_in="transformers>=4.45,<5",
     requires=("fsdp1_packed_weights", "fsdp2_packed_weights"),
+    landed="transformers.integrations.sharded_loading:FsdpLoader",
     hooks=(
         *_from_pretrained.HOOKS,
         *_loader_v4.HOOKS,

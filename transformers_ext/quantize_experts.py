@@ -101,6 +101,7 @@ PATCH = Patch(
     uses=("transformers.quantizers.quantizers_utils:should_convert_module",),
     requires=("save_gathered_model",),
     option="quantize_experts",
+    landed="transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer.has_quantized_experts",
     hooks=(
         *_from_pretrained.HOOKS,
         *_loader_v5.HOOKS,

@@ -83,6 +83,7 @@ PATCH = Patch(
     library="transformers",
     symptom="ZeRO-3 refuses every device_map, and a rank that has not set its device quantizes on GPU 0",
     links=("huggingface/transformers#30770",),
+    landed="transformers.integrations.accelerate:set_rank_device_map",
     hooks=(
         *(Hook(f"transformers.quantizers.{name}.update_device_map", _default_device_map) for name in _QUANTIZERS),
         Hook(FROM_PRETRAINED, _accept_device_map, ("pretrained_model_name_or_path",)),

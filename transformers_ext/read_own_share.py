@@ -135,6 +135,7 @@ PATCH = Patch(
     links=("huggingface/transformers#30770", "huggingface/transformers#30663"),
     needs=("transformers>=5", "bitsandbytes"),
     extends=("zero3_partition_on_load", "fsdp_shard_on_load", "quantize_experts"),
+    landed="transformers.integrations.sharded_loading:ShardReader",
     hooks=(
         Hook("transformers.modeling_utils:get_model_conversion_mapping", _read_ahead, ("model",)),
         *(Hook(target, _convert, ("layer_name", "model", "loading_info")) for target in CONVERTERS),

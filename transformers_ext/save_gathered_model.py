@@ -99,6 +99,7 @@ PATCH = Patch(
     library="transformers",
     symptom="Under ZeRO-3, save_pretrained writes empty tensors",
     links=("deepspeedai/DeepSpeed#3620",),
+    landed="transformers.integrations.deepspeed:gather_zero3_state_dict",
     hooks=(
         Hook(
             "transformers.modeling_utils:PreTrainedModel.save_pretrained",

@@ -109,6 +109,7 @@ PATCH = Patch(
         "deepspeed.runtime.zero.partition_parameters:Init._zero_init_param",
         "deepspeed.runtime.swap_tensor.partitioned_param_swapper:PartitionedParamStatus",
     ),
+    landed="transformers.integrations.sharded_loading:Zero3Loader",
     hooks=(
         *_from_pretrained.HOOKS,
         *_loader_v4.HOOKS,

@@ -1,0 +1,91 @@
+"""Turns benchmark figures into tables and a chart: python -m benchmarks.report RESULTS.json FOLDER"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from tools.patch_table import fill, markdown_table
+
+Results = dict[str, dict[str, Any]]
+
+_TITLES = {
+    "load_s": "Load, s",
+    "prepare_s": "Engine set-up, s",
+    "read": "Read, GiB",
+    "host": "Host growth, GiB",
+    "load_peak": "Load peak, GiB",
+    "load_held": "Held after load, GiB",
+    "ready_peak": "Peak until ready, GiB",
+    "ready_reserved": "Reserved, GiB",
+    "engine_held": "Held, GiB",
+    "step_peak": "Step peak, GiB",
+    "step_s": "Step, s",
+    "first_loss": "First loss",
+}
+_READY = ["load_s", "prepare_s", "host", "ready_peak", "ready_reserved", "engine_held"]
+TABLES = {
+    "load": (("unsharded", "floor", "zero3/"), ["read", "load_peak", *_READY]),
+    "step": (("unsharded", "zero3"), ["step_peak", "step_s", "first_loss"]),
+    "fsdp": (("fsdp",), [*_READY, "first_loss"]),
+    "ranks": (("ranks-",), ["read", *_READY]),
+    "other": (("0.7b", "cold", "transformers-", "405b"), ["load_s", "read", "host", "load_peak", "load_held"]),
+}
+
+
+def _with_totals(figures: dict[str, Any]) -> dict[str, Any]:
+    if "engine_peak" not in figures:
+        return figures
+    kinds = ("peak", "reserved")
+    return figures | {f"ready_{kind}": max(figures[f"load_{kind}"], figures[f"engine_{kind}"]) for kind in kinds}
+
+
+def table(results: Results, name: str) -> str:
+    prefixes, columns = TABLES[name]
+    rows = [["Run", *(_TITLES[column] for column in columns)]]
+    for run in (run for prefix in prefixes for run in sorted(results) if run.startswith(prefix)):
+        figures = _with_totals(results[run])
+        cells = [f"{figures[c]:.{4 if c == 'first_loss' else 2}f}" if c in figures else "" for c in columns]
+        rows.append([f"`{run}`", *([f"fails: {figures['error']}", *cells[1:]] if "error" in figures else cells)])
+    return markdown_table(rows)
+
+
+def draw(results: Results, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    runs = {1: "ranks-1", 2: "ranks-2", 4: "zero3", 8: "ranks-8"}
+    if not all(
+        "engine_peak" in results.get(f"{run}/{way}", {}) for run in runs.values() for way in ("stock", "patched")
+    ):
+        return
+    figure, axes = plt.subplots(figsize=(6.4, 3.4), layout="constrained")
+    for way, colour in (("stock", "#c44e52"), ("patched", "#2a6fb0")):
+        peaks = [_with_totals(results[f"{run}/{way}"])["ready_peak"] for run in runs.values()]
+        axes.plot(list(runs), peaks, "o-", color=colour, label=way)
+    whole = results["ranks-1/stock"]["load_held"]
+    axes.plot(list(runs), [whole / ranks for ranks in runs], "--", color="gray", label="ideal (1/N)")
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(list(runs), map(str, runs))
+    axes.set(xlabel="Ranks", ylabel="Peak GPU memory per rank, GiB", ylim=0)
+    axes.set_title("Llama-2-7B's shape in NF4 under ZeRO-3, until the engine is ready", fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def render(results: Results, page: str) -> str:
+    for name in TABLES:
+        page = fill(page, name, table(results, name))
+    return page
+
+
+def main(source: Path, folder: Path) -> None:
+    results, page = json.loads(source.read_text()), folder / "benchmarks.md"
+    blank = "".join(f"<!-- {name} -->\n<!-- end -->\n\n" for name in TABLES)
+    page.write_text(render(results, page.read_text() if page.exists() else blank))
+    draw(results, folder / "memory.png")
+    print(f"wrote {page}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

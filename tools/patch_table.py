@@ -1,0 +1,49 @@
+"""Rewrites the tables in docs/patches.md from the patch records and the pinned sets."""
+
+import re
+from pathlib import Path
+
+from quantshard import catalogue, releases
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/patches.md"
+
+
+def pinned_sets() -> list[dict[str, str]]:
+    def pins(path: Path) -> dict[str, str]:
+        return dict(re.findall(r"^(\w+)==(\S+)$", path.read_text(), flags=re.MULTILINE))
+
+    base = pins(ROOT / "requirements/base.txt")
+    return [base | pins(path) for path in sorted(ROOT.glob("requirements/tf*.txt"))]
+
+
+def markdown_table(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def fill(page: str, name: str, content: str) -> str:
+    """Replace what stands between `<!-- name -->` and the next `<!-- end -->`."""
+    return re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{content}\n{m[2]}", page, flags=re.S)
+
+
+def _link(reference: str) -> str:
+    repository, number = reference.split("#")
+    return f"[{reference.split('/')[1]}](https://github.com/{repository}/issues/{number})"
+
+
+def render(page: str) -> str:
+    sets = pinned_sets()
+    rows = [["Patch", "Library", "Symptom", *(pins["transformers"] for pins in sets)]]
+    for patch in catalogue.all_patches().values():
+        on = "opt-in" if patch.option else "applied"
+        states = [(releases.rule_out(patch, pins) or (on,))[0] for pins in sets]
+        links = f" ({', '.join(map(_link, patch.links))})" if patch.links else ""
+        rows.append([f"`{patch.id}`", patch.library, patch.symptom + links, *states])
+    libraries = list(releases.OLDEST)
+    versions = [["Set", *libraries], ["Oldest accepted", *releases.OLDEST.values()]]
+    versions += [[pins["transformers"], *(pins[library] for library in libraries)] for pins in sets]
+    return fill(fill(page, "patches", markdown_table(rows)), "sets", markdown_table(versions))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(PAGE.read_text()))
