@@ -141,7 +141,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     except RuntimeError as error:
         if not options.cap:
             raise
-        return {"error": type(error).__name__, **meters.gpu_memory("load")}
+        return {"error": type(error).__name__}
     figures: dict[str, Any] = {} if options.simulate else {"load_s": round(meters.now() - start, 2)}
     figures |= {"read": host.read(), "host": host.anonymous(), **meters.gpu_memory("load")}
     if options.load_only:
@@ -152,9 +152,9 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         model.enable_input_require_grads()
     torch.manual_seed(0)
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.bfloat16()
+    # Only adapters: a loop variable left on the head would keep it whole after FSDP has replaced it.
+    for adapter in [parameter for parameter in model.parameters() if parameter.requires_grad]:
+        adapter.data = adapter.data.bfloat16()
     start = meters.now()
     model, update = prepare(model, options.engine, holder)
     figures |= {"prepare_s": round(meters.now() - start, 2), "host": host.anonymous(), **meters.gpu_memory("engine")}

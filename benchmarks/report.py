@@ -25,7 +25,7 @@ _TITLES = {
 }
 _READY = ["load_s", "prepare_s", "host", "ready_peak", "ready_reserved", "engine_held"]
 TABLES = {
-    "load": (("unsharded", "floor", "zero3/"), ["read", "load_peak", *_READY]),
+    "load": (("unsharded", "floor", "zero3/"), ["load_s", "read", "load_peak", *_READY[1:]]),
     "step": (("unsharded", "zero3"), ["step_peak", "step_s", "first_loss"]),
     "fsdp": (("fsdp",), [*_READY, "first_loss"]),
     "ranks": (("ranks-",), ["read", *_READY]),

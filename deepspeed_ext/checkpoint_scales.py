@@ -1,11 +1,12 @@
 """The engine saves a quantized weight's scales with it, and loads the checkpoints that it writes."""
 
+import inspect
 from typing import Any
 
 import torch
 
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed
+from quantshard.sharding import packed, saving
 from quantshard.sharding.access import read_scales, write_scales
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -19,6 +20,12 @@ def _consolidate(original: Original, engine: Any, exclude_frozen_parameters: boo
             if state_dict is not None:  # Only rank 0 has one.
                 state_dict.update(packed.scale_entries(prefix, layer, absmax))
     return state_dict
+
+
+def _save_16bit_model(original: Original, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if not inspect.signature(original).bind(engine, *args, **kwargs).arguments.get("exclude_frozen_parameters"):
+        saving.refuse_quantized_experts(engine.module)
+    return original(engine, *args, **kwargs)
 
 
 def _load_module_state_dict(original: Original, engine: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,6 +77,7 @@ PATCH = Patch(
     landed="deepspeed.runtime.engine:DeepSpeedEngine._split_off_scales",
     hooks=(
         Hook(f"{_ENGINE}._zero3_consolidated_16bit_state_dict", _consolidate, ("exclude_frozen_parameters",)),
+        Hook(f"{_ENGINE}.save_16bit_model", _save_16bit_model, ("exclude_frozen_parameters",)),
         Hook(f"{_ENGINE}.load_module_state_dict", _load_module_state_dict, ("checkpoint",)),
         Hook(f"{_ENGINE}._restore_frozen_param_fragment", _restore_fragment, ("param", "saved"), "deepspeed>=0.20.3"),
     ),

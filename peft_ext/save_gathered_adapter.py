@@ -5,14 +5,14 @@ import warnings
 from typing import Any
 
 from quantshard.patch import Hook, Original, Patch
+from quantshard.sharding import saving
 from quantshard.sharding.access import is_released, read_whole
-from quantshard.sharding.saving import elect_writer, leaves_it_to_rank0, refuse_empty_tensors, wait_for_writer
 
 
 def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     if not any(map(is_released, model.parameters())):
         return original(model, *args, **kwargs)
-    if leaves_it_to_rank0(kwargs):
+    if saving.leaves_it_to_rank0(kwargs):
         return None
     call = inspect.signature(original).bind(model, *args, **kwargs)
     call.apply_defaults()
@@ -20,19 +20,20 @@ def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) 
     tensors = model.state_dict(keep_vars=True) if given is None else given
     saved = _saved_tensors(model, tensors, call.arguments)
     if given is not None and call.arguments["is_main_process"]:
-        refuse_empty_tensors(saved, model)
+        saving.refuse_empty_tensors(saved, model)
     released = {id(tensor): tensor for tensor in saved.values() if is_released(tensor)}
     if given is not None or not released:
         return original(model, *args, **kwargs)
 
-    writes = elect_writer(call.arguments["save_directory"], call.arguments["is_main_process"])
+    saving.refuse_missing_state_dict(kwargs)
+    writes = saving.elect_writer(call.arguments["save_directory"], call.arguments["is_main_process"])
     try:
         whole = {key: read_whole(tensor).cpu() for key, tensor in released.items()}
         if writes:
             call.arguments["kwargs"]["state_dict"] = {key: whole.get(id(t), t).data for key, t in tensors.items()}
             original(*call.args, **call.kwargs)
     finally:
-        wait_for_writer()
+        saving.wait_for_writer()
 
 
 def _saved_tensors(model: Any, tensors: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:

@@ -50,7 +50,8 @@ def test_the_plan_is_within_a_tenth_of_the_measured_runs(capsys, llama_7b, run, 
         measured = results[f"{run}/{way}"]
         peak = max(measured["load_peak"], measured["engine_peak"])
         assert planned[way]["gpu_peak_gib"] == pytest.approx(peak, rel=0.1)
-        assert planned[way]["gpu_held_gib"] == pytest.approx(measured["engine_held"], rel=0.1)
+        if (way, engine) not in (("stock", "fsdp1"), ("stock", "fsdp2")):  # Not measured.
+            assert planned[way]["gpu_held_gib"] == pytest.approx(measured["engine_held"], rel=0.1)
 
 
 def test_the_fewest_gpus_that_fit(capsys, llama_7b):
@@ -84,6 +85,7 @@ def test_the_footprint_is_that_of_a_real_load(kind, bits, double):
         ('{"model_type": "llama", "intermediate_size": -4}', [], "config of"),
         ('{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}', [], "only bitsandbytes"),
         ('{"model_type": "llama"}', ["--bits", "8", "--engine", "fsdp2"], "cannot shard 8-bit"),
+        ('{"model_type": "mixtral", "num_local_experts": 32}', ["--quantize-experts"], "2^31 values"),
         ('{"model_type": "llama"}', ["--gpus", "0"], "1 or more"),
         ('{"model_type": "llama"}', ["--gpu-memory", "nan"], "size in GiB"),
     ],

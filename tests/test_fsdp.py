@@ -207,6 +207,9 @@ def edit_embeddings(path):
     def edit(model):
         weight = model.get_input_embeddings().weight
         weight.data[-2:] = weight.data[:-2].mean(dim=0)
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.data)
+        model.model.norm.weight = torch.nn.Parameter(model.model.norm.weight)
+        model.model.layers[0].input_layernorm.to(torch.float32).bfloat16()
         return jobs.add_lora(model)
 
     return fsdp.train_both(lambda: edit(jobs.load(path)), 2)
@@ -214,6 +217,17 @@ def edit_embeddings(path):
 
 def test_a_script_may_edit_a_weight_before_prepare():
     assert_trains_alike(ranks().run(edit_embeddings, checkpoint()))
+
+
+def load_alone_and_then_together(path):
+    fsdp.configure(2)
+    with pytest.warns(match="not sharded") if torch.distributed.get_rank() == 0 else torch.no_grad():
+        jobs.on_rank0(jobs.load, path, device_map={"": "meta" if jobs.DEVICE == "cpu" else "cpu"})
+    return "<share" in repr(jobs.load(path).lm_head.weight)
+
+
+def test_an_unsharded_load_on_one_rank_does_not_disturb_the_next():
+    assert ranks().run(load_alone_and_then_together, checkpoint(), seconds=60) == [True] * 2
 
 
 def load_8bit(path):

@@ -1,6 +1,7 @@
 """What works under ZeRO-3 unpatched still works, with the numbers of an unsharded run."""
 
 import copy
+import io
 import os
 from pathlib import Path
 
@@ -37,7 +38,41 @@ def after_a_forward_pass(model):
     return model
 
 
+def edited(model):
+    """What scripts do to a model that a stock load has left whole."""
+    embeddings, head, layer = model.get_input_embeddings().weight, model.lm_head, model.model.layers[0]
+    embeddings.data[5:50] = embeddings.data[50:].float().mean(dim=0)
+    torch.nn.init.constant_(model.model.norm.weight, 2)
+    head.weight = torch.nn.Parameter(head.weight.data)
+    layer.input_layernorm.weight.data = torch.full((64,), 0.5, dtype=torch.bfloat16, device=jobs.DEVICE)
+    layer.post_attention_layernorm.weight.data = model.model.layers[1].input_layernorm.weight.data
+    return model
+
+
+def resized_while_gathered(model):
+    with jobs.gathered([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
+        return resized(model)
+
+
+def after_a_gathered_forward_pass(model):
+    with jobs.gathered(model.get_input_embeddings().parameters()):  # As peft does to initialise a soft prompt.
+        model.get_input_embeddings()(jobs.batch()["input_ids"])
+    return model
+
+
+def upcast_with_a_head_to_train(model):
+    model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(modules_to_save=["lm_head"]))
+    assert {parameter.dtype for parameter in jobs.trainable(model)} == {torch.float32}
+    return model.train()
+
+
 BUILDS = {
+    "edited": lambda model: jobs.add_lora(edited(model)),
+    "copied": lambda model: jobs.add_lora(copy.deepcopy(model)),
+    "resize_gathered": lambda model: jobs.add_lora(resized_while_gathered(model)),
+    "gathered_forward_first": lambda model: jobs.add_lora(after_a_gathered_forward_pass(model)),
+    "kbit_with_head": upcast_with_a_head_to_train,
     "plain": jobs.add_lora,
     "kbit": lambda model: jobs.add_lora(peft.prepare_model_for_kbit_training(model), "float32"),
     "resize": lambda model: jobs.add_lora(resized(model), modules_to_save=["embed_tokens", "lm_head"]),
@@ -71,6 +106,12 @@ def train(path, build="plain", zero=None, **settings):
         ("mixtral", "plain", {}),
         ("llava", "plain", {"auto": "LlavaForConditionalGeneration"}),
         ("llama", "kbit", {}),
+        ("llama", "kbit_with_head", {}),
+        ("llama", "edited", {}),
+        ("llama", "copied", {"double": True}),
+        ("llama", "copied", {"bits": 8}),
+        ("llama", "gathered_forward_first", {}),
+        ("tied", "resize_gathered", {}),
         ("llama", "resize", {}),
         ("tied", "resize", {}),
         ("llama", "modules_to_save", {}),
@@ -156,13 +197,36 @@ def test_a_call_that_takes_all_ranks_fails_on_one_and_then_works_on_all(action):
     ranks().run(on_one_rank, checkpoint(), scratch(), action)
 
 
-def run_a_copy(path):
+def shrink_by_mistake(path):
     with zero3.configured():
-        jobs.loss_of(copy.deepcopy(jobs.load(path)))
+        model = jobs.load(path)
+        if model.get_input_embeddings().weight.shape[0] < VOCABULARY - 1:
+            with pytest.warns(match="compare with `num_embeddings`"):
+                return model.resize_token_embeddings(VOCABULARY - 1).num_embeddings
 
 
-def test_a_copy_of_a_partitioned_model_says_what_to_do():
-    assert all("quantshard.disabled()" in error for error in ranks().errors(run_a_copy, checkpoint()))
+def test_shrinking_the_embeddings_warns():
+    assert ranks().run(shrink_by_mistake, checkpoint()) == [VOCABULARY - 1] * 2
+
+
+def pickle_state_dict(path):
+    with zero3.configured():
+        torch.save(jobs.load(path).state_dict(), io.BytesIO())
+
+
+def test_empty_tensors_are_not_pickled():
+    assert all("save_pretrained on all ranks" in error for error in ranks().errors(pickle_state_dict, checkpoint()))
+
+
+def save_with_none(path, folder):
+    with zero3.configured():
+        jobs.load(path).save_pretrained(folder, state_dict=None)
+
+
+def test_none_as_every_ranks_state_dict_is_refused():
+    first, second = ranks().attempt(save_with_none, checkpoint(), scratch(), seconds=30)
+    assert "without that argument" in first.error
+    assert second is None
 
 
 def save_given(path, folder, adapter):
@@ -200,30 +264,32 @@ def test_saving_with_a_state_dict_that_only_rank_0_has(adapter, name):
     assert Path(folder, "sharded", name).read_bytes() == Path(folder, "whole", name).read_bytes()
 
 
-def load_saved_adapter(path, folder, through_transformers):
-    model = jobs.add_lora(jobs.load(path), modules_to_save=None if through_transformers else ["lm_head"])
+def load_saved_adapter(path, folder, way):
+    import deepspeed
+
+    model = jobs.add_lora(jobs.load(path), modules_to_save=["lm_head"] if way == "peft" else None)
     with torch.no_grad():
-        if not through_transformers:
-            model.get_input_embeddings().weight.mul_(2)
-    jobs.on_rank0(model.save_pretrained, folder, save_embedding_layers=not through_transformers)
+        model.get_input_embeddings().weight.mul_(2)
+    jobs.on_rank0(model.save_pretrained, folder, save_embedding_layers=True)
 
     def build():
-        if through_transformers:
+        if way == "transformers":
             return jobs.load(folder)
-        return peft.PeftModel.from_pretrained(jobs.load(path), folder, is_trainable=True)
+        options = {"low_cpu_mem_usage": True} if way == "peft_by_assignment" else {}
+        return peft.PeftModel.from_pretrained(jobs.load(path), folder, is_trainable=True, **options)
 
     with zero3.configured() as config:
-        import deepspeed
-
         loaded = build()
         loss = jobs.loss_of(deepspeed.initialize(model=loaded, config=config)[0]).item()
-    return loss, jobs.loss_of(zero3.like_engine(model, loaded) if not through_transformers else model).item()
+    return loss, jobs.loss_of(zero3.like_engine(build(), loaded)).item(), jobs.loss_of(model).item()
 
 
-@parameterized.expand([(False,), (True,)])
-def test_a_saved_adapter_loads(through_transformers):
-    for loss, expected in ranks().run(load_saved_adapter, checkpoint(), scratch(), through_transformers):
-        assert loss == pytest.approx(expected, abs=0.01 if through_transformers else 0)
+@parameterized.expand(["peft", "peft_by_assignment", "transformers"])
+def test_a_saved_adapter_loads_with_its_embeddings(way):
+    require("peft>=0.13" if way == "peft_by_assignment" else "peft")
+    for loss, unsharded, before_saving in ranks().run(load_saved_adapter, checkpoint(), scratch(), way):
+        assert loss == unsharded
+        assert loss == pytest.approx(before_saving, abs=0.01)
 
 
 def merge_unmerge_and_step(path):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from parameterized import parameterized
 
-from tests.support import jobs, zero3
+from tests.support import jobs, trainers, zero3
 from tests.support.checkpoints import checkpoint, prequantized
-from tests.support.ranks import ranks, require
+from tests.support.ranks import ranks, require, scratch
 
 pytest.importorskip("deepspeed")
 
@@ -137,13 +137,14 @@ def test_lossy_transport_is_refused():
         assert "zero_quantized_weights would corrupt" in error
 
 
-def load_in_turns(path):
+def load_in_turns(path, folder, through_trainer):
     from accelerate import PartialState
 
-    state = PartialState(cpu=jobs.DEVICE == "cpu")
+    state = trainers.arguments("zero3", folder) if through_trainer else PartialState(cpu=jobs.DEVICE == "cpu")
     with zero3.configured(), pytest.warns(match="main_process_first"), state.main_process_first():
-        return hasattr(next(jobs.load(path).parameters()), "ds_id")
+        return hasattr(next(jobs.load(path, bits=None).parameters()), "ds_id")
 
 
-def test_a_load_inside_main_process_first_does_not_deadlock():
-    assert ranks().run(load_in_turns, checkpoint()) == [False, False]
+@parameterized.expand([(False,), (True,)])
+def test_a_load_inside_main_process_first_does_not_deadlock(through_trainer):
+    assert ranks().run(load_in_turns, prequantized(), scratch(), through_trainer) == [False, False]

@@ -60,7 +60,7 @@ def refresh(library: str, checkout: Path) -> None:
     diffs = {}
     for commit in _git(checkout, "log", "--reverse", "--format=%H", "--grep=^Patch-Id: ").split():
         text = _git(checkout, "format-patch", "-1", "--stdout", "--zero-commit", "--no-signature", commit)
-        text = re.sub(r"^From: .*\nDate: .*$", _FROM, text, count=1, flags=re.MULTILINE)
+        text = re.sub(r"^From: .*(\n .*)*\nDate: .*$", _FROM, text, count=1, flags=re.MULTILINE)
         diffs[re.findall(r"^Patch-Id: (\w+)$", text, flags=re.MULTILINE)[0] + ".patch"] = text
     if not diffs:
         raise SystemExit(f"{checkout} has no commit with a Patch-Id line")

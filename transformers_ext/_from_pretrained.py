@@ -23,8 +23,6 @@ _taking_turns = ContextVar("quantshard_taking_turns", default=False)
 def _new_load(kwargs: dict[str, Any]) -> Load:
     self_distributed = any(kwargs.get(key) is not None for key in ("distributed_config", "tp_plan", "device_mesh"))
     configured = (zero3_configured() or fsdp_loads_efficiently()) and not self_distributed
-    if configured and _taking_turns.get() and kwargs.get("quantization_config") is not None:
-        warn_once("a load inside main_process_first() is not sharded, as that takes all ranks at once. Move it out.")
     return Load(configured and not _taking_turns.get(), bool(kwargs.get("ignore_mismatched_sizes")))
 
 
@@ -72,6 +70,8 @@ def _auto_from_pretrained(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _preprocess_model(original: Original, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(quantizer, *args, **kwargs)
     if (load := current_load.get()) and is_bitsandbytes(quantizer):
+        if _taking_turns.get() and (zero3_configured() or fsdp_loads_efficiently()):
+            warn_once("a load inside main_process_first() is not sharded, as that takes all ranks. Move it out.")
         load.files = [str(path) for path in kwargs.get("checkpoint_files") or ()]
         load.begin(quantizer)
     return result
@@ -89,10 +89,17 @@ def _goes_first(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]
         yield from original(*args, **kwargs)
 
 
+@contextmanager
+def _main_process_first(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
+    with setting(_taking_turns, True), original(*args, **kwargs):
+        yield
+
+
 HOOKS = (
     Hook(FROM_PRETRAINED, _from_pretrained),
     Hook("transformers.models.auto.modeling_auto:AutoModel*.from_pretrained", _auto_from_pretrained),
     Hook(PREPROCESS, _preprocess_model, ("model",)),
     Hook(POSTPROCESS, _postprocess_model, ("model",)),
     Hook("accelerate.state:PartialState._goes_first", _goes_first, when="accelerate"),
+    Hook("transformers.training_args:TrainingArguments.main_process_first", _main_process_first),
 )

@@ -7,6 +7,7 @@ import torch
 
 from quantshard.patch import Hook, Original
 from quantshard.sharding.deferred import share_in
+from transformers_ext._before_engine import has_zero3_engine, make_room_for
 from transformers_ext._load import sharded_load
 
 V5 = "transformers>=5"
@@ -72,11 +73,13 @@ def _convert(original: Original, transform: Any, layer_name: str, *args: Any, **
         raise RuntimeError(f"{layer_name} could not be converted: {type(cause).__name__}: {cause}") from cause
 
 
-def _set_parameter(original: Original, model: Any, target_name: str, *args: Any, **kwargs: Any) -> None:
-    original(model, target_name, *args, **kwargs)
+def _set_parameter(original: Original, model: Any, target_name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    path, _, name = target_name.rpartition(".")
+    module = model.get_submodule(path)
+    if not has_zero3_engine(module):
+        make_room_for(value, module._parameters.get(name))
+    original(model, target_name, value, *args, **kwargs)
     if load := sharded_load():
-        path, _, name = target_name.rpartition(".")
-        module = model.get_submodule(path)
         load.keep_share(module, target_name, module._parameters.get(name))
 
 

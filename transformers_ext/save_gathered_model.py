@@ -9,20 +9,20 @@ import torch
 from quantshard.errors import UnsupportedSetupError
 from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed
+from quantshard.sharding import packed, saving
 from quantshard.sharding.access import is_released, read_scales, read_whole
-from quantshard.sharding.saving import elect_writer, leaves_it_to_rank0, refuse_empty_tensors, wait_for_writer
 
 
 def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if leaves_it_to_rank0(kwargs) and any(map(is_released, model.parameters())):
+    if saving.leaves_it_to_rank0(kwargs) and any(map(is_released, model.parameters())):
         return None
-    return _save_whole(original, model, *args, **kwargs)
+    return _save_whole(original, model, kwargs, *args, **kwargs)
 
 
 def _save_whole(
     original: Original,
     model: Any,
+    as_called: dict[str, Any],
     save_directory: Any,
     is_main_process: bool = True,
     state_dict: dict[str, Any] | None = None,
@@ -31,13 +31,10 @@ def _save_whole(
 ) -> Any:
     save = functools.partial(_save, original, model, save_directory, args, kwargs)
     adapter_only = getattr(model, "_hf_peft_config_loaded", False)
-    if not adapter_only and any(hasattr(module, "expert_states") for module in model.modules()):
-        raise UnsupportedSetupError(
-            "transformers could not open a checkpoint with quantized experts. Save the adapter, and keep the "
-            "16-bit base."
-        )
+    if not adapter_only:
+        saving.refuse_quantized_experts(model)
     if state_dict is not None:
-        refuse_empty_tensors(
+        saving.refuse_empty_tensors(
             model.get_adapter_state_dict(state_dict=state_dict) if adapter_only else state_dict, model
         )
         return save(is_main_process, state_dict)
@@ -54,12 +51,13 @@ def _save_whole(
         tensors = {key: tensor for key, tensor in tensors.items() if id(tensor) in wanted}
         if not any(map(is_released, tensors.values())):
             return save(is_main_process, None)
-    writes = elect_writer(save_directory, is_main_process)
+    saving.refuse_missing_state_dict(as_called)
+    writes = saving.elect_writer(save_directory, is_main_process)
     try:
         whole = _gather(model, tensors, keep=writes)
         return save(True, whole) if writes else None
     finally:
-        wait_for_writer()
+        saving.wait_for_writer()
 
 
 def _gather(model: torch.nn.Module, tensors: dict[str, Any], keep: bool) -> dict[str, Any]:

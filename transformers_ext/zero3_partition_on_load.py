@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from quantshard.ledger import is_applied
+from quantshard.log import warn_once
 from quantshard.patch import Hook, Original, Patch
 from quantshard.scope import is_disabled
 from quantshard.sharding import packed
@@ -14,7 +15,7 @@ from quantshard.sharding.deferred import materialize, release, share_in
 from quantshard.sharding.rendezvous import meet
 from quantshard.sharding.scales import attach
 from quantshard.sharding.share import ShardGroup, as_words
-from transformers_ext import _before_engine, _from_pretrained, _loader_v4, _loader_v5
+from transformers_ext import _before_engine, _empty_parameters, _from_pretrained, _loader_v4, _loader_v5
 from transformers_ext._engines import zero3_configured
 from transformers_ext._load import Sharder, current_load, is_bitsandbytes, warn_not_sharded
 
@@ -71,6 +72,12 @@ def _adopt(init: Any, parameters: list[Any]) -> None:
             release(parameter, share.local.new_empty((), device=share.group.device).expand(share.shape))
             _install_partition(init, parameter, share.local)
         parameter._zero_attributes = set(vars(parameter)) - before
+    _empty_parameters.watch(init, parameters)
+
+
+def _start_engine(original: Original, engine: Any, args: Any, model: Any, *others: Any, **kwargs: Any) -> None:
+    _empty_parameters.unwatch(model.parameters())
+    original(engine, args, model, *others, **kwargs)
 
 
 def _install_partition(init: Any, parameter: Any, own: torch.Tensor) -> None:
@@ -89,13 +96,29 @@ def _install_partition(init: Any, parameter: Any, own: torch.Tensor) -> None:
     parameter.ds_status = type(parameter.ds_status).NOT_AVAILABLE
 
 
-def _resize_token_embeddings(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _resize_token_embeddings(
+    original: Original, model: Any, new_num_tokens: int | None = None, *args: Any, **kwargs: Any
+) -> Any:
     """transformers gathers only for float models. The result stays whole until the engine partitions it."""
     if any(hasattr(parameter, "_zero_attributes") for parameter in model.parameters()):
         layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-        parameters = [p for layer in layers if not _before_engine.has_zero3_engine(layer) for p in layer.parameters()]
-        _before_engine.make_whole(parameters, "resize the embeddings")
-    return original(model, *args, **kwargs)
+        _take_from_zero3([layer for layer in layers if not _before_engine.has_zero3_engine(layer)])
+        if new_num_tokens and new_num_tokens < (rows := getattr(model.get_input_embeddings(), "num_embeddings", 0)):
+            warn_once(
+                f"the embeddings shrink from {rows} to {new_num_tokens} rows. If the script meant only to grow them, "
+                "compare with `num_embeddings`: under ZeRO-3, `weight.shape[0]` is 0."
+            )
+    return original(model, new_num_tokens, *args, **kwargs)
+
+
+def _take_from_zero3(layers: list[torch.nn.Module]) -> None:
+    _before_engine.make_whole((p for layer in layers for p in layer.parameters()), "resize the embeddings")
+    # The script's own `GatheredParameters` block will partition the old objects again.
+    twins: dict[Any, torch.nn.Parameter] = {}
+    for layer in layers:
+        for name, old in list(layer.named_parameters(recurse=False)):
+            if hasattr(old, "_zero_attributes"):
+                setattr(layer, name, twins.setdefault(old, torch.nn.Parameter(old.data, old.requires_grad)))
 
 
 PATCH = Patch(
@@ -117,5 +140,6 @@ PATCH = Patch(
         Hook(_from_pretrained.FROM_PRETRAINED, _join_ranks),
         Hook(_from_pretrained.PREPROCESS, _choose_sharder),
         Hook("transformers.modeling_utils:PreTrainedModel.resize_token_embeddings", _resize_token_embeddings),
+        Hook("deepspeed.runtime.engine:DeepSpeedEngine.__init__", _start_engine, ("args", "model")),
     ),
 )

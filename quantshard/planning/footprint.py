@@ -61,6 +61,8 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool) -> F
             sizes["floats"] += size
             if parameter.ndim == 3 and "Experts" in type(model.get_submodule(".".join(parts[:-1]))).__name__:
                 sizes["largest_source"] = max(sizes["largest_source"], size)
+                if quantization.quantize_experts and count >= 2**31:
+                    raise PlanError(f"--quantize-experts cannot take {path}: it has 2^31 values or more")
                 sizes["experts"] += size
                 sizes["experts_quantized"] += count * (0.5 + scale / _BLOCK)
                 size = count * (0.5 + scale / _BLOCK) if quantization.quantize_experts else size

@@ -1,6 +1,7 @@
 """A plan as data, and as text."""
 
 import dataclasses
+import textwrap
 from typing import Any
 
 from quantshard.planning import estimate
@@ -62,4 +63,4 @@ def render(plan: dict[str, Any]) -> str:
         ),
         "",
     ]
-    return "\n".join([*lines, *plan["notes"]])
+    return "\n".join([*lines, *(textwrap.fill(note, 80) for note in plan["notes"])])

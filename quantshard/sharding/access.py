@@ -39,13 +39,17 @@ def read_whole(tensor: Any) -> torch.Tensor:
         whole = own.new_empty(len(own) * dist.get_world_size(group))
         all_gather(whole, own, group)
         return whole[: tensor.ds_numel].view(tensor.ds_shape)
-    dtype = tensor.dtype
-    tensor.all_gather()
+    _gather(tensor)
     whole = tensor.data
     tensor.partition()
-    # A cast of the empty tensor, such as `prepare_model_for_kbit_training` makes, outlives the gather.
-    tensor.data = tensor.data.to(dtype)
-    return whole.to(dtype)
+    return whole
+
+
+def _gather(parameter: Any) -> None:
+    """A cast of the empty tensor, such as `prepare_model_for_kbit_training` makes, outlives the gather."""
+    dtype = parameter.dtype
+    parameter.all_gather()
+    parameter.data = parameter.data.to(dtype)
 
 
 def read_scales(state: Any) -> torch.Tensor | None:
@@ -57,8 +61,8 @@ def read_scales(state: Any) -> torch.Tensor | None:
 
 def write_partition(parameter: Any, whole: torch.Tensor) -> None:
     """Replace a partitioned parameter's values with `whole`, which must be the same on all ranks. Releases it."""
-    parameter.data = whole.detach().to(parameter.device, parameter.dtype).view(parameter.ds_shape)
     parameter.ds_status = type(parameter.ds_status).AVAILABLE
+    parameter.data = whole.detach().to(parameter.device, parameter.dtype).view(parameter.ds_shape)
     parameter.partition(has_been_updated=True)
 
 
@@ -83,9 +87,7 @@ def editable(module: torch.nn.Module) -> Iterator[None]:
             deferred.append((owner, name, share.group, share_in(absmax) is not None))
             materialize([parameter, absmax], None)
     for _, _, parameter, _ in partitioned:
-        dtype = parameter.dtype
-        parameter.all_gather()
-        parameter.data = parameter.data.to(dtype)
+        _gather(parameter)
     try:
         yield
     finally:

@@ -14,18 +14,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from quantshard.sharding import operations
 from quantshard.sharding.share import Share, assemble
-
-_DESCRIPTIONS = {
-    *("__hash__", "__len__", "dim", "ndim", "ndimension", "nelement", "numel", "shape", "size"),
-    *("dtype", "element_size", "is_complex", "is_floating_point", "is_sparse", "layout", "nbytes", "requires_grad"),
-}
-_PARAMETER_BOOKKEEPING = {
-    *("data_ptr", "device", "get_device", "is_cpu", "is_cuda", "is_meta", "_has_compatible_shallow_copy_type"),
-    *("_backward_hooks", "_version", "grad", "grad_fn", "is_leaf", "requires_grad_"),
-    *("empty_like", "new_empty", "new_ones", "new_zeros", "ones_like", "zeros_like"),
-}
-_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 
 
 @dataclass(eq=False)
@@ -89,11 +79,11 @@ class _Alias(torch.Tensor):
     """What `.data` and `.detach()` give. It is a meta tensor underneath, so it cannot pass for real data."""
 
     @staticmethod
-    def of(values: _Values) -> "_Alias":
+    def of(values: _Values, source: Any) -> "_Alias":
         share = values.content
         assert isinstance(share, Share)
         alias = torch.empty(share.shape, dtype=share.local.dtype, device="meta").as_subclass(_Alias)
-        alias._deferred = values
+        alias._deferred, alias._source = values, source
         return alias
 
     @classmethod
@@ -103,35 +93,43 @@ class _Alias(torch.Tensor):
 
 def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
-    action = getattr(func, "__name__", "")
-    name = func.__self__.__name__ if action in ("__get__", "__set__") else action
+    name, access = operations.name_of(func)
     tensor = args[0] if args else None
     share = share_in(tensor)
 
-    if name == "data" and action == "__set__" and not isinstance(tensor, _Alias):
+    if name == "data" and access == "__set__" and not isinstance(tensor, _Alias):
         if new_share := share_in(args[1]):
             defer(tensor, new_share)
         else:
             release(tensor, _whole(args[1]))
         return None
+    if name == "_has_compatible_shallow_copy_type":  # `Module.to` asks, before it assigns to `.data`.
+        return True
+    if name == "requires_grad_" and isinstance(tensor, _Alias):
+        materialize([tensor], "copy a sharded parameter")
+        return operations.new_parameter(tensor._source, _whole(tensor), *args[1:], **kwargs)
     if share:
-        if name in _DESCRIPTIONS or (name in _PARAMETER_BOOKKEEPING and not isinstance(tensor, _Alias)):
+        if name in operations.DESCRIPTIONS or (name in operations.BOOKKEEPING and not isinstance(tensor, _Alias)):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name in ("data", "detach"):
-            return _Alias.of(vars(tensor)["_deferred"])
+            return _Alias.of(vars(tensor)["_deferred"], tensor)
         if name == "device":
             return share.group.device
         if name == "is_contiguous":
             return True
+        if name == "contiguous":
+            return tensor
         if name == "__repr__":
             return f"<share {share.group.rank + 1}/{share.group.size} of {share.local.dtype} {tuple(share.shape)}>"
-        if name in _CASTS:
-            return _to(tensor, _CASTS[name])
+        if name in operations.CASTS:
+            return _to(tensor, operations.CASTS[name])
         if name == "to":
             return _to(*args, **kwargs)
 
-    materialize(tree_leaves((args, kwargs)), "read a sharded parameter")
+    leaves = tree_leaves((args, kwargs))
+    operations.warn_if_quantized(filter(share_in, leaves))
+    materialize(leaves, "read a sharded parameter")
     args, kwargs = tree_map_only(_Alias, _whole, (args, kwargs))
     return func(*args, **kwargs)
 
@@ -151,7 +149,7 @@ def _to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return _whole(tensor).to(*args, **kwargs)
     if dtype in (None, share.local.dtype):
         return tensor
-    return _Alias.of(_Values(replace(share, local=share.local.to(dtype))))
+    return _Alias.of(_Values(replace(share, local=share.local.to(dtype))), tensor)
 
 
 def _deepcopy(parameter: Any, memo: dict[int, Any]) -> Any:

@@ -73,6 +73,13 @@ class Agreement:
             _numbers["load"] += 1
         return self._store
 
+    def _withdraw(self, *keys: str) -> None:
+        """The other ranks are not in this load, so it does not count."""
+        for key in keys:
+            self._store.delete_key(key)
+        self._store, self._step = None, 0
+        _numbers["load"] -= 1
+
     def exchange(self, payload: Any, patience: float | None = None) -> list[Any]:
         """Every rank's payload. With `patience`, an empty list if some rank has not come in that many seconds."""
         if is_alone():
@@ -90,6 +97,7 @@ class Agreement:
         deadline = time.monotonic() + max(store.timeout.total_seconds(), _LONGEST_LOAD_SECONDS)
         while not _wait_until(all_came, patience or _REMINDER_SECONDS):
             if patience:
+                self._withdraw(keys[dist.get_rank()])
                 return []
             message = (
                 f"rank {dist.get_rank()} is waiting for ranks {_absent(store, keys)} in from_pretrained. "
@@ -142,10 +150,7 @@ class Agreement:
                 if same_everywhere:
                     return error  # Keeps a script's `except ImportError:` fallback working.
             elif not peers_expected and len(_absent(store, _keys(0))) == len(keys):
-                # The others are not in a sharded load, so this one does not count.
-                store.delete_key("failure")
-                store.delete_key(keys[rank])
-                _numbers["load"] -= 1
+                self._withdraw("failure", keys[rank])
                 return error
         return error if isinstance(error, RankError) else RankError(cause)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import warnings
 
 import bitsandbytes.functional as F
@@ -11,7 +12,7 @@ from parameterized import parameterized
 
 from tests.support import fsdp, jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, needed, ranks, require, shows_fault
+from tests.support.ranks import WAYS, each_way, needed, ranks, require, scratch, shows_fault
 
 OPT_IN = {"quantize_experts": True}
 
@@ -107,3 +108,21 @@ def test_quantized_experts_train_like_their_dequantized_twin(way, kind, engine):
     ranks(way).run(*arguments, double=True, dtype="float32", **options)
     held = ranks(way).run(*arguments, double=False, dtype="bfloat16", **options)
     assert max(held) < (0.35 if engine == "none" else 0.35 / 2)
+
+
+def save_quantized_experts(path, folder):
+    import deepspeed
+
+    with zero3.configured() as config:
+        engine = deepspeed.initialize(model=jobs.load(path), config=config)[0]
+    for save in (engine.save_16bit_model, engine.module.save_pretrained):
+        with pytest.raises(ValueError, match="Save the adapter"):
+            save(folder)
+    return os.listdir(folder)
+
+
+def test_a_base_with_quantized_experts_is_not_saved():
+    require("transformers>=5", "deepspeed")
+    if "patched" not in WAYS:
+        pytest.skip("checks the runtime patches' own refusal")
+    assert ranks().run(save_quantized_experts, checkpoint("mixtral"), scratch(), patches=OPT_IN) == [[], []]

@@ -59,6 +59,7 @@ def forget_case(environment):
 
 
 def main(way, folder):
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # Old DeepSpeed predates this default of torch.load.
     pipe = Client(f"{folder}/{os.environ['RANK']}")
     allow_cpu()
     join_ranks()
