@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from accelerate_ext._units import FSDP2_UNIT, holds_bytes, prepare_layer, slots
+from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import packed
 from quantshard.sharding.deferred import defer, materialize, share_in
@@ -24,10 +25,21 @@ def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module)
             parameter.quant_storage = parameter.dtype
             _view(parameter, _BYTE_FLOAT)
     try:
-        return original(accelerator, model)
+        with wrapping(model, "to", functools.partial(_cast_numbers_only, model)):
+            return original(accelerator, model)
     finally:
         for parameter in model.parameters():  # Those of ignored modules.
             _restore_dtype(parameter)
+
+
+def _cast_numbers_only(model: torch.nn.Module, to: Original, *args: Any, **kwargs: Any) -> Any:
+    """For mixed precision, some releases upcast the whole sharded model."""
+    weights = {layer.weight for _, layer in packed.quantized_layers(model)}
+    if not weights or args != (torch.float32,):
+        return to(*args, **kwargs)
+    return model._apply(
+        lambda tensor: tensor.float() if tensor.is_floating_point() and tensor not in weights else tensor
+    )
 
 
 def _view(parameter: Any, dtype: torch.dtype) -> None:

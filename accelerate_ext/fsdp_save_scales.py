@@ -6,7 +6,7 @@ from accelerate_ext._fsdp1_state_dict import exporting
 from quantshard.patch import Hook, Original, Patch
 from quantshard.scope import setting
 from quantshard.sharding import packed
-from quantshard.sharding.access import read_scales
+from quantshard.sharding.access import layer_scales
 
 
 def _get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -14,7 +14,7 @@ def _get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any
         state_dict = original(accelerator, model, *args, **kwargs)
     for prefix, layer in packed.quantized_layers(model):
         if hasattr(layer.weight, "placements"):
-            absmax = read_scales(packed.layer_state(layer))
+            absmax = layer_scales(layer)
             prefix = prefix.replace("_orig_mod.", "")
             if f"{prefix}weight" in state_dict:  # Only on rank 0.
                 state_dict.update(packed.scale_entries(prefix, layer, absmax))

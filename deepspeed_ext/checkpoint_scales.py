@@ -7,7 +7,7 @@ import torch
 
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import packed, saving
-from quantshard.sharding.access import read_scales, write_scales
+from quantshard.sharding.access import layer_scales, write_scales
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
@@ -16,7 +16,7 @@ def _consolidate(original: Original, engine: Any, exclude_frozen_parameters: boo
     state_dict = original(engine, exclude_frozen_parameters=exclude_frozen_parameters)
     if not exclude_frozen_parameters:
         for prefix, layer in packed.quantized_layers(engine.module):
-            absmax = read_scales(packed.layer_state(layer))
+            absmax = layer_scales(layer)
             if state_dict is not None:  # Only rank 0 has one.
                 state_dict.update(packed.scale_entries(prefix, layer, absmax))
     return state_dict

@@ -9,7 +9,7 @@ from typing import Any
 
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import packed
-from quantshard.sharding.access import read_scales
+from quantshard.sharding.access import read_whole
 from quantshard.sharding.scales import attach, scales_in
 from quantshard.sharding.share import as_words
 
@@ -56,8 +56,8 @@ def _module_state_dict(original: Original, engine: Any, *args: Any, **kwargs: An
     if getattr(engine, "_curr_ckpt_path", None) is not None:  # Only then is every rank known to be here.
         for prefix, layer in packed.quantized_layers(engine.module):
             key, state = f"{prefix}weight.absmax", packed.layer_state(layer)
-            if key in state_dict and scales_in(state):
-                state_dict[key] = read_scales(state).to("cpu", copy=True)
+            if key in state_dict and (scales := scales_in(state)):
+                state_dict[key] = scales.decode(read_whole(scales.words)).to("cpu", copy=True)
     return state_dict
 
 

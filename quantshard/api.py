@@ -68,7 +68,7 @@ def apply_patches(
             ledger.install(_hooks_for(patches[entry.id].hooks, versions))
             ledger.applied_ids.add(entry.id)
         elif entry.state == "incompatible":
-            log.warn_once(f"{entry.id} is not applied, so {entry.library} behaves as stock: {entry.reason}")
+            log.warn_once(f"{entry.id} is not applied ({entry.reason}). As in stock: {patches[entry.id].symptom}.")
     _decided.update(decided)
     return status()
 

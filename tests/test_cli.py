@@ -91,6 +91,8 @@ def test_the_footprint_is_that_of_a_real_load(kind, bits, double):
     ],
 )
 def test_bad_input_gets_one_line(capsys, config, options, message):
+    if "--quantize-experts" in options:
+        require("transformers>=5")
     folder = Path(scratch())
     if config:
         (folder / "config.json").write_text(config)

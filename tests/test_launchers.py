@@ -48,7 +48,8 @@ reference = build()
 if os.environ.get("ACCELERATE_USE_DEEPSPEED"):
     worker.join_ranks()
     accelerator = Accelerator()
-    accelerator.state.deepspeed_plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1
+    # On the CPU accelerate counts one process, so it cannot work these out.
+    accelerator.state.deepspeed_plugin.deepspeed_config.update(train_micro_batch_size_per_gpu=1, train_batch_size=2)
     model = build()
     partitioned = hasattr(model.get_input_embeddings().weight, "ds_id")
     model, _ = accelerator.prepare(model, torch.optim.AdamW(jobs.trainable(model)))

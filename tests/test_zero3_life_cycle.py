@@ -14,7 +14,7 @@ from parameterized import parameterized
 from tests.support import jobs, zero3
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import ranks, require, scratch
+from tests.support.ranks import have, ranks, require, require_8bit, require_peft_to_dequantize, scratch
 
 pytest.importorskip("deepspeed")
 
@@ -86,6 +86,11 @@ BUILDS = {
 }
 
 
+def require_modules_to_save():
+    if have("deepspeed>=0.18,<0.19"):
+        pytest.skip("modules_to_save fails on this DeepSpeed unpatched too")
+
+
 def train(path, build="plain", zero=None, **settings):
     return zero3.train_both(lambda: BUILDS[build](jobs.load(path, **settings)), **(zero or {}))
 
@@ -125,12 +130,16 @@ def train(path, build="plain", zero=None, **settings):
     ]
 )
 def test_training(kind, build, settings):
-    if build == "olora":
+    require_8bit(settings.get("bits"))
+    if build in ("olora", "merged_first"):
         require("peft>=0.13")
+        require_peft_to_dequantize()
     if build == "loftq" and not torch.cuda.is_available():
-        require("peft>=0.18")  # Older ones compute on CUDA.
-    if kind == "llava":
-        require("transformers>=4.46")  # Older ones need an image.
+        require("peft>=0.22")  # Older ones compute on CUDA.
+    if build in ("resize", "modules_to_save", "kbit_with_head"):
+        require_modules_to_save()
+    if kind in ("llava", "mixtral"):
+        require("transformers>=4.57")  # Before, Llava needs an image, and two steps do not lower Mixtral's loss.
     assert_trains_alike(ranks().run(train, checkpoint(kind), build, **settings))
 
 
@@ -153,6 +162,7 @@ def generate_both(path, engine, **settings):
 
 @parameterized.expand([(True, 4), (False, 4), (False, 8)])
 def test_generate_with_and_without_the_engine(engine, bits):
+    require_8bit(bits)
     assert ranks().run(generate_both, checkpoint(), engine, bits=bits) == [True] * 2
 
 
@@ -287,6 +297,8 @@ def load_saved_adapter(path, folder, way):
 @parameterized.expand(["peft", "peft_by_assignment", "transformers"])
 def test_a_saved_adapter_loads_with_its_embeddings(way):
     require("peft>=0.13" if way == "peft_by_assignment" else "peft")
+    if way == "peft":
+        require_modules_to_save()
     for loss, unsharded, before_saving in ranks().run(load_saved_adapter, checkpoint(), scratch(), way):
         assert loss == unsharded
         assert loss == pytest.approx(before_saving, abs=0.01)
@@ -304,6 +316,7 @@ def merge_unmerge_and_step(path):
 
 
 def test_training_goes_on_after_a_merge():
+    require_peft_to_dequantize()
     for before, after in ranks().run(merge_unmerge_and_step, checkpoint()):
         assert after < before
 

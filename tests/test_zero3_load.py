@@ -8,7 +8,7 @@ from parameterized import parameterized
 
 from tests.support import jobs, trainers, zero3
 from tests.support.checkpoints import checkpoint, prequantized
-from tests.support.ranks import ranks, require, scratch
+from tests.support.ranks import ranks, require, require_8bit, scratch
 
 pytest.importorskip("deepspeed")
 
@@ -38,6 +38,7 @@ def load_both(path, zero=None, **settings):
 
 @parameterized.expand(itertools.product([1, 2, 3, 4], ["llama", "odd"], [(4, False), (4, True), (8, False)]))
 def test_any_world_size(world, kind, settings):
+    require_8bit(settings[0])
     ranks(world=world).run(load_both, checkpoint(kind), bits=settings[0], double=settings[1], storage="uint8")
 
 
@@ -48,11 +49,13 @@ def test_every_storage_dtype(storage, quant_type):
 
 @parameterized.expand([(4, False), (4, True), (8, False)])
 def test_tensors_of_several_pieces(bits, double):
+    require_8bit(bits)
     ranks().run(load_both, checkpoint("wide"), bits=bits, double=double)
 
 
 @parameterized.expand(itertools.product([SLOW_PATH, WHOLE_SCALES], [(4, False), (4, True), (8, False)]))
 def test_without_the_optional_patches(patches, settings):
+    require_8bit(settings[0])
     options = {"bits": settings[0], "double": settings[1], "storage": "uint8"}
     ranks(world=3).run(load_both, checkpoint("odd"), patches=patches, **options)
 
@@ -64,6 +67,8 @@ def test_file_layouts(kind, layout):
 
 @parameterized.expand(itertools.product([None, SLOW_PATH], [{}, {"double": True, "storage": "uint8"}, {"bits": 8}]))
 def test_prequantized(patches, settings):
+    if settings.get("bits") == 8:
+        require("transformers>=5")  # Under ZeRO-3, transformers 4 fails on these unpatched too.
     ranks(world=3).run(load_both, prequantized(**settings), bits=None, patches=patches)
 
 
@@ -81,6 +86,7 @@ def test_prequantized(patches, settings):
     ]
 )
 def test_architectures(kind, settings):
+    require_8bit(settings.get("bits"))
     zero = {"dtype": settings.get("dtype", "bfloat16")}
     ranks(world=3).run(load_both, checkpoint(kind), zero, **settings)
 

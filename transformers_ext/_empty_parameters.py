@@ -31,7 +31,7 @@ def watch(init: Any, parameters: Iterable[Any]) -> None:
     """`init` is the `zero.Init` that partitioned the parameters."""
     init._all_gather = functools.partial(_gather, init._all_gather)
     for parameter in parameters:
-        parameter.__class__ = _watched_class(type(parameter))
+        parameter.__class__ = _watched_class(parameter.__class__)
 
 
 def unwatch(parameters: Iterable[Any]) -> None:
@@ -39,14 +39,17 @@ def unwatch(parameters: Iterable[Any]) -> None:
         parameter.__class__ = type(parameter).__base__
 
 
-def _gather(gather: Original, params: Any, *args: Any, **kwargs: Any) -> Any:
-    """DeepSpeed gathers in the partition's dtype, which would undo `prepare_model_for_kbit_training`'s casts."""
-    dtypes = {parameter: parameter.dtype for parameter in params if _is_watched(parameter)}
+def _gather(gather: Original, params: Any, async_op: bool = False, **kwargs: Any) -> Any:
+    """A stock load needs no gather, so ours must take any mix of dtypes, which DeepSpeed 0.18 does not."""
     with torch._C.DisableTorchFunctionSubclass():
-        handles = gather(params, *args, **kwargs)
-        for parameter, dtype in dtypes.items() if not handles else ():
+        if async_op or not any(map(_is_watched, params)):
+            return gather(params, async_op=async_op, **kwargs)
+        casts = {parameter: parameter.dtype for parameter in params}
+        for dtype in dict.fromkeys(parameter.ds_tensor.dtype for parameter in params):
+            gather([parameter for parameter in params if parameter.ds_tensor.dtype == dtype], **kwargs)
+        for parameter, dtype in casts.items():  # Such as those of `prepare_model_for_kbit_training`.
             parameter.data = parameter.data.to(dtype)
-    return handles
+        return None
 
 
 def _is_watched(tensor: Any) -> bool:

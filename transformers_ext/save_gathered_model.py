@@ -10,7 +10,7 @@ from quantshard.errors import UnsupportedSetupError
 from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import packed, saving
-from quantshard.sharding.access import is_released, read_scales, read_whole
+from quantshard.sharding.access import is_released, layer_scales, read_whole
 
 
 def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +65,7 @@ def _gather(model: torch.nn.Module, tensors: dict[str, Any], keep: bool) -> dict
     whole: dict[str, Any] = {}
     for prefix, layer in packed.quantized_layers(model):
         if f"{prefix}weight" in tensors:
-            entries = packed.scale_entries(prefix, layer, read_scales(packed.layer_state(layer)))
+            entries = packed.scale_entries(prefix, layer, layer_scales(layer))
             whole.update(entries if keep else dict.fromkeys(entries))
     copies: dict[int, Any] = {}  # Tied weights must stay one tensor.
     for key, tensor in tensors.items():

@@ -59,6 +59,16 @@ def read_scales(state: Any) -> torch.Tensor | None:
     return scales.decode(read_whole(scales.words)) if scales else read_whole(state.absmax)
 
 
+def layer_scales(layer: Any) -> torch.Tensor | None:
+    state = packed.layer_state(layer)
+    if not (hasattr(layer.weight, "ds_scales") and is_released(layer.weight)):
+        return read_scales(state)
+    layer.weight.all_gather()  # A DeepSpeed that has our diff shows the scales only with their weight.
+    absmax = state.absmax
+    layer.weight.partition()
+    return absmax
+
+
 def write_partition(parameter: Any, whole: torch.Tensor) -> None:
     """Replace a partitioned parameter's values with `whole`, which must be the same on all ranks. Releases it."""
     parameter.ds_status = type(parameter.ds_status).AVAILABLE
@@ -109,11 +119,11 @@ def _write_back(owner: torch.nn.Module, name: str, parameter: Any) -> None:
     elif current is parameter:
         parameter.partition()
     else:
-        write_partition(parameter, current.data)
         if packed.is_8bit(parameter):
             parameter.SCB = owner.state.SCB = current.SCB
         else:
             write_scales(parameter.quant_state, current.quant_state)
             owner.quant_state = parameter.quant_state
+        write_partition(parameter, current.data)
     owner._parameters[name] = parameter
     packed.follow_weight(owner)

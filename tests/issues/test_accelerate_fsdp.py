@@ -22,12 +22,18 @@ def new_head(path):
 
 @parameterized.expand(each_way())
 def test_a_new_head_is_initialised_on_every_ranks_part(way):
-    require("transformers>=5")  # Before, the other ranks' weights stay on the meta device and FSDP2 raises.
+    require("transformers>=5")
     if torch.cuda.device_count() == 1 and way == "stock":
         pytest.skip("ranks that share a GPU are all local rank 0")
     # The sharded load would hide the fault, as it shares rank 0's head itself.
     parts = ranks(way).run(new_head, checkpoint(), patches={"skip": ["fsdp_shard_on_load"]})
     assert parts == [[True, not shows_fault(way, "fsdp2_sync_new_weights")]] * 2
+
+
+def test_weights_that_only_rank_0_has_end_every_rank():
+    require("transformers>=4.45,<5", "accelerate>=1.6")
+    for error in ranks().errors(new_head, checkpoint(), seconds=60):
+        assert "Upgrade to transformers 5" in error
 
 
 def held_after_prepare(path, version):

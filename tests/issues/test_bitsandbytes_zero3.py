@@ -1,5 +1,6 @@
 """bitsandbytes' layers keep gathered weights alive, or lose their ZeRO-3 identity. No public report."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -8,21 +9,32 @@ from parameterized import parameterized
 from tests.support import jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import each_way, ranks, shows_fault
+from tests.support.ranks import each_way, have, ranks, require, require_peft_to_dequantize, shows_fault
 
 deepspeed = pytest.importorskip("deepspeed")
 
 
-def step_and_measure(path, bits, recompute):
-    def build():
+def load_to_train(path, bits, with_lora, sharded=False):
+    """Older sets can neither load 8-bit weights under ZeRO-3 nor adapt them. They train the norms of a whole load."""
+    with zero3.configured() if with_lora and sharded else contextlib.nullcontext():
         model = jobs.load(path, bits=bits)
+        if with_lora:
+            return jobs.add_lora(model, r=1)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("norm" in name)
+    return model.train()
+
+
+def step_and_measure(path, bits, recompute, with_lora):
+    def build(sharded=False):
+        model = load_to_train(path, bits, with_lora, sharded)
         jobs.enable_checkpointing(model, recompute)
-        return jobs.add_lora(model, r=1)
+        return model
 
     size = memory.model_bytes(build())
     before = memory.live_bytes()
+    model = build(sharded=True)
     with zero3.configured() as config:
-        model = build()
         engine = zero3.initialize(model, config)
         loss = engine(**jobs.batch(length=2), use_cache=False).loss
         after_forward = (memory.live_bytes() - before) / size
@@ -44,7 +56,10 @@ def test_gathered_weights_are_released(way, bits, recompute):
     fault = shows_fault(way, "release_4bit_weights") if bits == 4 else shows_fault(way, "release_8bit_weights")
     if fault and recompute:
         pytest.skip("one case shows the symptom")
-    for after_forward, after_step in ranks(way).run(step_and_measure, checkpoint("deep"), bits, recompute):
+    if recompute == "nonreentrant":
+        require("deepspeed>=0.20")  # On the older sets it fails unpatched too.
+    with_lora = bits == 4 or have("peft>=0.18")
+    for after_forward, after_step in ranks(way).run(step_and_measure, checkpoint("deep"), bits, recompute, with_lora):
         if fault:
             assert (after_forward if bits == 4 else after_step) > 1.3
         else:
@@ -53,9 +68,9 @@ def test_gathered_weights_are_released(way, bits, recompute):
 
 
 def move_in_place(path, bits):
-    model = jobs.add_lora(jobs.load(path, bits=bits))
+    model = load_to_train(path, bits, with_lora=False)
     zero3.initialize(model, zero3.config())
-    weight = model.base_model.model.model.layers[0].mlp.up_proj.weight
+    weight = model.model.layers[0].mlp.up_proj.weight
     with jobs.gathered([weight]):
         return hasattr(weight.to(weight.device), "ds_status")
 
@@ -74,4 +89,5 @@ def train_dora(path):
 def test_dora(way):
     if way == "stock":
         pytest.skip("the test above shows the symptom, which DoRA meets only on the CPU")
+    require_peft_to_dequantize()
     assert_trains_alike(ranks(way).run(train_dora, checkpoint()))

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from tests.support import jobs, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, ranks, scratch, shows_fault
+from tests.support.ranks import each_way, ranks, require_8bit, scratch, shows_fault
 
 pytest.importorskip("deepspeed")
 
@@ -45,6 +45,7 @@ def test_an_adapter_is_saved_whole(way, bits):
 
 @parameterized.expand(each_way(("llama", 4, False), ("tied", 4, True), ("llama", 8, False)))
 def test_a_quantized_base_is_saved_whole(way, kind, bits, double):
+    require_8bit(bits)
     folder = scratch()
     if shows_fault(way, "save_gathered_model"):
         if (kind, bits) != ("llama", 4):

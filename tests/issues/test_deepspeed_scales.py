@@ -6,7 +6,7 @@ from parameterized import parameterized
 
 from tests.support import jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, ranks, scratch, shows_fault
+from tests.support.ranks import each_way, ranks, require_8bit, scratch, shows_fault
 
 pytest.importorskip("deepspeed")
 
@@ -37,6 +37,7 @@ def save_16bit(path, folder, **settings):
 
 @parameterized.expand(each_way((4, False), (4, True), (8, False)))
 def test_save_16bit_model_has_the_scales(way, bits, double):
+    require_8bit(bits)
     folder = scratch()
     expected = ranks(way).run(save_16bit, checkpoint(), folder, bits=bits, double=double)[0]
     saved = {key: jobs.digest(value) for key, value in torch.load(f"{folder}/pytorch_model.bin").items()}
@@ -58,6 +59,7 @@ def resume_into_another_model(path, other, folder, **settings):
 
 @parameterized.expand(each_way((4, False), (4, True), (8, False)))
 def test_the_engine_loads_its_own_checkpoint(way, bits, double):
+    require_8bit(bits)
     arguments = resume_into_another_model, checkpoint(), checkpoint("reseeded"), scratch()
     if shows_fault(way, "checkpoint_scales"):
         if bits == 8:

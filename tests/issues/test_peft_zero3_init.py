@@ -5,7 +5,7 @@ from parameterized import parameterized
 
 from tests.support import jobs, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, ranks, require, shows_fault
+from tests.support.ranks import each_way, ranks, require, require_peft_to_dequantize, shows_fault
 
 deepspeed = pytest.importorskip("deepspeed")
 
@@ -23,6 +23,7 @@ def olora_on_partitioned_weights(path):
 @parameterized.expand(each_way())
 def test_olora_leaves_the_base_partitioned(way):
     require("peft>=0.13")
+    require_peft_to_dequantize()
     for partitioned, identical in ranks(way).run(olora_on_partitioned_weights, checkpoint()):
         if shows_fault(way, "gather_for_adapter_init"):
             assert not partitioned

@@ -10,7 +10,7 @@ from parameterized import parameterized
 
 from tests.support import jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, ranks, scratch, shows_fault
+from tests.support.ranks import each_way, ranks, require_8bit, scratch, shows_fault
 
 pytest.importorskip("deepspeed")
 
@@ -32,6 +32,7 @@ def load_and_measure(path, **settings):
 
 @parameterized.expand(each_way(4, 8))
 def test_each_rank_holds_its_share(way, bits):
+    require_8bit(bits)
     fault = shows_fault(way, "zero3_partition_on_load")
     for load in ranks(way).run(load_and_measure, checkpoint("deep"), bits=bits):
         assert load["identical"]

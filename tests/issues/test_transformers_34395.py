@@ -15,7 +15,7 @@ def load_llava(path):
     expected = jobs.bits_of(jobs.load(path, auto="LlavaForConditionalGeneration"))
     with zero3.configured():
         model = jobs.load(path, auto="LlavaForConditionalGeneration")
-        later = tf.AutoModel.from_config(model.config.text_config)
+        later = tf.AutoModel.from_config(tf.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=8))
     assert all(hasattr(parameter, "ds_id") for parameter in later.parameters())
     return jobs.bits_of(model) == expected, all(hasattr(parameter, "ds_id") for parameter in model.parameters())
 

@@ -6,7 +6,7 @@ from parameterized import parameterized
 
 from tests.support import fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, ranks, require, shows_fault
+from tests.support.ranks import each_way, ranks, require, require_8bit, require_peft_to_dequantize, shows_fault
 
 
 def merge_under_zero3(path, **settings):
@@ -25,8 +25,9 @@ def merge_under_zero3(path, **settings):
 @parameterized.expand(each_way((None, False), (4, False), (4, True), (8, False)))
 def test_zero3_merges_like_one_process(way, bits, double):
     pytest.importorskip("deepspeed")
-    if bits == 8:
-        require("peft>=0.14")  # Older ones merge with functions that bitsandbytes has dropped.
+    require_8bit(bits)
+    if bits:
+        require_peft_to_dequantize()
     if shows_fault(way, "merge_sharded_adapter"):
         if bits:
             pytest.skip("unpatched, this reads past the end of an empty tensor")

@@ -13,6 +13,7 @@ from multiprocessing.connection import Listener, wait
 from pathlib import Path
 
 import pytest
+import torch
 
 from tools import launch
 
@@ -130,3 +131,14 @@ def require(*requirements):
 def each_way(*cases):
     """Arguments for `parameterized.expand`: every case in every way."""
     return [(way, *(case if isinstance(case, tuple) else (case,))) for case in cases or [()] for way in WAYS]
+
+
+def require_8bit(bits):
+    """Older releases fail unpatched too: transformers under ZeRO-3, and peft on this bitsandbytes."""
+    if bits == 8:
+        require("transformers>=4.57", "peft>=0.18")
+
+
+def require_peft_to_dequantize():
+    if not torch.cuda.is_available():
+        require("peft>=0.18")  # Older ones do it on CUDA.

@@ -1,6 +1,5 @@
 """Trainer jobs on a rank, under any engine."""
 
-import torch
 import transformers as tf
 
 from tests.support import fsdp, jobs, zero3
@@ -41,12 +40,18 @@ def arguments(engine, folder, cls=tf.TrainingArguments, zero=None, **options):
     return cls(folder, **options)
 
 
-def trainer(model, args, **options):
-    groups = None
-    if tf.__version__.startswith("4."):  # Trainer makes an empty group, which these DeepSpeed releases drop unevenly.
-        groups = (torch.optim.AdamW(jobs.trainable(model), lr=args.learning_rate, weight_decay=0), None)
-    options = {"train_dataset": ROWS, "eval_dataset": ROWS[:2], **options}
-    return tf.Trainer(model, args, **({"optimizers": groups} if groups else {}), **options)
+class TrainerWithoutEmptyGroups(tf.Trainer):
+    """The DeepSpeed releases of these sets drop an empty group behind the scheduler's back."""
+
+    def create_optimizer(self):
+        optimizer = super().create_optimizer()
+        optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
+        return optimizer
+
+
+def trainer(model, args):
+    cls = TrainerWithoutEmptyGroups if tf.__version__.startswith("4.") else tf.Trainer
+    return cls(model, args, train_dataset=ROWS, eval_dataset=ROWS[:2])
 
 
 def assert_engine(trainer, engine):
