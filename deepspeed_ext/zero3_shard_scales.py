@@ -20,10 +20,20 @@ def _scales_of(parameters: Iterable[Any]) -> list[Any]:
     return [scales.words for parameter in parameters if (scales := scales_in(packed.quant_state(parameter)))]
 
 
-def _gather(gather: Original, params: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+def _released_scales(parameters: Iterable[Any]) -> list[Any]:
+    return [words for words in _scales_of(parameters) if words.ds_status.name == "NOT_AVAILABLE"]
+
+
+def _fetch(gather: Original, params: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
     params = list(params)
-    released = [words for words in _scales_of(params) if words.ds_status.name == "NOT_AVAILABLE"]
-    return gather(params + released, *args, **kwargs)
+    return gather(params + _released_scales(params), *args, **kwargs)
+
+
+def _gather(gather: Original, params: Any, *args: Any, **kwargs: Any) -> Any:
+    """Given several tensors, older DeepSpeed waits only for the last, and gloo may finish that one first."""
+    for words in _released_scales(params):
+        gather([words])
+    return gather(params, *args, **kwargs)
 
 
 def _partition(partition: Original, params: Iterable[Any], *args: Any, **kwargs: Any) -> None:
@@ -36,7 +46,7 @@ def _partition(partition: Original, params: Iterable[Any], *args: Any, **kwargs:
 def _convert_parameter(original: Original, init: Any, param: Any) -> None:
     original(init, param)
     # On the instances, so that a model keeps working after `remove_patches()`. Any parameter may lead a gather.
-    param.all_gather_coalesced = functools.partial(_gather, param.all_gather_coalesced)
+    param.all_gather_coalesced = functools.partial(_fetch, param.all_gather_coalesced)
     if "_all_gather" not in vars(init):
         init._all_gather = functools.partial(_gather, init._all_gather)
         init._partition = functools.partial(_partition, init._partition)

@@ -58,6 +58,7 @@ else:
         model = build()
     partitioned = hasattr(model.get_input_embeddings().weight, "ds_id")
     model = zero3.initialize(model, config)
+zero3.like_engine(reference, model)
 report = [partitioned, __name__, jobs.loss_of(model).item() == jobs.loss_of(reference).item()]
 with open(f"{folder}/{os.environ['RANK']}.json", "w") as file:
     json.dump(report, file)

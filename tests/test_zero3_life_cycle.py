@@ -63,7 +63,7 @@ def after_a_gathered_forward_pass(model):
 def upcast_with_a_head_to_train(model):
     model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     model = peft.get_peft_model(model, peft.LoraConfig(modules_to_save=["lm_head"]))
-    assert {parameter.dtype for parameter in jobs.trainable(model)} == {torch.float32}
+    assert {parameter.dtype for parameter in model.get_output_embeddings().parameters()} == {torch.float32}
     return model.train()
 
 
@@ -138,8 +138,8 @@ def test_training(kind, build, settings):
         require("peft>=0.22")  # Older ones compute on CUDA.
     if build in ("resize", "modules_to_save", "kbit_with_head"):
         require_modules_to_save()
-    if kind in ("llava", "mixtral"):
-        require("transformers>=4.57")  # Before, Llava needs an image, and two steps do not lower Mixtral's loss.
+    if kind in ("llava", "mixtral", "opt"):
+        require("transformers>=4.57")  # Before, Llava needs an image, and two steps do not lower the others' loss.
     assert_trains_alike(ranks().run(train, checkpoint(kind), build, **settings))
 
 

@@ -25,7 +25,8 @@ def load_both(path, zero=None, **settings):
         world = torch.distributed.get_world_size()
         assert all(len(p.ds_tensor) == -(-p.ds_numel // world) for p in model.parameters())
         assert len(list(model.parameters())) == len(list(reference.parameters()))
-        assert jobs.bits_of(model) == expected
+        with jobs.gathered(model.parameters()):
+            assert {key: jobs.digest(value) for key, value in model.state_dict().items()} == expected
         import deepspeed
 
         engine = deepspeed.initialize(model=model, config=config)[0]

@@ -40,14 +40,13 @@ def unwatch(parameters: Iterable[Any]) -> None:
 
 
 def _gather(gather: Original, params: Any, async_op: bool = False, **kwargs: Any) -> Any:
-    """A stock load needs no gather, so ours must take any mix of dtypes, which DeepSpeed 0.18 does not."""
+    """One at a time: a stock load needs no gather, and older DeepSpeed fails on a mix of dtypes."""
     with torch._C.DisableTorchFunctionSubclass():
         if async_op or not any(map(_is_watched, params)):
             return gather(params, async_op=async_op, **kwargs)
-        casts = {parameter: parameter.dtype for parameter in params}
-        for dtype in dict.fromkeys(parameter.ds_tensor.dtype for parameter in params):
-            gather([parameter for parameter in params if parameter.ds_tensor.dtype == dtype], **kwargs)
-        for parameter, dtype in casts.items():  # Such as those of `prepare_model_for_kbit_training`.
+        for parameter in params:
+            dtype = parameter.dtype  # It may have been cast, as by `prepare_model_for_kbit_training`.
+            gather([parameter], **kwargs)
             parameter.data = parameter.data.to(dtype)
         return None
 
@@ -85,7 +84,7 @@ def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
             unwatch([tensor._origin])
             return operations.new_parameter(tensor._source, _current(tensor), *args[1:], **(kwargs or {}))
         if (name, access) == ("data", "__set__"):
-            if _origin(args[1]) is not tensor:  # Anything but a cast of the parameter itself.
+            if args[1].numel() or (_is_empty(args[1]) and _origin(args[1]) is not tensor):  # Not just a cast.
                 _fill(args)
         elif name not in _WITHOUT_VALUES and (not access or name in ("T", "mT")):
             _fill(tree_leaves((args, kwargs)))

@@ -22,6 +22,8 @@ def load_to_train(path, bits, with_lora, sharded=False):
             return jobs.add_lora(model, r=1)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("norm" in name)
+    if sharded:  # Or the engine would call `to`, which they refuse.
+        deepspeed.zero.Init(module=model, config_dict_or_path=zero3.config())
     return model.train()
 
 
@@ -68,7 +70,7 @@ def test_gathered_weights_are_released(way, bits, recompute):
 
 
 def move_in_place(path, bits):
-    model = load_to_train(path, bits, with_lora=False)
+    model = load_to_train(path, bits, with_lora=False, sharded=True)
     zero3.initialize(model, zero3.config())
     weight = model.model.layers[0].mlp.up_proj.weight
     with jobs.gathered([weight]):

@@ -1,6 +1,7 @@
 """https://github.com/deepspeedai/DeepSpeed/issues/3620: saving under ZeRO-3 writes tensors of shape [0]."""
 
 import pytest
+import torch
 from parameterized import parameterized
 from safetensors.torch import load_file
 
@@ -21,7 +22,8 @@ def save(path, folder, adapter, **settings):
         import deepspeed
 
         model = build()
-        deepspeed.initialize(model=model, config=config)
+        # In a list, as old transformers refuses the engine's `to` on a quantized model.
+        deepspeed.initialize(model=torch.nn.ModuleList([model]), config=config)
         model.save_pretrained(f"{folder}/{'sharded' if jobs.dist.get_rank() == 0 else 'other'}")
 
 

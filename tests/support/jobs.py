@@ -89,7 +89,9 @@ def gathered(parameters):
 
 def bits_of(model):
     """A digest of every weight and scale, gathering what ZeRO-3 has partitioned."""
-    with gathered(model.parameters()):
+    with contextlib.ExitStack() as stack:
+        for parameter in model.parameters():  # Older DeepSpeed gathers several at once unreliably.
+            stack.enter_context(gathered([parameter]))
         return {key: digest(value) for key, value in model.state_dict().items()}
 
 
