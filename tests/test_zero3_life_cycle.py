@@ -108,7 +108,6 @@ def train(path, build="plain", zero=None, **settings):
         ("llama", "plain", {"bits": 8, "patches": {"only": ["zero3_partition_on_load"]}}),
         ("tied", "plain", {}),
         ("opt", "plain", {}),
-        ("mixtral", "plain", {}),
         ("llava", "plain", {"auto": "LlavaForConditionalGeneration"}),
         ("llama", "kbit", {}),
         ("llama", "kbit_with_head", {}),
@@ -138,9 +137,17 @@ def test_training(kind, build, settings):
         require("peft>=0.22")  # Older ones compute on CUDA.
     if build in ("resize", "modules_to_save", "kbit_with_head"):
         require_modules_to_save()
-    if kind in ("llava", "mixtral", "opt"):
-        require("transformers>=4.57")  # Before, Llava needs an image, and two steps do not lower the others' loss.
+    if kind in ("llava", "opt"):
+        require("transformers>=4.57")  # Before, Llava needs an image, and two steps do not lower OPT's loss.
     assert_trains_alike(ranks().run(train, checkpoint(kind), build, **settings))
+
+
+def test_a_mixture_of_experts_trains_as_it_does_unpatched():
+    require("transformers>=4.57")
+    expected, unsharded = ranks("stock").run(train, checkpoint("mixtral"))[0]
+    # Routing magnifies how a bf16 update is rounded, so only the first loss is comparable without an engine.
+    assert expected[0] == unsharded[0] > expected[1]
+    assert [losses for losses, _ in ranks().run(train, checkpoint("mixtral"))] == [expected] * 2
 
 
 def test_training_from_a_prequantized_checkpoint():
