@@ -75,11 +75,7 @@ def _make_unit(
 
     # FSDP2 lays out a stand-in, which costs no memory and is a float, as some torch releases require.
     raw = {parameter for module, _, parameter in own if holds_bytes(module, parameter)}
-    stand_ins = {
-        parameter: torch.nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
-        for parameter in params
-        if parameter in raw or parameter in fitting
-    }
+    stand_ins = {parameter: _stand_in(parameter) for parameter in params if parameter in raw or parameter in fitting}
     replaced = {(module, name): parameter for module, name, parameter in own if parameter in stand_ins}
     for (module, name), parameter in replaced.items():
         module._parameters[name] = stand_ins[parameter]
@@ -92,6 +88,12 @@ def _make_unit(
             _install_share(fsdp_param, parameter, device)
             if parameter in raw:
                 fsdp_param.__class__ = _moving_bytes(fsdp_param.__class__)
+
+
+def _stand_in(parameter: Any) -> torch.nn.Parameter:
+    """Always the same one, so that torch still notices a parameter that two units share."""
+    new = torch.nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
+    return vars(parameter).setdefault("_fsdp_stand_in", new)
 
 
 def _fits(share: Share, mesh_info: Any) -> bool:

@@ -1,7 +1,6 @@
 """What works under ZeRO-3 unpatched still works, with the numbers of an unsharded run."""
 
 import copy
-import io
 import os
 from pathlib import Path
 
@@ -224,15 +223,6 @@ def shrink_by_mistake(path):
 
 def test_shrinking_the_embeddings_warns():
     assert ranks().run(shrink_by_mistake, checkpoint()) == [VOCABULARY - 1] * 2
-
-
-def pickle_state_dict(path):
-    with zero3.configured():
-        torch.save(jobs.load(path).state_dict(), io.BytesIO())
-
-
-def test_empty_tensors_are_not_pickled():
-    assert all("save_pretrained on all ranks" in error for error in ranks().errors(pickle_state_dict, checkpoint()))
 
 
 def save_with_none(path, folder):

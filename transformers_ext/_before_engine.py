@@ -9,7 +9,7 @@ from quantshard.log import warn_once
 from quantshard.sharding import packed, scales
 from quantshard.sharding.access import is_partitioned, is_released, read_scales, read_whole
 from quantshard.sharding.deferred import materialize, share_in
-from quantshard.sharding.rendezvous import meet
+from quantshard.sharding.rendezvous import meet_over
 
 
 def guard(model: torch.nn.Module) -> None:
@@ -27,12 +27,13 @@ def _is_ours(parameter: Any) -> bool:
     return share_in(parameter) is not None or hasattr(parameter, "_zero_attributes")
 
 
+@torch.inference_mode(False)  # The parameters outlive such a block, and may be trained.
 def make_whole(parameters: Iterable[Any], purpose: str) -> None:
     """Turn parameters back into what a stock load gives, except those that a `GatheredParameters` block holds."""
     ours = list(dict.fromkeys(p for p in parameters if _is_ours(p) and is_released(p)))
     if not ours:
         return
-    meet(purpose)
+    meet_over(purpose, [share.name if (share := share_in(p)) else p._share_name for p in ours])
     materialize([*ours, *(state.absmax for state in map(packed.quant_state, ours) if state is not None)], None)
     for parameter in filter(is_partitioned, ours):
         state = packed.quant_state(parameter)

@@ -4,39 +4,49 @@ ZeRO-3 leaves such a parameter empty, so a script written for a stock load would
 """
 
 import functools
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from quantshard.errors import UnsupportedSetupError
 from quantshard.ledger import is_applied
 from quantshard.patch import Original
-from quantshard.sharding import operations
+from quantshard.sharding import operations, packed
 from quantshard.sharding.access import is_released
+from quantshard.sharding.scales import scales_in
 from transformers_ext._before_engine import make_whole
 
 _VIEWS = {*operations.CASTS, "contiguous", "cpu", "cuda", "data", "detach", "to"}
 _WITHOUT_VALUES = {
     *operations.DESCRIPTIONS,
-    *operations.BOOKKEEPING,
+    *(name for name in operations.BOOKKEEPING if not name.endswith("_like")),
     *_VIEWS,
     *("__dir__", "__format__", "__repr__", "_has_compatible_shallow_copy_type", "is_contiguous", "is_pinned"),
     *("register_hook", "storage", "storage_offset", "stride", "untyped_storage"),
 }
 
+# Oldest first, so that a view gets its values before the views of it do.
+_waiting: "weakref.WeakValueDictionary[int, _View]" = weakref.WeakValueDictionary()
+
 
 def watch(init: Any, parameters: Iterable[Any]) -> None:
     """`init` is the `zero.Init` that partitioned the parameters."""
     init._all_gather = functools.partial(_gather, init._all_gather)
+    init._partition = functools.partial(_partition, init._partition)
     for parameter in parameters:
         parameter.__class__ = _watched_class(parameter.__class__)
+        if scales := scales_in(packed.quant_state(parameter)):
+            scales.when_empty = functools.partial(_view_of_scales, parameter)
 
 
 def unwatch(parameters: Iterable[Any]) -> None:
     for parameter in filter(_is_watched, parameters):
         parameter.__class__ = type(parameter).__base__
+        if scales := scales_in(packed.quant_state(parameter)):
+            scales.when_empty = None
 
 
 def _gather(gather: Original, params: Any, async_op: bool = False, **kwargs: Any) -> Any:
@@ -48,7 +58,16 @@ def _gather(gather: Original, params: Any, async_op: bool = False, **kwargs: Any
             dtype = parameter.dtype  # It may have been cast, as by `prepare_model_for_kbit_training`.
             gather([parameter], **kwargs)
             parameter.data = parameter.data.to(dtype)
+            for view in [view for view in _waiting.values() if view._origin is parameter]:
+                view._resolve()
         return None
+
+
+def _partition(partition: Original, params: Any, *args: Any, **kwargs: Any) -> None:
+    """After a stock load `GatheredParameters` does nothing, so an edit inside it needs no `modifier_rank`."""
+    if all(_is_watched(p) and not packed.is_packed(p) for p in params) and is_applied("zero3_partition_on_load"):
+        kwargs["has_been_updated"] = True
+    partition(params, *args, **kwargs)
 
 
 def _is_watched(tensor: Any) -> bool:
@@ -64,53 +83,87 @@ def _is_empty(tensor: Any) -> bool:
     return _is_watched(parameter) and is_released(parameter) and is_applied("zero3_partition_on_load")
 
 
-def _fill(tensors: Iterable[Any]) -> None:
+def _fill(tensors: list[Any]) -> None:
     if parameters := [_origin(tensor) for tensor in tensors if _is_empty(tensor)]:
         operations.warn_if_quantized(parameters)
-        unwatch(parameters)
         make_whole(parameters, "use the values of a sharded parameter")
+        unwatch(parameters)
+    if any(isinstance(tensor, _View) for tensor in tensors):
+        raise UnsupportedSetupError(
+            "This tensor is empty: it was taken from a parameter that ZeRO-3 had partitioned. To keep the values, "
+            "`.clone()` it before the engine starts."
+        )
 
 
-def _current(view: Any) -> torch.Tensor:
-    return view if _is_empty(view) else view._origin.data.to(view.device, view.dtype)
+def _loses_values(tensor: Any, cast: torch.Tensor) -> bool:
+    stored = _origin(tensor).ds_tensor.dtype
+    wider = cast.dtype in operations.CASTS.values() and torch.promote_types(stored, cast.dtype) == cast.dtype
+    return cast.dtype not in (tensor.dtype, stored) and not wider
 
 
 def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name, access = operations.name_of(func)
-    tensor = args[0] if args else None
+    tensor: Any = args[0] if args else None
+    kwargs = kwargs or {}
     with torch._C.DisableTorchFunctionSubclass():
+        if name == "data_ptr" and isinstance(tensor, _View):
+            tensor._refuse_export()  # This is how safetensors reads it.
         if name == "requires_grad_" and isinstance(tensor, _View):
+            source = tensor._source
             _fill([tensor])
-            unwatch([tensor._origin])
-            return operations.new_parameter(tensor._source, _current(tensor), *args[1:], **(kwargs or {}))
+            return operations.new_parameter(source, tensor, *args[1:], **kwargs)
         if (name, access) == ("data", "__set__"):
-            if args[1].numel() or (_is_empty(args[1]) and _origin(args[1]) is not tensor):  # Not just a cast.
+            if isinstance(args[1], _View) and args[1]._origin is tensor:  # A cast. The two are aliases from now on.
+                args[1]._read = lambda: tensor.data
+            elif args[1].numel() or _is_empty(args[1]):
                 _fill(args)
-        elif name not in _WITHOUT_VALUES and (not access or name in ("T", "mT")):
+        elif kwargs.get("copy") or (name not in _WITHOUT_VALUES and (not access or name in ("T", "mT"))):
             _fill(tree_leaves((args, kwargs)))
-        args, kwargs = tree_map_only(_View, _current, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        if name in _VIEWS and result is not None and result is not tensor and _is_empty(tensor):
-            result = result.as_subclass(_View)
-            result._origin, result._source = _origin(tensor), tensor
+        if name not in _VIEWS or result is None or result is tensor:
+            return result
+        if _is_empty(tensor) and _loses_values(tensor, result):
+            _fill([tensor])
+            return func(*args, **kwargs)
+        if _is_empty(tensor) or isinstance(tensor, _View):
+            return _View.of(result, tensor, lambda: tensor.data)
         return result
 
 
 class _View(torch.Tensor):
-    """What `.data`, `.detach()` and casts of an empty parameter give. It knows the parameter."""
+    """What `.data`, `.detach()` and casts of an empty parameter give. The next gather makes it an ordinary tensor."""
 
     __torch_function__: Any = classmethod(_dispatch)
+
+    @staticmethod
+    def of(empty: torch.Tensor, source: Any, read: Callable[[], torch.Tensor]) -> "_View":
+        view = empty.as_subclass(_View)
+        view._origin, view._source, view._read = _origin(source), source, read
+        _waiting[id(view)] = view
+        return view
+
+    def _resolve(self) -> None:
+        values = self._read().to(self.device, self.dtype)
+        del _waiting[id(self)], self._origin, self._source, self._read
+        self.__class__ = torch.Tensor
+        self.data = values
+
+    def _refuse_export(self) -> None:
+        raise UnsupportedSetupError(
+            "This tensor is empty, because ZeRO-3 has partitioned it. Call save_pretrained on all ranks, or load "
+            "the model inside `with quantshard.disabled():`."
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if _is_empty(self):
-            raise UnsupportedSetupError(
-                "This tensor is empty, because ZeRO-3 has partitioned it. Call save_pretrained on all ranks, or load "
-                "the model inside `with quantshard.disabled():`."
-            )
-        return self.detach().__reduce_ex__(protocol)
+        self._refuse_export()
+
+
+def _view_of_scales(parameter: Any, empty: torch.Tensor) -> torch.Tensor:
+    """A kernel that got the weight whole and its scales empty would read past their end."""
+    return _View.of(empty, parameter, lambda: parameter.quant_state.absmax) if _is_empty(parameter) else empty
 
 
 def _deepcopy(parameter: Any, memo: dict[int, Any]) -> Any:

@@ -93,9 +93,10 @@ class Load:
         self.agreement.require_same("parameters", {name: _describe(value) for name, value in parameters.items()})
         if any(packed.is_packed(value) and not share_in(value) for value in parameters.values()):
             warn_once("this transformers release loaded weights past our hooks, so each rank briefly held them whole.")
-        for parameter in parameters.values():
+        for name, parameter in parameters.items():
             if not share_in(parameter):  # New heads, and weights that transformers looked at to tie them.
                 packed.defer_rank0(parameter, sharder.group, sharder.shards_scales)
+            packed.name_shares(parameter, name)
         row_scales = [parameter.SCB for parameter in parameters.values() if packed.is_8bit(parameter)]
         materialize(row_scales if sharder.shards_scales else _scales_of(model), "exchange scales")
         for module in model.modules():

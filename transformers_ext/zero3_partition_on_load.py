@@ -56,15 +56,15 @@ def _make_sharder() -> Sharder:
 def _adopt(init: Any, parameters: list[Any]) -> None:
     for parameter in parameters:
         before = set(vars(parameter))
-        state = packed.quant_state(parameter)
+        state, share = packed.quant_state(parameter), share_in(parameter)
+        assert share is not None
+        parameter._share_name = share.name
         if init.param_swapper is not None or init.zero_param_process_group is not None:
             # NVMe and secondary partitions are DeepSpeed's to lay out, from one whole tensor at a time.
             materialize([parameter, getattr(state, "absmax", None)], "partition a parameter")
             meet("partition a parameter")
             init._zero_init_param(parameter)
         else:
-            share = share_in(parameter)
-            assert share is not None
             if state is not None and (scales := share_in(state.absmax)):
                 own = as_words(scales.local, parameter.dtype)
                 stretched = own.new_empty((), device=scales.group.device).expand(len(own) * scales.group.size)

@@ -27,9 +27,13 @@ class _Values:
 
     def become(self, whole: torch.Tensor) -> None:
         self.content = whole
-        parameter = self.owner() if self.owner else None
-        if parameter is not None and _values_of(parameter) is self:
+        if (parameter := self.parameter) is not None:
             release(parameter, whole)
+
+    @property
+    def parameter(self) -> Any:
+        parameter = self.owner() if self.owner else None
+        return parameter if _values_of(parameter) is self else None
 
 
 def _values_of(tensor: Any) -> _Values | None:
@@ -68,6 +72,7 @@ def release(parameter: torch.nn.Parameter, data: torch.Tensor) -> None:
     parameter.data = data
 
 
+@torch.inference_mode(False)  # The parameters outlive such a block, and may be trained.
 def materialize(tensors: Iterable[Any], purpose: str | None) -> None:
     """Make the deferred ones among `tensors` whole. All ranks must call this alike."""
     pending: dict[_Values, None] = {vars(tensor)["_deferred"]: None for tensor in tensors if share_in(tensor)}
@@ -98,10 +103,7 @@ def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
     share = share_in(tensor)
 
     if name == "data" and access == "__set__" and not isinstance(tensor, _Alias):
-        if new_share := share_in(args[1]):
-            defer(tensor, new_share)
-        else:
-            release(tensor, _whole(args[1]))
+        _assign(*args)
         return None
     if name == "_has_compatible_shallow_copy_type":  # `Module.to` asks, before it assigns to `.data`.
         return True
@@ -132,6 +134,17 @@ def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
     materialize(leaves, "read a sharded parameter")
     args, kwargs = tree_map_only(_Alias, _whole, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _assign(parameter: torch.nn.Parameter, data: Any) -> None:
+    """`parameter.data = data`, after which an edit of either must show in both."""
+    values, share = _values_of(data), share_in(data)
+    if values and share and (values.parameter is None or values.parameter is parameter):
+        defer(parameter, share)
+        parameter._deferred, values.owner = values, weakref.ref(parameter)
+    else:
+        materialize([data], "share a sharded parameter's values")
+        release(parameter, _whole(data))
 
 
 def _whole(tensor: Any) -> Any:

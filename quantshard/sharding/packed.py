@@ -131,6 +131,12 @@ def defer_whole(parameter: torch.nn.Parameter, group: ShardGroup, with_scales: b
         defer_scales(state, group)
 
 
+def name_shares(parameter: torch.nn.Parameter, name: str) -> None:
+    for tensor, suffix in ((parameter, ""), (getattr(quant_state(parameter), "absmax", None), ".absmax")):
+        if share := share_in(tensor):
+            share.name = name + suffix
+
+
 def defer_rank0(parameter: torch.nn.Parameter, group: ShardGroup, with_scales: bool) -> None:
     """The same, for a parameter whose values may differ between ranks. Rank 0's count."""
     if not is_packed(parameter):

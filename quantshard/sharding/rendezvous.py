@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from itertools import zip_longest
 from typing import Any
 
 import torch.distributed as dist
@@ -171,6 +172,18 @@ def meet(purpose: str, payload: Any = None) -> list[Any]:
         if other != arrivals[0][0]:
             raise RankError(f"rank 0 wants to {arrivals[0][0]} while rank {rank} wants to {other}")
     return [payload for _, payload in arrivals]
+
+
+def meet_over(purpose: str, names: list[str]) -> None:
+    """`meet`, before a collective that would mix up tensors unless every rank brings the same ones."""
+    first, *others = meet(purpose, names)
+    for rank, other in enumerate(others, 1):
+        for ours, theirs in zip_longest(first, other, fillvalue="nothing"):
+            if ours != theirs:
+                raise RankError(
+                    f"rank 0 needs {ours} while rank {rank} needs {theirs}. All ranks must use a sharded model's "
+                    "parameters in the same order: loop over `sorted(names)`, not over a set."
+                )
 
 
 def _meet_briefly(purpose: str, payload: Any) -> list[Any]:

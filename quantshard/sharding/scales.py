@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ class Scales(torch.nn.Module):
         self.words = torch.nn.Parameter(words, requires_grad=False)
         self.count = count
         self.scale_dtype = scale_dtype
+        self.when_empty: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def decode(self, words: torch.Tensor) -> torch.Tensor:
         """The scales in `words`; empty if those are not whole, like a partitioned weight."""
@@ -49,7 +51,9 @@ def detach(state: Any, absmax: torch.Tensor) -> None:
 
 
 def _read(state: Any) -> torch.Tensor:
-    return state.scales.decode(state.scales.words)
+    scales = state.scales
+    absmax = scales.decode(scales.words)
+    return scales.when_empty(absmax) if scales.when_empty and not absmax.numel() else absmax
 
 
 def _move(state: Any, device: Any) -> None:

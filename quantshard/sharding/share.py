@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from quantshard.sharding import ranges
-from quantshard.sharding.rendezvous import meet
+from quantshard.sharding.rendezvous import meet, meet_over
 
 _BUCKET_BYTES = 2**25
 
@@ -49,6 +49,8 @@ class Share:
     shape: torch.Size
     local: torch.Tensor
     """Flat, and padded with zeros to the same length on every rank."""
+    name: str = "a tensor"
+    """The same on every rank."""
 
     @property
     def span(self) -> range:
@@ -100,7 +102,7 @@ def _assemble_bucket(shares: list[Share], purpose: str | None) -> list[torch.Ten
     table = torch.empty(group.size, sum(lengths), dtype=torch.uint8, device=group.device)
     own = torch.cat([as_bytes(share.local) for share in shares]).to(group.device)
     if purpose:
-        meet(f"{purpose} ({len(own)} bytes per rank)")
+        meet_over(purpose, [f"{share.name} ({share.local.nbytes} bytes per rank)" for share in shares])
     all_gather(table.view(-1), own, group.process_group)
     return [
         columns.contiguous().view(-1).view(share.local.dtype)[: share.shape.numel()].view(share.shape)
