@@ -17,6 +17,13 @@ import transformers as tf
 from benchmarks import meters
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# `apply_patches` imports most of these up front. A stock load must not be timed for them either.
+LAZY_IMPORTS = (
+    "bitsandbytes",
+    "transformers.integrations.bitsandbytes",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.llama.modeling_llama",
+)
 ZERO3 = {
     "train_micro_batch_size_per_gpu": 1,
     "bf16": {"enabled": True},
@@ -132,7 +139,8 @@ def train(model: Any, update: Callable[[torch.Tensor], None], steps: int) -> dic
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     holder = configure(options)
-    importlib.import_module("transformers.models.llama.modeling_llama")  # Imports stay out of the timing.
+    for name in LAZY_IMPORTS:
+        importlib.import_module(name)
     if options.cold and dist.get_rank() == 0:
         meters.evict(options.checkpoint)
     start, host = meters.now(), meters.HostWatch()
