@@ -4,6 +4,7 @@ A unit is one flat tensor of one float dtype. Packed bytes are viewed as that dt
 """
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -60,6 +61,15 @@ def _make_unit(
     if assembled and sync_module_states:  # What was just assembled is the same everywhere already.
         _sync(module, [parameter for _, _, parameter in own if parameter not in assembled], next(iter(assembled)))
     return original(unit, module, device_id, init_fn, sync_module_states and not assembled)
+
+
+def _align(original: Original, handle: Any, params: list[Any], module: Any, aligned_numel: int, *args: Any) -> None:
+    """FSDP can pad between a unit's parameters, but by itself does so only with `use_orig_params`."""
+    offsets = itertools.accumulate((parameter.nbytes for parameter in params[:-1]), initial=0)
+    if any(at % packed.KERNEL_ALIGNMENT for at, p in zip(offsets, params, strict=True) if packed.is_packed(p)):
+        aligned_numel = handle._aligned_numel = packed.KERNEL_ALIGNMENT // params[0].element_size()
+        handle._init_get_unflat_views_fn(True)
+    original(handle, params, module, aligned_numel, *args)
 
 
 def _flatten(original: Original, handle: Any, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
@@ -124,11 +134,15 @@ PATCH = Patch(
         "huggingface/trl#1723",
     ),
     needs=("bitsandbytes", "torch"),
-    uses=("torch.distributed.fsdp._init_utils:_sync_module_params_and_buffers",),
+    uses=(
+        "torch.distributed.fsdp._init_utils:_sync_module_params_and_buffers",
+        f"{_HANDLE}._init_get_unflat_views_fn",
+    ),
     landed="accelerate.utils.fsdp_4bit:fsdp1_prepare_units",
     hooks=(
         Hook(FSDP1_UNIT, _make_unit, ("state", "fully_sharded_module", "sync_module_states")),
         Hook("torch.distributed.fsdp:FullyShardedDataParallel.__init__", _wrap, ("module", "auto_wrap_policy")),
+        Hook(f"{_HANDLE}._init_flat_param_and_metadata", _align, ("params", "module", "aligned_numel")),
         Hook(f"{_HANDLE}.flatten_tensors_into_flat_param", _flatten, ("tensors",)),
         Hook(f"{_HANDLE}.init_flat_param_attributes", _refuse_upcast),
     ),

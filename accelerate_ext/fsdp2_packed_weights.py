@@ -131,12 +131,15 @@ def _moving_bytes(base: Any) -> type:
 
         @property
         def all_gather_inputs(self) -> list[torch.Tensor]:
+            if getattr(self.mesh_info, "shard_mesh_size", 1) == 1:  # Nothing travels: FSDP2 makes a plain copy.
+                return list(super().all_gather_inputs)
             # One uint8 input makes the whole unit travel as bytes. A float copy rewrites words that look like NaN.
             return [tensor.view(torch.uint8) for tensor in super().all_gather_inputs]
 
         def init_all_gather_outputs(self, numels: list[int], dtypes: Any, *args: Any, **kwargs: Any) -> None:
             dtype = self.sharded_param.dtype
-            super().init_all_gather_outputs([numel // dtype.itemsize for numel in numels], [dtype], *args, **kwargs)
+            words = numels[0] * dtypes[0].itemsize // dtype.itemsize
+            super().init_all_gather_outputs([words], [dtype], *args, **kwargs)
 
     return PackedParam
 

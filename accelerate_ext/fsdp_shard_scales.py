@@ -13,9 +13,6 @@ from quantshard.sharding.deferred import defer, share_in
 from quantshard.sharding.scales import Scales, attach, scales_in
 from quantshard.sharding.share import Share, as_bytes, as_words
 
-# Keeps whatever follows in a flat buffer aligned for the kernels.
-_ALIGNMENT = 16
-
 
 def _add_scales(weights: Iterable[Slot]) -> list[tuple[torch.nn.Module, str, Scales]]:
     added = []
@@ -28,7 +25,7 @@ def _add_scales(weights: Iterable[Slot]) -> list[tuple[torch.nn.Module, str, Sca
             own = as_bytes(share.local)
             defer(scales.words, Share(share.group, torch.Size([len(own) * share.group.size]), own))
         else:
-            scales = attach(state, as_words(state.absmax, torch.uint8, _ALIGNMENT).to(weight.device))
+            scales = attach(state, as_words(state.absmax, torch.uint8, packed.KERNEL_ALIGNMENT).to(weight.device))
         module.add_module(name + SCALES_MODULE, scales)
         added.append((module, name + SCALES_MODULE, scales))
     return added

@@ -72,6 +72,10 @@ def test_any_shape_and_world(version, world, kind, double):
     assert_trains_alike(ranks(world=world).run(train, checkpoint(kind), version, load))
 
 
+def test_fsdp2_on_one_rank():
+    assert_trains_alike(ranks(world=1).run(train, checkpoint(), 2))
+
+
 @parameterized.expand(itertools.product(VERSIONS, ["uint8", "float16", "bfloat16", "float32"], ["no", "bf16"]))
 def test_every_storage_dtype(version, storage, precision):
     outcomes = ranks().run(train, checkpoint(), version, {"storage": storage}, mixed_precision=precision)

@@ -11,11 +11,11 @@ from typing import IO
 import torch
 
 
-def rank_environments(world: int) -> list[dict[str, str]]:
+def rank_environments(world: int, gpus: int | None = None) -> list[dict[str, str]]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    gpus = torch.cuda.device_count()
+    gpus = torch.cuda.device_count() if gpus is None else gpus
     environments = []
     for rank in range(world):
         env = {"RANK": rank, "WORLD_SIZE": world, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}

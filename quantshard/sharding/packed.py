@@ -10,6 +10,9 @@ from quantshard.errors import UnsupportedSetupError
 from quantshard.sharding.deferred import defer, new_deferred, share_in
 from quantshard.sharding.share import ShardGroup, copy_from_rank0
 
+KERNEL_ALIGNMENT = 16
+"""bitsandbytes' CUDA kernels read a weight this many bytes at a time, and crash unless it starts at a multiple."""
+
 _SCALE_SUFFIXES = (
     "weight.absmax",
     "weight.quant_map",

@@ -1,4 +1,4 @@
-"""Overlaps reading, upload and quantization, in a fixed amount of staging memory."""
+"""Overlaps reading, upload and quantization. Each thread's buffers are as large as its largest piece."""
 
 import threading
 from collections import deque
@@ -59,7 +59,7 @@ class Pipeline:
         size = len(values) * source.dtype.itemsize
         with torch.inference_mode(self._inference_mode):
             if not hasattr(self._thread, "stage") or len(self._thread.stage.host) < size:
-                self._thread.stage = _Stage(max(size, self.piece_bytes), self._device)
+                self._thread.stage = _Stage(size, self._device)
             self._thread.stage.run(source, values, consume)
 
     def wait_for(self, submitted: int) -> None:

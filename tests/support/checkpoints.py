@@ -67,6 +67,9 @@ _MODELS = {
     "deep": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=16, initializer_range=0.02),
     "wide": lambda: _llama(hidden_size=512, intermediate_size=2816, num_hidden_layers=1),
     "opt": lambda: tf.OPTForCausalLM(tf.OPTConfig(**_SMALL, ffn_dim=96, word_embed_proj_dim=64, dropout=0.0)),
+    "odd_opt": lambda: tf.OPTForCausalLM(
+        tf.OPTConfig(**{**_SMALL, "hidden_size": 34}, ffn_dim=67, word_embed_proj_dim=34, dropout=0.0)
+    ),
     "gpt2": lambda: tf.GPT2LMHeadModel(tf.GPT2Config(vocab_size=VOCABULARY, n_embd=64, n_layer=2, n_head=2)),
     "t5": lambda: tf.T5ForConditionalGeneration(
         tf.T5Config(vocab_size=VOCABULARY, d_model=64, d_kv=16, d_ff=96, num_layers=1, decoder_start_token_id=0)

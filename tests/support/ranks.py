@@ -4,6 +4,8 @@ A group runs the libraries in one of four ways: `stock`, `patched` (quantshard),
 of the libraries, quantshard never imported) or `both`.
 """
 
+import contextlib
+import multiprocessing
 import os
 import shutil
 import tempfile
@@ -15,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import worker
 from tools import launch
 
 ROOT = Path(__file__).parents[2]
@@ -35,14 +38,18 @@ class Ranks:
         self.key = way, world
         folder = Path(scratch())
         self.log = folder / "log"
+        self.log.touch()
+        listeners = [Listener(str(folder / str(rank))) for rank in range(world)]
+        self.processes = self.start(way, world, str(folder))
+        self.pipes = [listener.accept() for listener in listeners]
+
+    def start(self, way, world, folder):
         path = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
         if way in ("diff", "both"):
             path.insert(0, os.environ["QUANTSHARD_DIFF_LIBRARIES"])
-        env = {"PYTHONPATH": os.pathsep.join(path), "TORCHDYNAMO_DISABLE": "1", "USE_HUB_KERNELS": "0"}
-        listeners = [Listener(str(folder / str(rank))) for rank in range(world)]
+        env = {"PYTHONPATH": os.pathsep.join(path), **worker.ENVIRONMENT}
         with self.log.open("wb") as output:
-            self.processes = launch.start(world, ["-um", "tests.support.worker", way, str(folder)], env, output)
-        self.pipes = [listener.accept() for listener in listeners]
+            return launch.start(world, ["-um", "tests.support.worker", way, folder], env, output)
 
     def attempt(self, case, *args, patches=None, seconds=240, **kwargs):
         """Each rank's result of `case(*args, **kwargs)`, or its `Failure`. `patches` goes to `apply_patches`."""
@@ -83,6 +90,27 @@ class Ranks:
     def close(self):
         launch.stop(self.processes)
         _groups.pop(self.key, None)
+
+
+class ForkedRanks(Ranks):
+    def start(self, way, world, folder):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.support.preload"])
+        environments = launch.rank_environments(world, gpus=0)
+        processes = [context.Process(target=worker.forked, args=(way, folder, env)) for env in environments]
+        for process in processes:
+            process.start()
+        return processes
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+def fresh_cpu_ranks(way="patched", world=2):
+    """A group for one `with` block, which a case may break. It is forked after the imports, so it starts at once."""
+    return contextlib.closing(ForkedRanks(way, world))
 
 
 def ranks(way="patched", world=2):

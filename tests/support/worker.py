@@ -8,6 +8,8 @@ import sys
 import traceback
 from multiprocessing.connection import Client
 
+ENVIRONMENT = {"TORCHDYNAMO_DISABLE": "1", "USE_HUB_KERNELS": "0"}
+
 
 def allow_cpu():
     """Lifts version gates and skips a compile. The quantization and the engines stay real."""
@@ -21,6 +23,7 @@ def allow_cpu():
         importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     if torch.cuda.is_available():
         return
+    _copy_when_offloading()
     version = Version(transformers.__version__)
     if version < Version("4.45"):
         for module in (transformers.utils.import_utils, transformers.utils, transformers.modeling_utils):
@@ -31,6 +34,19 @@ def allow_cpu():
             quantizer.update_device_map = lambda self, device_map: device_map or {"": "cpu"}
     elif version < Version("4.53"):
         importlib.import_module("transformers.integrations.bitsandbytes").is_ipex_available = lambda: True
+
+
+def _copy_when_offloading():
+    """For a full state dict FSDP1 moves a unit to the CPU and frees the source. On the CPU the two are one."""
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+    move, offload = FlatParamHandle.flat_param_to, FlatParamHandle.to_cpu
+
+    def to_cpu(handle):
+        handle.flat_param_to = lambda device: (vars(handle).pop("flat_param_to"), move(handle, device, copy=True))
+        return offload(handle)
+
+    FlatParamHandle.to_cpu = to_cpu
 
 
 def join_ranks():
@@ -82,6 +98,15 @@ def main(way, folder):
         except Exception as error:
             outcome = None, (f"{type(error).__name__}: {error}", traceback.format_exc())
         pipe.send(outcome)
+
+
+def forked(way, folder, environment):
+    importlib.import_module("tests.support.preload").torch.seed()
+    os.environ.update(environment)
+    log = os.open(f"{folder}/log", os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    main(way, folder)
 
 
 if __name__ == "__main__":

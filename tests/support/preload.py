@@ -1,0 +1,14 @@
+"""What the process that forks CPU ranks imports, once."""
+
+import importlib
+import importlib.util
+import os
+
+from tests.support.worker import ENVIRONMENT
+
+os.environ.update(ENVIRONMENT, CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
+
+torch = importlib.import_module("torch")
+for name in ("bitsandbytes", "deepspeed", "tests.support.trainers", "transformers.models.llama.modeling_llama"):
+    if importlib.util.find_spec(name):
+        importlib.import_module(name)

@@ -1,0 +1,42 @@
+"""A gathered weight starts at a multiple of 16 bytes. Otherwise CUDA crashes, while the CPU shows nothing."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests.support import fsdp, jobs, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import fresh_cpu_ranks, require
+
+
+def misaligned(path, engine, **settings):
+    offsets = {}
+
+    def record(name, layer):
+        offsets[name] = layer.weight.data_ptr() % 16, layer.quant_state.absmax.data_ptr() % 4
+
+    if engine == "zero3":
+        with zero3.configured() as config:
+            model = zero3.initialize(jobs.add_lora(jobs.load(path, **settings)), config)
+    else:
+        accelerator = fsdp.accelerator(int(engine[-1]))
+        model = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path, **settings)))[0]
+    for name, layer in model.named_modules():
+        if type(layer).__name__ == "Linear4bit" and not hasattr(layer, "base_layer"):
+            layer.register_forward_pre_hook(lambda layer, _, name=name: record(name, layer))
+    with torch.no_grad():
+        jobs.loss_of(model)
+    assert len(offsets) >= 12
+    return {name: offset for name, offset in offsets.items() if any(offset)}
+
+
+@pytest.mark.parametrize("world", range(1, 8))
+def test_every_gathered_weight_is_aligned(world):
+    require("deepspeed", "transformers>=5")
+    engines = ["zero3", "fsdp1", "fsdp2"] if world > 1 else ["zero3", "fsdp2"]  # One FSDP1 rank shards nothing.
+    # In the second, biases and norms of uneven sizes lie between the weights.
+    cases = [("llama", {}), ("odd_opt", {"storage": "uint8", "double": True})]
+    with fresh_cpu_ranks(world=world) as group:
+        for engine, (kind, settings) in itertools.product(engines, cases):
+            assert group.run(misaligned, checkpoint(kind), engine, **settings) == [{}] * world, (engine, kind)
