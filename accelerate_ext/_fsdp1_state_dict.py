@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
+from quantshard.ledger import is_applied
 from quantshard.sharding import packed
 from quantshard.sharding.scales import Scales, scales_in
 from quantshard.sharding.share import as_bytes, as_words
 
 SCALES_MODULE = "_scales"
 
-# Stock FSDP1 cannot load a state dict that has scales, so they are added only for export.
-exporting = ContextVar("quantshard_exporting", default=False)
+# Stock FSDP cannot load a state dict that has scales, so accelerate's training state stays without them.
+for_resuming = ContextVar("quantshard_for_resuming", default=False)
 
 
 def install(unit: Any) -> None:
@@ -39,7 +40,8 @@ def _translate(unit: Any, state_dict: dict[str, Any], prefix: str, metadata: Any
                 state_dict.pop(key, None)
             continue
         state_dict[own + name] = as_bytes(value)[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
-        if name == "weight" and (exporting.get() or f"{own}weight.absmax" in state_dict):
+        exporting = is_applied("fsdp_save_scales") and not for_resuming.get()
+        if name == "weight" and (exporting or f"{own}weight.absmax" in state_dict):
             scales = scales_in(module.quant_state)
             absmax = scales.decode(words) if scales else module.quant_state.absmax
             state_dict.update(packed.scale_entries(own, module, absmax))

@@ -1,32 +1,76 @@
-"""`Accelerator.get_state_dict` of a 4-bit model under FSDP has the scales."""
+"""A full state dict of a 4-bit model under FSDP has the scales, whether accelerate or torch makes it."""
 
+from contextvars import ContextVar
 from typing import Any
 
-from accelerate_ext._fsdp1_state_dict import exporting
+from accelerate_ext._fsdp1_state_dict import for_resuming
+from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
 from quantshard.scope import setting
 from quantshard.sharding import packed
-from quantshard.sharding.access import layer_scales
+from quantshard.sharding.access import read_scale_entries
+from quantshard.sharding.saving import TORCH_STATE_DICT
+
+_inside_accelerate = ContextVar("quantshard_inside_accelerate", default=False)
 
 
-def _get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    with setting(exporting, True):
-        state_dict = original(accelerator, model, *args, **kwargs)
-    for prefix, layer in packed.quantized_layers(model):
-        if hasattr(layer.weight, "placements"):
-            absmax = layer_scales(layer)
-            prefix = prefix.replace("_orig_mod.", "")
-            if f"{prefix}weight" in state_dict:  # Only on rank 0.
-                state_dict.update(packed.scale_entries(prefix, layer, absmax))
+def _accelerate_state_dict(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only some releases go through torch's function."""
+    with setting(_inside_accelerate, True):
+        return _add_scales(model, original(accelerator, model, *args, **kwargs), {})
+
+
+def _torch_state_dict(original: Original, model: Any, info: Any) -> Any:
+    if not (info.handle_model and info.full_state_dict and _wrapped_layers(model)) or _inside_accelerate.get():
+        return original(model, info)
+    scales: dict[str, Any] = {}
+
+    def set_scales_aside(state_dict: Original) -> Any:
+        """torch looks each key up in the model, and fails on those of FSDP1's scales."""
+        tensors = state_dict()
+        for key in list(tensors):
+            if key.endswith(packed.SCALE_SUFFIXES):
+                scales[key.replace("_orig_mod.", "")] = tensors.pop(key)
+        return tensors
+
+    with wrapping(model, "state_dict", set_scales_aside):
+        state_dict = original(model, info)
+    if info.ignore_frozen_params or for_resuming.get():
+        return state_dict
+    return _add_scales(model, state_dict, scales)
+
+
+def _wrapped_layers(model: Any) -> dict[str, Any]:
+    layers = packed.quantized_layers(model)
+    return {prefix.replace("_orig_mod.", ""): layer for prefix, layer in layers if packed.is_wrapped_by_fsdp(layer)}
+
+
+def _add_scales(model: Any, state_dict: Any, of_fsdp1: dict[str, Any]) -> Any:
+    layers = _wrapped_layers(model)
+    of_fsdp2 = {prefix: layer for prefix, layer in layers.items() if hasattr(layer.weight, "placements")}
+    scales = of_fsdp1 | read_scale_entries(of_fsdp2, keep=bool(state_dict))  # It may be on rank 0 only.
+    for prefix in layers:
+        if f"{prefix}weight" in state_dict:
+            state_dict.update({key: scales[key] for key in packed.scale_keys(prefix) if key in scales})
     return state_dict
+
+
+def _training_state(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with setting(for_resuming, True):
+        return original(*args, **kwargs)
 
 
 PATCH = Patch(
     id="fsdp_save_scales",
     library="accelerate",
     symptom="Under FSDP, a saved 4-bit model has no scales",
+    links=("bitsandbytes-foundation/bitsandbytes#1405",),
     needs=("bitsandbytes",),
     requires=("fsdp1_packed_weights", "fsdp2_packed_weights"),
     landed="accelerate.utils.fsdp_4bit:fsdp2_add_quant_states",
-    hooks=(Hook("accelerate.accelerator:Accelerator.get_state_dict", _get_state_dict, ("model",)),),
+    hooks=(
+        Hook("accelerate.accelerator:Accelerator.get_state_dict", _accelerate_state_dict, ("model",)),
+        Hook("accelerate.utils.fsdp_utils:_get_model_state_dict", _training_state),
+        Hook(TORCH_STATE_DICT, _torch_state_dict, ("model", "info")),
+    ),
 )

@@ -7,18 +7,16 @@ import torch
 
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import packed, saving
-from quantshard.sharding.access import layer_scales, write_scales
+from quantshard.sharding.access import read_scale_entries, write_scales
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
 
 def _consolidate(original: Original, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
     state_dict = original(engine, exclude_frozen_parameters=exclude_frozen_parameters)
-    if not exclude_frozen_parameters:
-        for prefix, layer in packed.quantized_layers(engine.module):
-            absmax = layer_scales(layer)
-            if state_dict is not None:  # Only rank 0 has one.
-                state_dict.update(packed.scale_entries(prefix, layer, absmax))
+    layers = {} if exclude_frozen_parameters else dict(packed.quantized_layers(engine.module))
+    if scales := read_scale_entries(layers, keep=state_dict is not None):  # Only rank 0 has one.
+        state_dict.update(scales)
     return state_dict
 
 

@@ -4,14 +4,16 @@ import functools
 from contextlib import ExitStack
 from typing import Any
 
-from quantshard.errors import RankError, UnsupportedSetupError
+from quantshard.errors import UnsupportedSetupError
 from quantshard.ledger import wrapping
 from quantshard.log import warn_once
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import packed
 from quantshard.sharding.access import editable, is_partitioned, is_released
-from quantshard.sharding.rendezvous import meet
+from quantshard.sharding.rendezvous import Agreement, chosen_patience
 
+_PURPOSE = "merge an adapter into a sharded model"
+_GATHERED_PATIENCE_SECONDS = 45.0
 _RECIPE = (
     "save the adapter and merge it into the 16-bit base in one process: "
     "`PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter).merge_and_unload()` "
@@ -30,11 +32,8 @@ def _merge(original: Original, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     released = any(map(is_released, parameters))
     if not released and not (quantized and any(map(is_partitioned, parameters))):
         return original(tuner, *args, **kwargs)
-    try:
-        meet("merge an adapter into a sharded model")
-    except RankError:
-        if released:
-            raise
+    patience = 0 if released else chosen_patience() or _GATHERED_PATIENCE_SECONDS
+    if not Agreement(_PURPOSE).exchange(_PURPOSE, True, patience=patience):
         return original(tuner, *args, **kwargs)  # The script has gathered the model, and merges on this rank alone.
     if quantized:
         warn_once(f"quantizing again after a merge can erase a small adapter. To keep it, {_RECIPE}")

@@ -27,6 +27,8 @@ MODULES = (
     "transformers_ext.read_own_share",
     "peft_ext.gather_for_adapter_init",
     "peft_ext.save_gathered_adapter",
+    "transformers_ext.trainer_save_adapter",
+    "accelerate_ext.fsdp_checkpoint_adapter",
     "peft_ext.merge_sharded_adapter",
 )
 

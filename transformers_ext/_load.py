@@ -52,7 +52,7 @@ class Load:
         if self.together:
             facts = {**dict.fromkeys(ledger.applied_ids, "applied"), "a sharded load": bool(self.make_sharder)}
             facts.update(quantizer.quantization_config.to_dict(), dtype=str(torch.get_default_dtype()))
-            patience = None if self.make_sharder else _UNSHARDED_PATIENCE_SECONDS
+            patience = 0 if self.make_sharder else _UNSHARDED_PATIENCE_SECONDS
             self.agreement.require_same("patches or settings", facts, patience)
         if self.make_sharder:
             with torch.device("cpu"):  # We are inside the model's meta-device context.
@@ -111,7 +111,7 @@ class Load:
         if sharder.adopt:
             sharder.adopt(list(parameters.values()))
         _before_engine.guard(model)
-        self.agreement.exchange("done")
+        self.agreement.exchange("finish the load")
         if torch.distributed.get_rank() == 0:
             logger.info(
                 "quantshard: loaded %s of %s for %s; this rank holds %s (1 of %d shares); %.2f s",

@@ -4,19 +4,29 @@ import functools
 from contextlib import ExitStack
 from typing import Any
 
-import torch
+import torch.distributed as dist
 
+from peft_ext._adapter_state import FSDP1_HOOK, AdapterState, holds_shards
+from peft_ext._plain_modules import plain_modules
 from quantshard.errors import UnsupportedSetupError
 from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import packed, saving
-from quantshard.sharding.access import is_released, layer_scales, read_whole
+from quantshard.sharding.access import is_released
 
 
 def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if saving.leaves_it_to_rank0(kwargs) and any(map(is_released, model.parameters())):
+    if saving.leaves_it_to_rank0(kwargs) and (_has_released(model) or _has_fsdp_layers(model)):
         return None
     return _save_whole(original, model, kwargs, *args, **kwargs)
+
+
+def _has_released(model: Any) -> bool:
+    return any(map(is_released, model.parameters()))
+
+
+def _has_fsdp_layers(model: Any) -> bool:
+    return any(packed.is_wrapped_by_fsdp(layer) for _, layer in packed.quantized_layers(model))
 
 
 def _save_whole(
@@ -30,51 +40,57 @@ def _save_whole(
     **kwargs: Any,
 ) -> Any:
     save = functools.partial(_save, original, model, save_directory, args, kwargs)
-    adapter_only = getattr(model, "_hf_peft_config_loaded", False)
-    if not adapter_only:
-        saving.refuse_quantized_experts(model)
-    if state_dict is not None:
-        saving.refuse_empty_tensors(
-            model.get_adapter_state_dict(state_dict=state_dict) if adapter_only else state_dict, model
-        )
-        return save(is_main_process, state_dict)
-    if not adapter_only and any(packed.is_wrapped_by_fsdp(layer) for _, layer in packed.quantized_layers(model)):
-        raise UnsupportedSetupError(
-            "FSDP has sharded this model's 4-bit weights. Pass state_dict=accelerator.get_state_dict(model)."
-        )
-    if not any(map(is_released, model.parameters())):
-        return save(is_main_process, None)
+    adapter = None
+    if getattr(model, "_hf_peft_config_loaded", False):
+        if not holds_shards(model) or getattr(model.config, "distributed_config", None):
+            return save(is_main_process, state_dict)
+        adapter = AdapterState(model, model.active_adapters())
+        if not adapter.needs_all_ranks(state_dict):
+            if state_dict:
+                adapter.refuse_empty_tensors(state_dict)
+            return save(is_main_process, state_dict)
+    else:
+        _refuse_lossy_base(model, state_dict)
+        if state_dict is not None or not _has_released(model):
+            return save(is_main_process, _tied_again(model, state_dict) if _has_fsdp_layers(model) else state_dict)
 
-    tensors = model.state_dict(keep_vars=True)
-    if adapter_only:
-        wanted = {id(tensor) for tensor in model.get_adapter_state_dict(state_dict=tensors).values()}
-        tensors = {key: tensor for key, tensor in tensors.items() if id(tensor) in wanted}
-        if not any(map(is_released, tensors.values())):
-            return save(is_main_process, None)
     saving.refuse_missing_state_dict(as_called)
-    writes = saving.elect_writer(save_directory, is_main_process)
-    try:
-        whole = _gather(model, tensors, keep=writes)
+    with saving.together():
+        writes = saving.elect_writer(save_directory, is_main_process)
+        if adapter:
+            whole = adapter.gather(writes, state_dict)
+        else:
+            whole = saving.gather(model, model.state_dict(keep_vars=True), writes)
         return save(True, whole) if writes else None
-    finally:
-        saving.wait_for_writer()
 
 
-def _gather(model: torch.nn.Module, tensors: dict[str, Any], keep: bool) -> dict[str, Any]:
-    """One tensor at a time, into the writer's RAM."""
-    whole: dict[str, Any] = {}
-    for prefix, layer in packed.quantized_layers(model):
-        if f"{prefix}weight" in tensors:
-            entries = packed.scale_entries(prefix, layer, layer_scales(layer))
-            whole.update(entries if keep else dict.fromkeys(entries))
-    copies: dict[int, Any] = {}  # Tied weights must stay one tensor.
-    for key, tensor in tensors.items():
-        if key not in whole:
-            if id(tensor) not in copies:
-                value = read_whole(tensor) if isinstance(tensor, torch.Tensor) else tensor
-                copies[id(tensor)] = (value.cpu() if isinstance(value, torch.Tensor) else value) if keep else None
-            whole[key] = copies[id(tensor)]
-    return whole
+def _refuse_lossy_base(model: Any, state_dict: dict[str, Any] | None) -> None:
+    saving.refuse_quantized_experts(model)
+    if state_dict is not None:
+        saving.refuse_empty_tensors(state_dict, model)
+    if _has_fsdp_layers(model):
+        if state_dict is None:
+            raise UnsupportedSetupError(
+                "FSDP has sharded this model's 4-bit weights. Pass state_dict=accelerator.get_state_dict(model)."
+            )
+        saving.refuse_missing_scales(state_dict, model)
+
+
+def _tied_again(model: Any, state_dict: Any) -> dict[str, Any]:
+    """FSDP gathers a tied weight once for each of its names, and transformers would save all the copies."""
+    ties = getattr(model, "all_tied_weights_keys", {}).items()
+    pairs = [(copy, state_dict[source]) for copy, source in ties if {copy, source} <= state_dict.keys()]
+    return {**state_dict, **{copy: source for copy, source in pairs if source.equal(state_dict[copy])}}
+
+
+def _torch_state_dict(original: Original, model: Any, info: Any) -> Any:
+    """torch gathers FSDP's tensors for a full state dict, and knows nothing of ZeRO-3's."""
+    if not (info.handle_model and info.full_state_dict and _has_released(model)):
+        return original(model, info)
+    with saving.together():
+        whole = saving.gather(model, model.state_dict(keep_vars=True), not info.cpu_offload or dist.get_rank() == 0)
+    with wrapping(model, "state_dict", lambda state_dict: whole):
+        return original(model, info)
 
 
 def _save(
@@ -89,6 +105,8 @@ def _save(
     with ExitStack() as stack:
         if state_dict and hasattr(quantizer, "get_state_dict_and_metadata"):
             stack.enter_context(wrapping(quantizer, "get_state_dict_and_metadata", keep_given))
+        if state_dict and getattr(model, "_hf_peft_config_loaded", False) and holds_shards(model):
+            stack.enter_context(plain_modules(model, state_dict))
         return original(model, directory, writes, state_dict, *args, **kwargs)
 
 
@@ -99,6 +117,8 @@ PATCH = Patch(
     links=("deepspeedai/DeepSpeed#3620",),
     landed="transformers.integrations.deepspeed:gather_zero3_state_dict",
     hooks=(
+        FSDP1_HOOK,
+        Hook(saving.TORCH_STATE_DICT, _torch_state_dict, ("model", "info")),
         Hook(
             "transformers.modeling_utils:PreTrainedModel.save_pretrained",
             _save_pretrained,

@@ -3,17 +3,17 @@
 A partitioned parameter is known by the attributes and methods that ZeRO-3 gives it, so nothing is imported.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from quantshard.sharding import packed
+from quantshard.sharding import packed, ranges
 from quantshard.sharding.deferred import materialize, share_in
 from quantshard.sharding.scales import scales_in
-from quantshard.sharding.share import all_gather, as_words, assemble, copy_from_rank0
+from quantshard.sharding.share import ShardGroup, Share, as_words, assemble, copy_from_rank0
 
 
 def is_partitioned(tensor: Any) -> bool:
@@ -25,20 +25,41 @@ def is_released(tensor: Any) -> bool:
     return share_in(tensor) is not None or (is_partitioned(tensor) and tensor.ds_status.name != "AVAILABLE")
 
 
+def is_sharded(tensor: Any) -> bool:
+    """The same, counting FSDP2's tensors too."""
+    return is_released(tensor) or hasattr(tensor, "placements")
+
+
 def read_whole(tensor: Any) -> torch.Tensor:
-    """A tensor's values, leaving it as sharded as it was. A collective, if it is released."""
-    if share := share_in(tensor):
-        return next(assemble([share], None))
-    if hasattr(tensor, "full_tensor"):
-        return tensor.to(tensor.device_mesh.device_type).full_tensor()
+    """A tensor's values, leaving it as sharded as it was. A collective, if it is sharded."""
+    return next(read_all({"a tensor": tensor}, None))
+
+
+def read_all(tensors: Mapping[str, Any], purpose: str | None) -> Iterator[Any]:
+    """`read_whole` of each, with one collective per bucket of small ones."""
+    shares = [share_in(tensor) or _partition_as_share(name, tensor) for name, tensor in tensors.items()]
+    wholes = assemble(filter(None, shares), purpose)
+    for tensor, share in zip(tensors.values(), shares, strict=True):
+        yield next(wholes).to(tensor.dtype) if share else _ask_engine(tensor)
+
+
+def _partition_as_share(name: str, tensor: Any) -> Share | None:
+    """None if DeepSpeed must do the reading: from NVMe, from its own quantized form, or within MiCS's groups."""
     if not is_released(tensor):
-        return tensor.data
-    if tensor.ds_status.name == "INFLIGHT":  # A prefetch that only the engine can finish.
-        group = tensor.ds_process_group
-        own = tensor.ds_tensor.to(tensor.device)
-        whole = own.new_empty(len(own) * dist.get_world_size(group))
-        all_gather(whole, own, group)
-        return whole[: tensor.ds_numel].view(tensor.ds_shape)
+        return None
+    own, group = tensor.ds_tensor, tensor.ds_process_group
+    size = dist.get_world_size(group)
+    if hasattr(own, "ds_quant_scale") or own.shape != (ranges.chunk_length(tensor.ds_numel, size),):
+        return None
+    ranks = ShardGroup(dist.get_rank(group), size, tensor.device, own.device, process_group=group)
+    return Share(ranks, tensor.ds_shape, own.detach(), name)
+
+
+def _ask_engine(tensor: Any) -> Any:
+    if hasattr(tensor, "full_tensor"):
+        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    if not is_released(tensor):
+        return tensor.data if isinstance(tensor, torch.Tensor) else tensor
     _gather(tensor)
     whole = tensor.data
     tensor.partition()
@@ -59,14 +80,24 @@ def read_scales(state: Any) -> torch.Tensor | None:
     return scales.decode(read_whole(scales.words)) if scales else read_whole(state.absmax)
 
 
-def layer_scales(layer: Any) -> torch.Tensor | None:
-    state = packed.layer_state(layer)
-    if not (hasattr(layer.weight, "ds_scales") and is_released(layer.weight)):
-        return read_scales(state)
-    layer.weight.all_gather()  # A DeepSpeed that has our diff shows the scales only with their weight.
-    absmax = state.absmax
-    layer.weight.partition()
-    return absmax
+def read_scale_entries(layers: Mapping[str, Any], keep: bool, purpose: str | None = None) -> dict[str, torch.Tensor]:
+    """What a checkpoint needs beside the packed weights of `layers`, given by prefix. Empty without `keep`."""
+    states = {prefix: packed.layer_state(layer) for prefix, layer in layers.items()}
+    stored = {
+        f"{prefix}weight.absmax": scales.words if (scales := scales_in(state)) else getattr(state, "absmax", None)
+        for prefix, state in states.items()
+    }
+    entries = {}
+    for (prefix, layer), absmax in zip(layers.items(), read_all(stored, purpose), strict=True):
+        if scales := scales_in(states[prefix]):
+            absmax = scales.decode(absmax)
+        elif hasattr(layer.weight, "ds_scales") and is_released(layer.weight):
+            layer.weight.all_gather()  # A DeepSpeed that has our diff shows the scales only with their weight.
+            absmax = states[prefix].absmax
+            layer.weight.partition()
+        if keep:
+            entries.update(packed.scale_entries(prefix, layer, absmax))
+    return entries
 
 
 def write_partition(parameter: Any, whole: torch.Tensor) -> None:

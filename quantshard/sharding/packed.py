@@ -13,7 +13,7 @@ from quantshard.sharding.share import ShardGroup, copy_from_rank0
 KERNEL_ALIGNMENT = 16
 """bitsandbytes' CUDA kernels read a weight this many bytes at a time, and crash unless it starts at a multiple."""
 
-_SCALE_SUFFIXES = (
+SCALE_SUFFIXES = (
     "weight.absmax",
     "weight.quant_map",
     "weight.nested_absmax",
@@ -89,7 +89,7 @@ def is_wrapped_by_fsdp(layer: torch.nn.Module) -> bool:
 
 
 def scale_keys(prefix: str) -> list[str]:
-    return [prefix + suffix for suffix in _SCALE_SUFFIXES]
+    return [prefix + suffix for suffix in SCALE_SUFFIXES]
 
 
 def scale_entries(prefix: str, module: torch.nn.Module, absmax: torch.Tensor | None) -> dict[str, torch.Tensor]:

@@ -1,28 +1,67 @@
-"""What `save_pretrained` of a model and of an adapter both need when tensors are sharded."""
+"""What every way of saving a sharded model needs: all ranks take part, some write, and all hear of a failure."""
 
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from quantshard.errors import UnsupportedSetupError
-from quantshard.sharding.access import is_partitioned
-from quantshard.sharding.rendezvous import is_alone, meet
+from quantshard.scope import setting
+from quantshard.sharding import packed
+from quantshard.sharding.access import is_partitioned, read_all, read_scale_entries
+from quantshard.sharding.rendezvous import Agreement, current_agreement, is_alone, meet
+
+SAVE = "save a sharded model"
+TORCH_STATE_DICT = "torch.distributed.checkpoint.state_dict:_get_model_state_dict"
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """All ranks enter the block, and leave it when the files are complete. If one raises, all do."""
+    agreement = Agreement(SAVE)
+    agreement.exchange(SAVE)
+    with setting(current_agreement, agreement):
+        try:
+            yield
+            agreement.exchange("finish the save")
+        except Exception as error:
+            agreement.fail(error)
+            raise
 
 
 def elect_writer(directory: Any, is_main_process: bool) -> bool:
-    """Meet the other ranks, and say whether this one writes: of those that name one folder, only the first does."""
+    """Whether this rank writes: of those that name one folder, only the first does."""
+
+    def first_of_each(destinations: list[str | None]) -> list[int]:
+        return [destinations.index(destination) for destination in set(destinations) - {None}]
+
     destination = f"{socket.gethostname()}:{os.path.abspath(directory)}" if is_main_process else None
-    destinations = meet("save a sharded model", destination)
-    return is_main_process and (len(destinations) == 1 or destinations.index(destination) == dist.get_rank())
+    return (0 if is_alone() else dist.get_rank()) in meet(SAVE, destination, first_of_each)
+
+
+def gather(model: torch.nn.Module, tensors: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+    """These entries of `model`'s state dict, whole and with their scales, in RAM. Without `keep`, only the keys."""
+    layers = {prefix: layer for prefix, layer in packed.quantized_layers(model) if f"{prefix}weight" in tensors}
+    scale_keys = {key for prefix in layers for key in packed.scale_keys(prefix)}
+    first_keys: dict[int, str] = {}  # Tied weights must stay one tensor.
+    for key, tensor in tensors.items():
+        if key not in scale_keys:
+            first_keys.setdefault(id(tensor), key)
+    distinct = {key: tensors[key] for key in first_keys.values()}
+    whole = {}
+    for key, value in zip(distinct, read_all(distinct, SAVE), strict=True):
+        if keep:
+            whole[id(tensors[key])] = value.cpu() if isinstance(value, torch.Tensor) else value
+    return {key: whole.get(id(tensor)) for key, tensor in tensors.items()} | read_scale_entries(layers, keep, SAVE)
 
 
 def leaves_it_to_rank0(kwargs: Mapping[str, Any]) -> bool:
-    """`state_dict=accelerator.get_state_dict(model)` is the whole model on rank 0, and None on the others."""
-    return kwargs.get("state_dict", ()) is None and dist.is_initialized() and dist.get_rank() != 0
+    """accelerate and torch give rank 0 the whole state dict, and the others None or an empty one."""
+    return "state_dict" in kwargs and not kwargs["state_dict"] and dist.is_initialized() and dist.get_rank() != 0
 
 
 def refuse_missing_state_dict(kwargs: Mapping[str, Any]) -> None:
@@ -34,11 +73,6 @@ def refuse_missing_state_dict(kwargs: Mapping[str, Any]) -> None:
         )
 
 
-def wait_for_writer() -> None:
-    if dist.is_initialized():
-        dist.barrier()
-
-
 def refuse_empty_tensors(state_dict: Mapping[str, Any], model: torch.nn.Module) -> None:
     if not any(is_partitioned(parameter) for parameter in model.parameters()):
         return
@@ -48,6 +82,16 @@ def refuse_empty_tensors(state_dict: Mapping[str, Any], model: torch.nn.Module) 
             raise UnsupportedSetupError(
                 f"{key} is empty in the given state_dict, because ZeRO-3 has partitioned it. Call save_pretrained on "
                 "all ranks without a state_dict, or pass accelerator.get_state_dict(model)."
+            )
+
+
+def refuse_missing_scales(state_dict: Mapping[str, Any], model: torch.nn.Module) -> None:
+    for prefix, _ in packed.quantized_layers(model):
+        weight = state_dict.get(f"{prefix}weight")
+        if weight is not None and not any(key in state_dict for key in packed.scale_keys(prefix)):
+            raise UnsupportedSetupError(
+                f"The given state_dict has the packed {prefix}weight without its scales, so the file would be of no "
+                "use. Pass state_dict=accelerator.get_state_dict(model)."
             )
 
 

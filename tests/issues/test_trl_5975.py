@@ -17,7 +17,8 @@ def merge_under_zero3(path, **settings):
         assert all(parameter.numel() == 0 for parameter in merged.parameters())
         with torch.no_grad():
             loss = jobs.loss_of(merged).item()
-    reference = zero3.like_engine(jobs.add_lora(jobs.load(path, **settings)).merge_and_unload(), merged)
+    whole = jobs.load(path, device_map={"": jobs.DEVICE}, **settings)  # A 16-bit model would stay on the CPU.
+    reference = zero3.like_engine(jobs.add_lora(whole).merge_and_unload(), merged)
     with torch.no_grad():
         return (jobs.bits_of(merged), loss), (jobs.bits_of(reference), jobs.loss_of(reference).item())
 

@@ -1,5 +1,7 @@
 """Trainer jobs on a rank, under any engine."""
 
+import os
+
 import transformers as tf
 
 from tests.support import fsdp, jobs, zero3
@@ -7,7 +9,7 @@ from tests.support import fsdp, jobs, zero3
 ROWS = [{key: value[0].tolist() for key, value in jobs.batch().items()}] * 16
 
 
-def arguments(engine, folder, cls=tf.TrainingArguments, zero=None, **options):
+def arguments(engine, folder, cls=tf.TrainingArguments, zero=None, fsdp_config=None, **options):
     """Every row is the same, so the world size does not change the gradients."""
     options = {
         "per_device_train_batch_size": 1,
@@ -25,7 +27,7 @@ def arguments(engine, folder, cls=tf.TrainingArguments, zero=None, **options):
         **options,
     }
     if engine == "zero3":
-        config = zero3.config(accumulation="auto", **(zero or {}))
+        config = zero3.config("bfloat16" if options["bf16"] else "float32", "auto", **(zero or {}))
         options["deepspeed"] = {**config, "gradient_clipping": "auto"}
     elif engine:
         version = int(engine[-1])
@@ -35,9 +37,13 @@ def arguments(engine, folder, cls=tf.TrainingArguments, zero=None, **options):
         options |= {"fsdp": True, "fsdp_config": {"version": version, "cpu_ram_efficient_loading": flag}}
         if version == 1:
             options["fsdp_config"] |= {"sync_module_states": flag, "use_orig_params": False}
+        options["fsdp_config"] |= fsdp_config or {}
         if jobs.DEVICE == "cpu":
             options["accelerator_config"] = {"use_configured_state": True}
-    return cls(folder, **options)
+    args = cls(folder, **options)
+    if engine == "fsdp1":
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"  # The load is sharded on the CPU too.
+    return args
 
 
 class TrainerWithoutEmptyGroups(tf.Trainer):
@@ -49,9 +55,9 @@ class TrainerWithoutEmptyGroups(tf.Trainer):
         return optimizer
 
 
-def trainer(model, args):
+def trainer(model, args, rows=ROWS):
     cls = TrainerWithoutEmptyGroups if tf.__version__.startswith("4.") else tf.Trainer
-    return cls(model, args, train_dataset=ROWS, eval_dataset=ROWS[:2])
+    return cls(model, args, train_dataset=rows, eval_dataset=rows[:2])
 
 
 def assert_engine(trainer, engine):

@@ -1,0 +1,117 @@
+"""Finds and gathers the tensors that saving an adapter reads, and leaves the rest of the model sharded."""
+
+import warnings
+import weakref
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from peft_ext._plain_modules import plain_modules
+from quantshard.patch import Hook, Original
+from quantshard.sharding import saving
+from quantshard.sharding.access import is_sharded
+from quantshard.sharding.rendezvous import meet
+
+_fsdp1_wrappers: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def _remember_wrapper(original: Original, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """`wrapper.save_pretrained` is called on the inner model, which cannot give its own state dict."""
+    original(wrapper, *args, **kwargs)
+    _fsdp1_wrappers[wrapper.module] = weakref.ref(wrapper)
+
+
+FSDP1_HOOK = Hook("torch.distributed.fsdp:FullyShardedDataParallel.__init__", _remember_wrapper)
+
+
+def fsdp1_wrapper(model: torch.nn.Module) -> Any:
+    return _fsdp1_wrappers[model]() if model in _fsdp1_wrappers else None
+
+
+def unwrapped(model: Any) -> Any:
+    while inner := {"_orig_mod", "_fsdp_wrapped_module"} & model._modules.keys():
+        model = model._modules[inner.pop()]
+    return model
+
+
+def is_peft_model(model: Any) -> bool:
+    from peft import PeftModel
+
+    return isinstance(model, PeftModel)
+
+
+def holds_shards(model: torch.nn.Module) -> bool:
+    return fsdp1_wrapper(model) is not None or any(
+        hasattr(module, "_get_fsdp_state") or any(map(is_sharded, module._parameters.values()))
+        for module in model.modules()
+    )
+
+
+@dataclass
+class AdapterState:
+    model: Any
+    """A `PeftModel`, or a transformers model that holds adapters itself."""
+    names: Collection[str]
+    save_embedding_layers: bool | str = "auto"
+
+    def read_from(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries that saving reads. peft picks them, since that depends on the method and on the vocabulary."""
+        from peft import get_peft_model_state_dict
+
+        stand_ins = {key: _stand_in(tensor) for key, tensor in tensors.items()}
+        picked: list[Any] = []
+        with warnings.catch_warnings(), plain_modules(self.model, stand_ins):
+            warnings.simplefilter("ignore")  # The real save repeats them.
+            for name in self.names:
+                options = {"save_embedding_layers": self.save_embedding_layers}
+                picked += get_peft_model_state_dict(self.model, dict(stand_ins), name, **options).values()
+        ids = set(map(id, picked))
+        # What peft computes from an adapter's own tensors, such as a prefix, no longer shows where it came from.
+        return {key: tensor for key, tensor in tensors.items() if self._owns(key) or id(stand_ins[key]) in ids}
+
+    def _owns(self, key: str) -> bool:
+        return any(part in self.names for part in key.split("."))
+
+    def refuse_empty_tensors(self, given: Mapping[str, Any]) -> None:
+        saving.refuse_empty_tensors({key: given[key] for key in filter(self._owns, given)}, self.model)
+        saving.refuse_empty_tensors(self.read_from(given), self.model)
+
+    def needs_all_ranks(self, given: Mapping[str, Any] | None) -> bool:
+        if given is not None:
+            return any(hasattr(tensor, "placements") for tensor in given.values())
+        if fsdp1_wrapper(self.model) is not None:
+            return True
+        return any(map(is_sharded, self.read_from(self.model.state_dict(keep_vars=True)).values()))
+
+    def gather(self, keep: bool, given: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What saving reads and whatever is trained, whole where `keep` is set. Call it in `saving.together()`."""
+        if given is None and (wrapper := fsdp1_wrapper(self.model)) is not None:
+            return self._gather_fsdp1(wrapper, keep)
+        tensors = self.model.state_dict(keep_vars=True) if given is None else given
+        trained = {key: tensor for key, tensor in tensors.items() if getattr(tensor, "requires_grad", False)}
+        return saving.gather(self.model, self.read_from(tensors) | trained, keep)
+
+    def _gather_fsdp1(self, wrapper: Any, keep: bool) -> dict[str, Any]:
+        """FSDP1 gives all or nothing, so only rank 0 takes it all."""
+        from torch.distributed.fsdp import FullStateDictConfig, StateDictType
+
+        on_rank0 = FullStateDictConfig(offload_to_cpu=wrapper.compute_device.type != "cpu", rank0_only=True)
+        with wrapper.state_dict_type(wrapper, StateDictType.FULL_STATE_DICT, on_rank0):
+            state_dict = wrapper.state_dict()
+        if not meet(saving.SAVE, keep and dist.get_rank() != 0):
+            return state_dict
+        message = [self.read_from(state_dict) if dist.get_rank() == 0 else None]
+        meet(saving.SAVE)
+        dist.broadcast_object_list(message, device=wrapper.compute_device)
+        return message[0] or {}
+
+
+def _stand_in(tensor: Any) -> Any:
+    """Zeros of the whole shape, in no memory."""
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return torch.zeros((), dtype=dtype).expand(getattr(tensor, "ds_shape", tensor.shape))

@@ -1,0 +1,71 @@
+"""The kinds of thing that people train on a quantized model. All is float32, so that engines agree closely."""
+
+import peft
+import torch
+
+from tests.support import jobs, trainers
+from tests.support.checkpoints import VOCABULARY
+
+CAUSAL = {"task_type": "CAUSAL_LM"}
+PROMPT = {"num_virtual_tokens": 4}
+
+
+def _lora(**options):
+    return peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False, **{**CAUSAL, **options})
+
+
+CONFIGS = {
+    "lora": _lora,
+    "added_tokens": _lora,
+    "modules_to_save": lambda: _lora(modules_to_save=["lm_head"]),
+    "trainable_tokens": lambda: _lora(trainable_token_indices=jobs.batch()["input_ids"][0, :3].tolist()),
+    "new_head": lambda: _lora(task_type="SEQ_CLS"),
+    "prompt": lambda: peft.PromptTuningConfig(**PROMPT, **CAUSAL),
+    "prefix": lambda: peft.PrefixTuningConfig(**PROMPT, **CAUSAL, prefix_projection=True, encoder_hidden_size=16),
+    "prefix_and_head": lambda: peft.PrefixTuningConfig(**PROMPT, task_type="SEQ_CLS"),
+    "p_tuning": lambda: peft.PromptEncoderConfig(**PROMPT, **CAUSAL, encoder_reparameterization_type="LSTM"),
+}
+# These start from a folder that holds an adapter of another kind.
+LOADED = {"loaded_by_peft": "added_tokens", "loaded_by_transformers": "lora"}
+CLASSIFIERS = ("new_head", "prefix_and_head")
+
+
+def base(path, kind):
+    torch.manual_seed(0)
+    auto = "AutoModelForSequenceClassification" if kind in CLASSIFIERS else "AutoModelForCausalLM"
+    model = jobs.load(path, dtype="float32", storage="uint8", auto=auto)
+    if kind in ("added_tokens", "loaded_by_peft"):
+        model.resize_token_embeddings(VOCABULARY + 4)
+    return model
+
+
+def build(path, kind, start=None):
+    model = base(path, kind)
+    if kind == "loaded_by_peft":
+        return peft.PeftModel.from_pretrained(model, start, is_trainable=True)
+    if kind == "loaded_by_transformers":
+        model.load_adapter(start, is_trainable=True)
+        return model
+    if kind == "added_tokens":
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight.data[-4:] = 0.5  # A reload cannot guess these.
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, CONFIGS[kind]())
+
+
+def rows(kind):
+    return (
+        [{"input_ids": row["input_ids"], "labels": 1} for row in trainers.ROWS]
+        if kind in CLASSIFIERS
+        else trainers.ROWS
+    )
+
+
+@torch.no_grad()
+def loss(model, kind):
+    model.eval()
+    return model(**{key: torch.tensor([value], device=jobs.DEVICE) for key, value in rows(kind)[0].items()}).loss
+
+
+def reloaded_loss(path, kind, folder):
+    return loss(peft.PeftModel.from_pretrained(base(path, kind), folder), kind).item()

@@ -1,0 +1,270 @@
+"""Every way of saving, under every engine, writes what an unsharded run writes, or raises and writes nothing."""
+
+import contextlib
+import functools
+import importlib
+import io
+import itertools
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+from safetensors.torch import load_file
+
+from tests.support import adapters, fsdp, jobs, trainers, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import ranks, require, scratch
+
+ENGINES = ["zero3", "fsdp1", "fsdp2"]
+KINDS = [*adapters.CONFIGS, *adapters.LOADED]
+ADAPTER = "adapter_model.safetensors"
+
+
+def torch_state_dict(model):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+
+
+def with_accelerates_state_dict(trainer, folder):
+    state_dict = trainer.accelerator.get_state_dict(trainer.model_wrapped)
+    trainer.model.save_pretrained(folder, is_main_process=dist.get_rank() == 0, state_dict=state_dict)
+
+
+def on_rank0_alone(trainer, folder):
+    state_dict = trainer.accelerator.get_state_dict(trainer.model_wrapped)
+    if dist.get_rank() == 0:
+        trainer.model.save_pretrained(folder, state_dict=state_dict)
+
+
+WAYS = {
+    "trainer": lambda trainer, folder: trainer.save_model(folder),
+    "save_pretrained": lambda trainer, folder: trainer.model.save_pretrained(folder),
+    "accelerate": with_accelerates_state_dict,
+    "accelerate_on_rank0": on_rank0_alone,
+    "torch": lambda trainer, folder: trainer.model.save_pretrained(folder, state_dict=torch_state_dict(trainer.model)),
+    "own": lambda trainer, folder: trainer.model.save_pretrained(folder, state_dict=trainer.model.state_dict()),
+}
+
+
+def train_and_save(path, folder, engine, kind, start, ways, **options):
+    options = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "bf16": False, **options}
+    options |= {"max_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    if kind in adapters.CLASSIFIERS:
+        options["average_tokens_across_devices"] = False  # It doubles such a loss, unpatched too.
+    if engine == "fsdp1" and kind in ("trainable_tokens", "loaded_by_transformers"):
+        options["fsdp_config"] = {"use_orig_params": True}  # Else FSDP1 refuses these, unpatched too.
+    # Once ZeRO-3 is configured, peft sets trainable tokens up on CUDA only.
+    early = (engine, kind, jobs.DEVICE) == ("zero3", "trainable_tokens", "cpu") and adapters.build(path, kind)
+    args = trainers.arguments(engine, folder, **options)
+    trainer = trainers.trainer(early or adapters.build(path, kind, start), args, adapters.rows(kind))
+    trainer.train()
+    trainers.assert_engine(trainer, engine)
+    refusals = {}
+    for way in ways:
+        try:
+            WAYS[way](trainer, f"{folder}/{way}")
+        except ValueError as error:
+            refusals[way] = str(error)
+        dist.barrier()
+    return refusals, trainers.losses(trainer), adapters.loss(trainer.model_wrapped, kind).item()
+
+
+def start_of(kind):
+    return unsharded(adapters.LOADED[kind]) if kind in adapters.LOADED else None
+
+
+@functools.cache
+def unsharded(kind):
+    folder = scratch()
+    _, losses, _ = ranks("stock", 1).run(
+        train_and_save, checkpoint(), folder, None, kind, start_of(kind), ["trainer"]
+    )[0]
+    assert losses[1] < losses[0]
+    return f"{folder}/trainer"
+
+
+def assert_saves_alike(engine, kind, ways, **options):
+    folder, expected = scratch(), load_file(f"{unsharded(kind)}/{ADAPTER}")
+    outcomes = ranks().run(
+        train_and_save, checkpoint(), folder, engine, kind, start_of(kind), ways, seconds=60, **options
+    )
+    refused = {"own"} & set(ways) if engine == "zero3" else set()  # ZeRO-3's own state dict has empty tensors.
+    for refusals, _, _ in outcomes:
+        assert refusals.keys() == refused, refusals
+    for way in [*ways, "checkpoint-2"]:
+        if way in refused:
+            assert not Path(folder, way).exists()
+            continue
+        torch.testing.assert_close(
+            load_file(f"{folder}/{way}/{ADAPTER}"),
+            expected,
+            atol=1e-4,
+            rtol=0,
+            msg=lambda text, way=way: f"{way}: {text}",
+        )
+        loss = ranks("stock", 1).run(adapters.reloaded_loss, checkpoint(), kind, f"{folder}/{way}")[0]
+        assert loss == pytest.approx(outcomes[0][2], abs=1e-4), way
+
+
+@pytest.mark.parametrize(("engine", "kind"), itertools.product(ENGINES, KINDS))
+def test_every_way_of_saving(engine, kind):
+    require("deepspeed", "transformers>=5")
+    assert_saves_alike(engine, kind, list(WAYS))
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind", "options"),
+    [
+        ("zero3", "added_tokens", {"zero": {"stage3_gather_16bit_weights_on_model_save": False}}),
+        ("zero3", "loaded_by_transformers", {"zero": {"stage3_gather_16bit_weights_on_model_save": False}}),
+        ("zero3", "added_tokens", {"zero": {"offload_param": {"device": "cpu"}}}),
+        ("zero3", "prefix", {"zero": {"stage3_param_persistence_threshold": 10**4}}),
+        ("fsdp1", "added_tokens", {"fsdp_config": {"use_orig_params": True}}),
+        ("fsdp1", "added_tokens", {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}),
+        ("fsdp2", "added_tokens", {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}),
+        ("fsdp2", "prefix", {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}),
+        ("fsdp2", "modules_to_save", {"fsdp_config": {"reshard_after_forward": False}}),
+        ("fsdp2", "lora", {"fsdp_config": {"activation_checkpointing": True}}),
+    ],
+)
+def test_other_settings(engine, kind, options):
+    require("deepspeed", "transformers>=5")
+    assert_saves_alike(engine, kind, ["trainer", "save_pretrained"], **options)
+
+
+def prepared(path, engine, **settings):
+    """The model under its engine, what the engine returned, and how accelerate gets a state dict there."""
+    if engine == "zero3":
+        with zero3.configured() as config:
+            model = jobs.load(path, **settings)
+            wrapped = importlib.import_module("deepspeed").initialize(model=model, config=config)[0]
+        return model, model, wrapped._zero3_consolidated_16bit_state_dict
+    accelerator = fsdp.accelerator(int(engine[-1]))
+    model = jobs.load(path, **settings)
+    if engine == "fsdp1":
+        wrapped = accelerator.prepare(model.requires_grad_(False))
+    else:
+        wrapped = fsdp.prepare(accelerator, model)[0]
+    assert fsdp.is_sharded(wrapped)
+    return model, wrapped, lambda: accelerator.get_state_dict(wrapped)
+
+
+def save_base(path, folder, engine, **settings):
+    jobs.on_rank0(jobs.load(path, **settings).save_pretrained, f"{folder}/unsharded")
+    model, wrapped, accelerates_state_dict = prepared(path, engine, **settings)
+    model.save_pretrained(f"{folder}/accelerate", state_dict=accelerates_state_dict())
+    model.save_pretrained(f"{folder}/torch", state_dict=torch_state_dict(wrapped))
+    if engine == "zero3":
+        model.save_pretrained(f"{folder}/save_pretrained")
+    else:
+        with pytest.raises(ValueError, match="get_state_dict"):
+            model.save_pretrained(f"{folder}/refused")
+        with pytest.raises(ValueError, match="without its scales"):
+            model.save_pretrained(f"{folder}/refused", state_dict={"model.layers.0.mlp.up_proj.weight": torch.ones(1)})
+    dist.barrier()
+
+
+def loss_of_base(folder):
+    return jobs.loss_of(jobs.load(folder, bits=None)).item()
+
+
+@pytest.mark.parametrize(("engine", "kind"), itertools.product(ENGINES, ["odd", "tied"]))
+def test_every_way_of_saving_the_quantized_base(engine, kind):
+    require("deepspeed", "transformers>=5")
+    folder = Path(scratch())
+    ranks().run(save_base, checkpoint(kind), str(folder), engine, storage="uint8", double=True, seconds=60)
+    saved = {
+        way.name: (
+            {key: jobs.digest(value) for key, value in load_file(way / "model.safetensors").items()},
+            ranks("stock", 1).run(loss_of_base, str(way)),
+        )
+        for way in folder.iterdir()
+    }
+    ways = ["unsharded", "accelerate", "torch", *["save_pretrained"] * (engine == "zero3")]
+    assert saved == dict.fromkeys(ways, saved["unsharded"])
+
+
+def load_torchs_state_dict_back(path, engine):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+
+    _, model, _ = prepared(path, engine, storage="uint8")
+    options = StateDictOptions(full_state_dict=True)
+    with torch.no_grad():
+        before = jobs.loss_of(model)
+        set_model_state_dict(model, get_model_state_dict(model, options=options), options=options)
+        assert jobs.loss_of(model) == before
+
+
+@parameterized.expand(["fsdp1", "fsdp2"])
+def test_a_state_dict_with_scales_loads_back(engine):
+    require("transformers>=5")
+    ranks().run(load_torchs_state_dict_back, checkpoint(), engine, seconds=60)
+
+
+def save_state(path, folder, version):
+    accelerator = fsdp.accelerator(version, state_dict_type="FULL_STATE_DICT")
+    fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path)))
+    accelerator.save_state(folder)
+    dist.barrier()
+    return sorted(torch.load(f"{folder}/pytorch_model_fsdp.bin"))
+
+
+@parameterized.expand([1, 2])
+def test_accelerates_training_state_has_only_keys_that_stock_fsdp_loads(version):
+    require("transformers>=5")
+    for keys in ranks().run(save_state, checkpoint(), scratch(), version):
+        assert len(keys) == 29 and all(key.endswith(".weight") for key in keys)
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def save_onto_a_full_disk(path, folder, engine, way):
+    args = trainers.arguments(engine, folder, max_steps=1, bf16=False)
+    if way == "base":
+        save = jobs.load(path).save_pretrained
+    else:
+        trainer = trainers.trainer(adapters.build(path, "added_tokens"), args)
+        trainer.train()
+        save = functools.partial(WAYS[way], trainer)
+    save(f"{folder}/saved")
+    before = {file: file.read_bytes() for file in Path(folder, "saved").glob("*.safetensors")}
+    limit = files_limited_to(20_000) if dist.get_rank() == 0 else contextlib.nullcontext()
+    # The log is a file too.
+    with contextlib.redirect_stderr(io.StringIO()), limit, pytest.raises(Exception, match="too large") as caught:
+        save(f"{folder}/saved")
+    assert before and before == {file: file.read_bytes() for file in before}
+    save(f"{folder}/again")
+    return str(caught.value)
+
+
+@parameterized.expand([("zero3", "base"), *itertools.product(ENGINES, ["trainer", "save_pretrained"])])
+def test_a_failed_write_raises_on_every_rank_and_keeps_the_earlier_save(engine, way):
+    require("deepspeed", "transformers>=5")
+    _, other = ranks().run(save_onto_a_full_disk, checkpoint(), scratch(), engine, way, seconds=60)
+    assert other.startswith("rank 0 failed to save")
+
+
+def collectives_of_a_save(path, folder):
+    with zero3.configured():
+        model = jobs.load(path)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model.save_pretrained(folder)
+    return sum(event.name.startswith("c10d::") for event in profile.events()), len(list(model.parameters()))
+
+
+def test_small_tensors_are_gathered_in_buckets():
+    require("deepspeed")
+    for collectives, tensors in ranks().run(collectives_of_a_save, checkpoint("deep"), scratch()):
+        assert 0 < collectives <= 4 and tensors > 140

@@ -1,0 +1,56 @@
+"""Under ZeRO-3 or FSDP, `Trainer.save_model` writes the adapter that an unsharded run writes.
+
+Trainer leaves frozen parameters out under ZeRO-3, though peft saves resized embeddings. It also runs a prompt encoder
+on the writing rank alone, gives other nodes' writers nothing, and writes nothing with a sharded state dict type.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+from peft_ext._adapter_state import FSDP1_HOOK, AdapterState, holds_shards, is_peft_model, unwrapped
+from peft_ext._plain_modules import plain_modules
+from quantshard.ledger import wrapping
+from quantshard.patch import Hook, Original, Patch
+from quantshard.sharding import saving
+
+
+def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    model = unwrapped(trainer.model)
+    engine = trainer.model_wrapped if hasattr(trainer.model_wrapped, "zero_optimization_stage") else None
+    under_zero3 = engine is not None and engine.zero_optimization_stage() == 3
+    has_adapter = is_peft_model(model) or vars(model).get("_hf_peft_config_loaded")
+    if not (has_adapter and (under_zero3 or (trainer.is_fsdp_enabled and holds_shards(model)))):
+        return original(trainer, *args, **kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(saving.together())
+        state_dict = AdapterState(model, list(model.peft_config)).gather(trainer.args.should_save)
+        if trainer.args.should_save:
+            stack.enter_context(plain_modules(model, state_dict))
+
+        def gathered(ask: Original, *args: Any, **kwargs: Any) -> Any:
+            return state_dict if trainer.args.should_save else {}
+
+        def after_the_save(push: Original, *args: Any, **kwargs: Any) -> Any:
+            stack.close()  # The others need not wait for an upload.
+            return push(*args, **kwargs)
+
+        stack.enter_context(wrapping(trainer, "push_to_hub", after_the_save))
+        stack.enter_context(wrapping(trainer.accelerator, "get_state_dict", gathered))
+        if under_zero3:
+            stack.enter_context(wrapping(engine, "_zero3_consolidated_16bit_state_dict", gathered))
+        else:
+            plugin = trainer.accelerator.state.fsdp_plugin
+            stack.callback(setattr, plugin, "state_dict_type", plugin.state_dict_type)
+            plugin.state_dict_type = type(plugin.state_dict_type).FULL_STATE_DICT
+        original(trainer, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="trainer_save_adapter",
+    library="transformers",
+    symptom="Trainer saves an adapter without its resized embeddings, and hangs on saving a prompt",
+    links=("huggingface/peft#2415", "huggingface/peft#869"),
+    needs=("peft", "accelerate"),
+    hooks=(FSDP1_HOOK, Hook("transformers.trainer:Trainer.save_model", _save_model)),
+)
