@@ -5,6 +5,7 @@ A unit is one flat tensor of one float dtype. Packed bytes are viewed as that dt
 
 import functools
 import itertools
+from collections import Counter
 from typing import Any
 
 import torch
@@ -32,6 +33,10 @@ def _wrap(original: Original, unit: Any, module: torch.nn.Module, *args: Any, **
         and any(map(packed.is_packed, module.parameters()))
     ):
         kwargs["auto_wrap_policy"] = functools.partial(_or_trainable_leaf, policy)
+    if policy:  # Only such a call sees the whole model. A tied parameter may be needed by a later unit.
+        for parameter, uses in Counter(p for _, p in module.named_parameters(remove_duplicate=False)).items():
+            if uses == 1 and share_in(parameter):
+                parameter._free_once_flattened = True
     original(unit, module, *args, **kwargs)
     if vars(unit).get("_packed_slots"):
         _fsdp1_state_dict.install(unit)
@@ -53,8 +58,6 @@ def _make_unit(
         prepare_layer(*slot)
     assembled = {parameter for _, _, parameter in own if share_in(parameter)}
     materialize((parameter for _, _, parameter in own), None)
-    for parameter in assembled:
-        parameter._free_once_flattened = True
     if raw := [slot for slot in own if holds_bytes(slot[0], slot[2])]:
         floats = [parameter for owner, _, parameter in own if not holds_bytes(owner, parameter)]
         _view_as(_unit_dtype(unit, floats), raw, unit)

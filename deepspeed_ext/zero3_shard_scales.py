@@ -55,9 +55,15 @@ def _convert_parameter(original: Original, init: Any, param: Any) -> None:
 def _partition_new_parameter(original: Original, init: Any, param: Any) -> None:
     original(init, param)
     state: Any = packed.quant_state(param)
-    if state is not None and not scales_in(state):
-        words = as_words(state.absmax.to(param.device), param.dtype, 4 * init.dp_world_size)
+    if state is None or scales_in(state) or hasattr(init, "mics_comm_groups"):  # MiCS has a gather of its own.
+        return
+    words = as_words(state.absmax.to(param.device), param.dtype, 4 * init.dp_world_size)
+    home = init.remote_device
+    init.remote_device = "cpu" if home == "nvme" else home  # They would take as many swap buffers as the weights.
+    try:
         original(init, attach(state, words).words)
+    finally:
+        init.remote_device = home
 
 
 def _module_state_dict(original: Original, engine: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,13 @@
 """The `quantshard` logger and once-only warnings."""
 
+import inspect
 import logging
 import warnings
 
 logger = logging.getLogger("quantshard")
+
+_LIBRARIES = ("accelerate", "bitsandbytes", "deepspeed", "peft", "transformers")
+_NOT_THE_CALLER = {"quantshard", "torch", "contextlib", *_LIBRARIES, *(f"{name}_ext" for name in _LIBRARIES)}
 
 _warned: set[str] = set()
 
@@ -21,7 +25,15 @@ def show_log() -> None:
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(f"quantshard: {message}", stacklevel=2)
+        warnings.warn(f"quantshard: {message}", stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """How far up the stack the script, or its trainer, is."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_CALLER:
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def forget_warnings() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from pathlib import Path
 
 import bitsandbytes as bnb
@@ -134,6 +135,50 @@ def run_both(path, engine, name):
 def test_same_bits_as_on_a_whole_model(engine, name):
     require_engine(engine)
     ranks().run(run_both, checkpoint(), engine, name)
+
+
+def hash_like_trl(model):
+    values = (value.cpu() for _, value in sorted(model.state_dict().items()))
+    return [(value.float() if value.dtype == torch.bfloat16 else value).numpy().tobytes() for value in values]
+
+
+READS = {
+    "hash": hash_like_trl,
+    "statistics": lambda model: [(p.data.max().item(), p.detach().float().norm().item()) for p in model.parameters()],
+    "checks": lambda model: [
+        bool(torch.isnan(p.data).any()) and torch.equal(p.data, p.data) for p in model.parameters()
+    ],
+    "clones": lambda model: [jobs.digest(p.detach().clone()) for p in model.parameters()],
+    "backups": lambda model: [jobs.digest(p.data.to("cpu", copy=True)) for p in model.parameters()],
+    "lists": lambda model: model.lm_head.weight.data.tolist(),
+}
+
+
+def read_both(path, engine, name):
+    expected = READS[name](jobs.load(path, double=True))
+    with sharded(path, engine) as model, warnings.catch_warnings():
+        warnings.filterwarnings("error", "quantshard")
+        assert repr(READS[name](model)) == repr(expected)
+        assert all(p.numel() == 0 if engine == "zero3" else "<share" in repr(p) for p in model.parameters())
+
+
+@parameterized.expand(itertools.product(ENGINES, READS))
+def test_a_read_leaves_shares_as_shares(engine, name):
+    require_engine(engine)
+    ranks().run(read_both, checkpoint(), engine, name)
+
+
+def files_warned_about(path, engine):
+    with sharded(path, engine) as model, pytest.warns(match="quantshard") as caught:
+        model.model.layers[0].mlp.up_proj.weight.data.zero_()
+        jobs.loss_of(model)
+    return [Path(warning.filename).name for warning in caught if "quantshard: " in str(warning.message)]
+
+
+@parameterized.expand(ENGINES)
+def test_warnings_point_at_the_caller(engine):
+    require_engine(engine)
+    assert ranks().run(files_warned_about, checkpoint(), engine) == [["test_before_engine.py", "jobs.py"]] * 2
 
 
 def edit_in_opposite_orders(path, engine):

@@ -13,7 +13,7 @@ from tools import patch_table, series, upstream_check
 
 PATCHES = catalogue.all_patches()
 CURRENT = patch_table.pinned_sets()[-1]
-LIFTED = [patch for patch in PATCHES.values() if releases.rule_out(patch, CURRENT) is None]
+LIFTED = [patch for patch in PATCHES.values() if patch.landed and releases.rule_out(patch, CURRENT) is None]
 
 
 def test_each_module_is_named_after_its_patch_and_has_a_regression_test():
@@ -24,7 +24,7 @@ def test_each_module_is_named_after_its_patch_and_has_a_regression_test():
 
 
 @pytest.mark.parametrize("library", series.SOURCE_ROOTS)
-def test_a_series_has_a_diff_and_a_draft_for_each_patch_that_the_current_release_needs(library):
+def test_a_series_has_a_diff_and_a_draft_for_each_lifted_patch(library):
     ids = sorted(patch.id for patch in LIFTED if patch.library == library)
     assert sorted(diff.stem for diff in series.series(library)) == ids
     files = {path.name for path in (series.PATCHES / library).iterdir()}

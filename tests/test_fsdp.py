@@ -274,7 +274,7 @@ def opens_alike(path, folder):
     return jobs.bits_of(jobs.load(folder, bits=None)) == jobs.bits_of(jobs.load(path, storage="uint8"))
 
 
-@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.gpu), 2])
+@pytest.mark.parametrize("version", VERSIONS)
 def test_a_saved_base_opens_in_stock_transformers(version):
     folder = scratch()
     ranks().run(save_base, checkpoint("odd"), folder, version)
@@ -294,8 +294,8 @@ def save_and_load_state(path, folder, version, **options):
 @pytest.mark.parametrize(
     ("version", "options"),
     [
-        pytest.param(1, {}, marks=pytest.mark.gpu),
-        pytest.param(1, {"use_orig_params": True}, marks=pytest.mark.gpu),
+        (1, {}),
+        (1, {"use_orig_params": True}),
         (2, {"state_dict_type": "FULL_STATE_DICT"}),
         (2, {"state_dict_type": "SHARDED_STATE_DICT"}),
     ],

@@ -104,6 +104,28 @@ def test_a_bad_file_on_one_rank(engine, case):
     assert_all_fail_then_recover(engine, rank, cause, bad=damaged(damage))
 
 
+def fine_tuned(layout, key):
+    """The same checkpoint, but for the end of one tensor."""
+    folder = shutil.copytree(checkpoint(layout=layout), Path(scratch()) / "copy")
+    for path in [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+        tensors = {name: value.clone() for name, value in (torch.load if layout == "bin" else load_file)(path).items()}
+        if key in tensors:
+            tensors[key][-1] += 0.01
+            torch.save(tensors, path) if layout == "bin" else save_file(tensors, path, {"format": "pt"})
+    return str(folder)
+
+
+@parameterized.expand(
+    itertools.product(
+        ["zero3", "fsdp"], [("sharded", "model.layers.1.self_attn.v_proj.weight"), ("bin", "lm_head.weight")]
+    )
+)
+def test_another_fine_tune_on_one_rank(engine, case):
+    require_engine(engine)
+    for error in ranks(world=3).errors(load, engine, checkpoint(layout=case[0]), fine_tuned(*case), bad_rank=2):
+        assert error.startswith(f"RankError: rank 2 and rank 0 have different checkpoints: {case[1]}"), error
+
+
 @parameterized.expand(
     [
         ("memory", "allocate"),

@@ -37,8 +37,6 @@ def adapter(folder):
 @parameterized.expand([*ENGINES, "fsdp1"])
 def test_accumulation_follows_the_unsharded_curve(engine):
     require_engine(engine)
-    if engine == "fsdp1" and not torch.cuda.is_available():
-        pytest.skip("Trainer saves FSDP1 through a full state dict, which needs a GPU")
     options = {"gradient_accumulation_steps": 2}
     losses = ranks().run(train, checkpoint(), scratch(), engine, **options)[0]
     assert losses == pytest.approx(ranks("stock").run(train, checkpoint(), scratch(), None, **options)[0], abs=0.05)
@@ -82,12 +80,14 @@ def test_the_best_model_is_loaded_at_the_end(engine):
     assert adapter(f"{folder}/final") == adapter(f"{folder}/checkpoint-1") != adapter(f"{folder}/checkpoint-3")
 
 
-def train_with_trl(path, folder, engine, method):
+def train_with_trl(path, folder, engine, method, precompute=False):
     import trl
     from datasets import Dataset
 
     config = trl.SFTConfig if method == "sft" else trl.DPOConfig
     args = trainers.arguments(engine, folder, config, learning_rate=0.003)
+    if precompute:
+        args.precompute_ref_log_probs = True
     options = {"args": args, "processing_class": trainers.tokenizer()}
     model = jobs.load(path)
     if method == "dpo_second_adapter":
@@ -101,17 +101,27 @@ def train_with_trl(path, folder, engine, method):
         trainer = trl.SFTTrainer(model, train_dataset=Dataset.from_list([{"text": "5 6 7 8 9 10"}] * 8), **options)
     else:
         rows = [{"prompt": "5 6 7 ", "chosen": "8 9 ", "rejected": "11 12 "}] * 8
-        trainer = trl.DPOTrainer(model, train_dataset=Dataset.from_list(rows), **options)
+        jobs.on_rank0(Dataset.from_list(rows).save_to_disk, f"{folder}/rows")  # TRL's cache goes beside the data.
+        trainer = trl.DPOTrainer(model, train_dataset=Dataset.load_from_disk(f"{folder}/rows"), **options)
+    # Without a reference model, TRL runs the policy before FSDP has it.
+    if engine and not (precompute and engine != "zero3" and method == "dpo"):
+        weights = [p for p in model.parameters() if type(p).__name__ == "Params4bit"]
+        assert all(p.numel() == 0 or "<share" in repr(p) for p in weights)
     trainer.train()
     trainers.assert_engine(trainer, engine)
     return trainers.losses(trainer)
 
 
-@parameterized.expand(itertools.product(ENGINES, ["sft", "dpo", "dpo_reference_model", "dpo_second_adapter"]))
-def test_trl(engine, method):
+@parameterized.expand(
+    [
+        *itertools.product(ENGINES, ["sft", "dpo", "dpo_reference_model", "dpo_second_adapter"], [False]),
+        *itertools.product(ENGINES, ["dpo", "dpo_reference_model"], [True]),
+    ]
+)
+def test_trl(engine, method, precompute):
     pytest.importorskip("trl")
     require_engine(engine)
-    losses = ranks().run(train_with_trl, checkpoint(), scratch(), engine, method)[0]
+    losses = ranks().run(train_with_trl, checkpoint(), scratch(), engine, method, precompute)[0]
     assert losses == pytest.approx(
         ranks("stock").run(train_with_trl, checkpoint(), scratch(), None, method)[0], abs=0.03
     )

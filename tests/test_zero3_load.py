@@ -1,12 +1,13 @@
 """A ZeRO-3 load gives the bits of an unsharded one, for every kind of checkpoint and model."""
 
 import itertools
+import os
 
 import pytest
 import torch
 from parameterized import parameterized
 
-from tests.support import jobs, trainers, zero3
+from tests.support import jobs, memory, trainers, zero3
 from tests.support.checkpoints import checkpoint, prequantized
 from tests.support.ranks import ranks, require, require_8bit, scratch
 
@@ -90,6 +91,26 @@ def test_architectures(kind, settings):
     require_8bit(settings.get("bits"))
     zero = {"dtype": settings.get("dtype", "bfloat16")}
     ranks(world=3).run(load_both, checkpoint(kind), zero, **settings)
+
+
+def read_without_mmap(path):
+    jobs.load(path)  # Imports read files too.
+    before = memory.bytes_read()
+    with zero3.configured():
+        jobs.load(path, disable_mmap=True)
+    return (memory.bytes_read() - before) / os.path.getsize(f"{path}/model.safetensors")
+
+
+def test_without_mmap_a_rank_still_reads_only_its_share():
+    require("transformers>=5.17")
+    assert ranks().run(read_without_mmap, checkpoint("deep")) == pytest.approx([0.5] * 2, abs=0.05)
+
+
+@parameterized.expand(["llama", "gpt2", "mixtral", "prequantized"])
+def test_without_mmap_the_bits_are_the_same(kind):
+    require("transformers>=5.17")
+    path, bits = (prequantized(double=True), None) if kind == "prequantized" else (checkpoint(kind), 4)
+    ranks().run(load_both, path, bits=bits, disable_mmap=True)
 
 
 def test_offloaded_partitions_stay_on_the_cpu():

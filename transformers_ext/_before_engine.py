@@ -7,7 +7,7 @@ import torch
 
 from quantshard.log import warn_once
 from quantshard.sharding import packed, scales
-from quantshard.sharding.access import is_partitioned, is_released, read_scales, read_whole
+from quantshard.sharding.access import is_partitioned, is_released, read_scales, read_through_engine
 from quantshard.sharding.deferred import materialize, share_in
 from quantshard.sharding.rendezvous import meet_over
 
@@ -39,7 +39,7 @@ def make_whole(parameters: Iterable[Any], purpose: str) -> None:
         state = packed.quant_state(parameter)
         if scales.scales_in(state):
             scales.detach(state, read_scales(state))
-        whole = read_whole(parameter)
+        whole = read_through_engine(parameter)  # Its gather also fills the views that the script has taken.
         for name in vars(parameter).pop("_zero_attributes"):
             vars(parameter).pop(name, None)
         parameter.data = whole
@@ -51,14 +51,16 @@ def make_room_for(value: Any, parameter: Any) -> None:
         make_whole([parameter], "load a tensor into a sharded model")
 
 
+@torch.compiler.disable  # The first call takes the hook off every layer, before dynamo traces those.
 def _gather_for_forward(module: torch.nn.Module, args: Any) -> None:
     # Once, not per layer: without an engine, nothing keeps the ranks' forward passes in step.
     if not has_zero3_engine(module):
         parameters = [parameter for parameter in module.parameters() if _is_ours(parameter)]
         if any(map(packed.is_packed, filter(is_released, parameters))):
             warn_once(
-                "a sharded model runs without its engine, so every rank now holds it whole. If that is the plan "
-                "(a reward model, say), load it inside `with quantshard.disabled():`."
+                "a sharded model runs without its engine, so every rank holds it whole until one takes it. Hand it to "
+                "the engine first (with TRL's precompute_ref_log_probs, pass a ref_model). If it should stay whole, "
+                "as a reward model may, load it inside `with quantshard.disabled():`."
             )
         make_whole(parameters, "run a sharded model without its engine")
         if any(map(_is_ours, parameters)):

@@ -1,4 +1,4 @@
-"""Until the engine takes it, using a partitioned parameter's values makes it whole.
+"""Until the engine takes it, reading a partitioned parameter gathers a passing copy, and other uses make it whole.
 
 ZeRO-3 leaves such a parameter empty, so a script written for a stock load would edit or average nothing, silently.
 """
@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quantshard.errors import UnsupportedSetupError
 from quantshard.ledger import is_applied
 from quantshard.patch import Original
 from quantshard.sharding import operations, packed
-from quantshard.sharding.access import is_released
+from quantshard.sharding.access import is_released, read_scales, read_whole
+from quantshard.sharding.rendezvous import meet_over
 from quantshard.sharding.scales import scales_in
 from transformers_ext._before_engine import make_whole
 
@@ -95,6 +96,21 @@ def _fill(tensors: list[Any]) -> None:
         )
 
 
+def _passing_copy(tensor: Any) -> Any:
+    if not _is_empty(tensor):
+        _fill([tensor])
+        return tensor
+    meet_over("read a sharded parameter", [_origin(tensor)._share_name])
+    return _values_behind(tensor)
+
+
+def _values_behind(tensor: Any) -> torch.Tensor:
+    if not isinstance(tensor, _View):
+        return read_whole(tensor)
+    source, device, dtype = tensor._source, tensor.device, tensor.dtype  # An NVMe read resolves the view.
+    return (read_scales(source.quant_state) if tensor._of_scales else _values_behind(source)).to(device, dtype)
+
+
 def _loses_values(tensor: Any, cast: torch.Tensor) -> bool:
     stored = _origin(tensor).ds_tensor.dtype
     wider = cast.dtype in operations.CASTS.values() and torch.promote_types(stored, cast.dtype) == cast.dtype
@@ -117,6 +133,11 @@ def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
                 args[1]._read = lambda: tensor.data
             elif args[1].numel() or _is_empty(args[1]):
                 _fill(args)
+        elif operations.only_reads(name, args, kwargs, _is_empty) and any(map(_is_empty, tree_leaves((args, kwargs)))):
+            args, kwargs = tree_map_only(torch.Tensor, _passing_copy, (args, kwargs))
+            return operations.read_only(func(*args, **kwargs))
+        elif kwargs.get("copy") and _is_empty(tensor) and not operations.needs_gradient(tensor):
+            return func(_passing_copy(tensor), *args[1:], **kwargs)
         elif kwargs.get("copy") or (name not in _WITHOUT_VALUES and (not access or name in ("T", "mT"))):
             _fill(tree_leaves((args, kwargs)))
         result = func(*args, **kwargs)
@@ -134,6 +155,7 @@ class _View(torch.Tensor):
     """What `.data`, `.detach()` and casts of an empty parameter give. The next gather makes it an ordinary tensor."""
 
     __torch_function__: Any = classmethod(_dispatch)
+    _of_scales = False
 
     @staticmethod
     def of(empty: torch.Tensor, source: Any, read: Callable[[], torch.Tensor]) -> "_View":
@@ -163,7 +185,11 @@ class _View(torch.Tensor):
 
 def _view_of_scales(parameter: Any, empty: torch.Tensor) -> torch.Tensor:
     """A kernel that got the weight whole and its scales empty would read past their end."""
-    return _View.of(empty, parameter, lambda: parameter.quant_state.absmax) if _is_empty(parameter) else empty
+    if not _is_empty(parameter):
+        return empty
+    view = _View.of(empty, parameter, lambda: parameter.quant_state.absmax)
+    view._of_scales = True
+    return view
 
 
 def _deepcopy(parameter: Any, memo: dict[int, Any]) -> Any:

@@ -29,13 +29,18 @@ def own_gpu_index(current: int, local_rank: int, count: int) -> int:
     return current or max(local_rank, 0) % count
 
 
+def _accelerator_type() -> str:
+    if not hasattr(torch, "accelerator"):  # New in torch 2.6.
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    return str(torch.accelerator.current_accelerator().type) if torch.accelerator.is_available() else "cpu"
+
+
 def own_device() -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or accelerator.type == "mps":
+    kind = _accelerator_type()
+    if kind in ("cpu", "mps"):
         return torch.device("cpu")
-    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-    index = own_gpu_index(torch.accelerator.current_device_index(), local_rank, torch.accelerator.device_count())
-    return torch.device(accelerator.type, index)
+    backend, local_rank = getattr(torch, kind), int(os.environ.get("LOCAL_RANK", "0"))
+    return torch.device(kind, own_gpu_index(backend.current_device(), local_rank, backend.device_count()))
 
 
 def devices_in(device_map: object) -> set[torch.device | str]:

@@ -1,5 +1,6 @@
 """The state of one `from_pretrained` call, and its steps from the first agreement to the sharded model."""
 
+import functools
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ import torch
 from quantshard import ledger
 from quantshard.log import format_bytes, logger, warn_once
 from quantshard.sharding import packed
+from quantshard.sharding.checkpoint import StoredTensor, index_files, sample
 from quantshard.sharding.deferred import materialize, share_in
 from quantshard.sharding.rendezvous import Agreement
 from quantshard.sharding.share import ShardGroup
@@ -60,10 +62,17 @@ class Load:
             if self.together and torch.distributed.get_rank() != 0:
                 self._hide_progress_bars()
 
-    def check_headers(self, state_dict: dict[str, Any]) -> None:
+    @functools.cached_property
+    def stored(self) -> dict[str, StoredTensor]:
+        return index_files(path for path in self.files if path.endswith(".safetensors"))
+
+    def check_checkpoint(self, state_dict: dict[str, Any], stored: dict[str, StoredTensor]) -> None:
+        """Each rank keeps a part of what it reads, so different checkpoints would give a mixture."""
         if self.together:
-            headers = {key: _describe(value) for key, value in state_dict.items()}
-            self.agreement.require_same("checkpoints", headers)
+            read = {key: value for key, value in state_dict.items() if torch.is_tensor(value) and not value.is_meta}
+            facts = {key: _describe(value) for key, value in state_dict.items()}
+            facts |= {f"{key}'s sample checksum": value for key, value in sample(stored or read).items()}
+            self.agreement.require_same("checkpoints", facts)
 
     def keep_share(self, module: torch.nn.Module, name: str, parameter: Any) -> None:
         """Drop all but this rank's share of a parameter that was just loaded whole."""

@@ -1,10 +1,12 @@
 """Adapter for transformers 4's loader, which takes a whole file per call: we feed it one module at a time."""
 
+import inspect
 import re
 from collections import defaultdict
 from typing import Any
 
 from quantshard.patch import Hook, Original
+from quantshard.sharding.checkpoint import index_files
 from transformers_ext._load import sharded_load
 from transformers_ext._loader_v5 import skip_warmup
 
@@ -16,7 +18,8 @@ def _load_file(original: Original, model: Any, state_dict: dict[str, Any], *args
     load = sharded_load()
     if load is None or not state_dict:
         return original(model, state_dict, *args, **kwargs)
-    load.check_headers(state_dict)
+    path = str(inspect.signature(original).bind(model, state_dict, *args, **kwargs).arguments.get("shard_file"))
+    load.check_checkpoint(state_dict, index_files([path]) if path.endswith(".safetensors") else {})
     keys_by_module = defaultdict(list)
     for key in state_dict:
         keys_by_module[_TENSOR_NAME.sub("", key)].append(key)

@@ -1,5 +1,6 @@
 """Adapter for transformers 5's loader: one tensor at a time, each cut down to a share as it is set."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,11 +28,23 @@ class UnreadTensor:
         return self.read()
 
 
+def _load_files(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Where it must not map the files, transformers would read all of them into RAM."""
+    from transformers import modeling_utils
+
+    load, call = sharded_load(), inspect.signature(original).bind(*args, **kwargs)
+    if load and load.stored and call.arguments["state_dict"] is None:
+        on_mount = getattr(modeling_utils, "_is_on_hf_mount", lambda path: False)
+        if getattr(call.arguments.get("load_config"), "disable_mmap", False) or any(map(on_mount, load.files)):
+            call.arguments["state_dict"] = dict(load.stored)
+    return original(*call.args, **call.kwargs)
+
+
 def _load_state_dict(original: Original, model: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     load = sharded_load()
     if load is None:
         return original(model, state_dict, *args, **kwargs)
-    load.check_headers(state_dict)
+    load.check_checkpoint(state_dict, load.stored)
     load.keys = {id(tensor): key for key, tensor in state_dict.items()}
     result = original(model, state_dict, *args, **kwargs)
     if load.slices is not None:
@@ -90,6 +103,7 @@ def skip_warmup(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 HOOKS = (
+    Hook("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _load_files, ("state_dict",), V5),
     Hook(
         "transformers.modeling_utils:convert_and_load_state_dict_in_model",
         _load_state_dict,

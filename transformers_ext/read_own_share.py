@@ -11,7 +11,7 @@ import torch
 
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import packed
-from quantshard.sharding.checkpoint import StoredTensor, fuse_experts, index_files
+from quantshard.sharding.checkpoint import StoredTensor, fuse_experts
 from quantshard.sharding.deferred import new_deferred
 from quantshard.sharding.slices import SliceReader, params_4bit, params_8bit
 from transformers_ext._load import Load, sharded_load
@@ -27,7 +27,7 @@ class _CheckpointSlices(SliceReader):
         assert load.sharder is not None
         super().__init__(load.sharder.group)
         load.cleanup.callback(self.close)
-        self.index = index_files(load.files)
+        self.index = load.stored
         self._started: dict[tuple[StoredTensor, torch.dtype, int], tuple[Any, int]] = {}
 
     def start(self, source: StoredTensor, dtype: torch.dtype, module: Any, template: Any) -> tuple[Any, int]:

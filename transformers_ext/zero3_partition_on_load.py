@@ -15,7 +15,14 @@ from quantshard.sharding.deferred import materialize, release, share_in
 from quantshard.sharding.rendezvous import meet
 from quantshard.sharding.scales import attach
 from quantshard.sharding.share import ShardGroup, as_words
-from transformers_ext import _before_engine, _empty_parameters, _from_pretrained, _loader_v4, _loader_v5
+from transformers_ext import (
+    _before_engine,
+    _empty_parameters,
+    _from_pretrained,
+    _loader_v4,
+    _loader_v5,
+    _repeated_init,
+)
 from transformers_ext._engines import zero3_configured
 from transformers_ext._load import Sharder, current_load, is_bitsandbytes, warn_not_sharded
 
@@ -33,18 +40,26 @@ def _join_ranks(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _choose_sharder(original: Original, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
     load = current_load.get()
     if load and load.together and zero3_configured() and torch.distributed.is_initialized():
-        if is_bitsandbytes(quantizer):
-            load.make_sharder = _make_sharder
-        else:
+        if not is_bitsandbytes(quantizer):
             warn_not_sharded(quantizer)
+        elif int(_zero_settings().get("mics_shard_size", 0)) > 0:
+            warn_once("with MiCS every rank loads the whole model. Use zero_hpz_partition_size for a sharded load.")
+        else:
+            load.make_sharder = _make_sharder
     return original(quantizer, *args, **kwargs)
+
+
+def _zero_settings() -> dict[str, Any]:
+    from transformers.integrations.deepspeed import deepspeed_config
+
+    return deepspeed_config().get("zero_optimization", {})
 
 
 def _make_sharder() -> Sharder:
     import deepspeed
     from transformers.integrations.deepspeed import deepspeed_config
 
-    packed.refuse_lossy_zero3(deepspeed_config().get("zero_optimization", {}))
+    packed.refuse_lossy_zero3(_zero_settings())
     # Given a module, Init also switches to the linear layer that does not keep gathered weights for backward.
     init = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=deepspeed_config())
     device = init.local_device if init.local_device.type != "cpu" else torch.device("cpu")
@@ -137,6 +152,7 @@ PATCH = Patch(
         *_from_pretrained.HOOKS,
         *_loader_v4.HOOKS,
         *_loader_v5.HOOKS,
+        *_repeated_init.HOOKS,
         Hook(_from_pretrained.FROM_PRETRAINED, _join_ranks),
         Hook(_from_pretrained.PREPROCESS, _choose_sharder),
         Hook("transformers.modeling_utils:PreTrainedModel.resize_token_embeddings", _resize_token_embeddings),

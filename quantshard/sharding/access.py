@@ -40,7 +40,7 @@ def read_all(tensors: Mapping[str, Any], purpose: str | None) -> Iterator[Any]:
     shares = [share_in(tensor) or _partition_as_share(name, tensor) for name, tensor in tensors.items()]
     wholes = assemble(filter(None, shares), purpose)
     for tensor, share in zip(tensors.values(), shares, strict=True):
-        yield next(wholes).to(tensor.dtype) if share else _ask_engine(tensor)
+        yield next(wholes).to(tensor.dtype) if share else read_through_engine(tensor)
 
 
 def _partition_as_share(name: str, tensor: Any) -> Share | None:
@@ -55,7 +55,7 @@ def _partition_as_share(name: str, tensor: Any) -> Share | None:
     return Share(ranks, tensor.ds_shape, own.detach(), name)
 
 
-def _ask_engine(tensor: Any) -> Any:
+def read_through_engine(tensor: Any) -> Any:
     if hasattr(tensor, "full_tensor"):
         return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     if not is_released(tensor):

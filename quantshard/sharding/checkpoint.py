@@ -3,21 +3,33 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+import random
+import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from quantshard.sharding import ranges
+from quantshard.sharding.share import as_bytes
 
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "BOOL": torch.bool,
 }
+_SAMPLED_TENSORS = 2048
+_SAMPLED_VALUES = 128
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,22 @@ class StoredTensor:
             if part := ranges.overlap(wanted, range(position, position + len(extent))):
                 _read(path, extent.start + part.start - position, buffer[ranges.within(part, wanted.start)])
             position += len(extent)
+
+    def read(self, values: range) -> torch.Tensor:
+        data = torch.empty(len(values), dtype=self.dtype, device="cpu")
+        if values:
+            self.read_into(memoryview(data.view(torch.uint8).numpy()), values)
+        return data
+
+    # transformers takes these three for a safetensors slice.
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.read(range(self.numel)).view(self.shape)[index]
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def get_dtype(self) -> str:
+        return next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)
 
 
 def _read(path: str, offset: int, buffer: memoryview) -> None:
@@ -68,6 +96,20 @@ def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
                 extent = (str(path), range(start, stop))
                 tensors[key] = StoredTensor(_DTYPES[entry["dtype"]], tuple(entry["shape"]), (extent,))
     return tensors
+
+
+def sample(tensors: Mapping[str, StoredTensor | torch.Tensor]) -> dict[str, str]:
+    """A checksum of each tensor's first and last values, which tells one fine-tune from another."""
+    checksums = {}
+    for key in random.Random(0).sample(sorted(tensors), min(len(tensors), _SAMPLED_TENSORS)):
+        tensor = tensors[key]
+        values = range(math.prod(tensor.shape))
+        ends = [
+            tensor.read(end) if isinstance(tensor, StoredTensor) else tensor.reshape(-1)[ranges.within(end, 0)]
+            for end in (values[:_SAMPLED_VALUES], values[-_SAMPLED_VALUES:])
+        ]
+        checksums[key] = f"{zlib.crc32(as_bytes(torch.cat(ends)).cpu().numpy()):08x}"
+    return checksums
 
 
 def fuse_experts(projections: list[list[StoredTensor]]) -> StoredTensor | None:

@@ -1,7 +1,8 @@
 """Parameters that hold only this rank's share, yet keep their shape, dtype and device.
 
 Like torch's `UninitializedParameter`, a deferred parameter has a class of its own until its values are needed.
-Inspecting, casting or copying it leaves it a share. Any other use makes it whole, which takes all ranks.
+Inspecting, casting or copying it leaves it a share. So does reading it, which takes all ranks. Any other use makes it
+whole, on all ranks too.
 """
 
 import copy
@@ -128,9 +129,14 @@ def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
             return _to(tensor, operations.CASTS[name])
         if name == "to":
             return _to(*args, **kwargs)
+        if name == "cpu":
+            return _to(tensor, "cpu")
 
+    if operations.only_reads(name, args, kwargs, _values_of):
+        args, kwargs = tree_map_only(torch.Tensor, _passing_copy, (args, kwargs))
+        return operations.read_only(func(*args, **kwargs))
     leaves = tree_leaves((args, kwargs))
-    operations.warn_if_quantized(filter(share_in, leaves))
+    operations.warn_if_quantized(leaf._deferred.parameter for leaf in leaves if share_in(leaf))
     materialize(leaves, "read a sharded parameter")
     args, kwargs = tree_map_only(_Alias, _whole, (args, kwargs))
     return func(*args, **kwargs)
@@ -151,6 +157,11 @@ def _whole(tensor: Any) -> Any:
     return tensor._deferred.content if isinstance(tensor, _Alias) else tensor
 
 
+def _passing_copy(tensor: Any) -> Any:
+    share = share_in(tensor)
+    return next(assemble([share], "read a sharded parameter")) if share else _whole(tensor)
+
+
 def _to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
     share = share_in(tensor)
     assert share is not None
@@ -158,6 +169,9 @@ def _to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
     device, dtype, *_ = torch._C._nn._parse_to(*args, **{key: kwargs[key] for key in kwargs.keys() - {"copy"}})
     here = share.group.device
     if copying or not (device is None or device in (here, torch.device(here.type))):
+        # bitsandbytes moves its own parameters in place.
+        if not (hasattr(tensor, "quant_state") or hasattr(tensor, "SCB") or operations.needs_gradient(tensor)):
+            return _passing_copy(tensor).to(*args, **kwargs)
         materialize([tensor], "move a sharded parameter")
         return _whole(tensor).to(*args, **kwargs)
     if dtype in (None, share.local.dtype):

@@ -1,12 +1,13 @@
-"""New heads and scales of a 4-bit model under FSDP. No public report; see the drafts."""
+"""New heads, scales, embeddings and checkpoints of a 4-bit model under FSDP. No public report; see the drafts."""
 
 import pytest
 import torch
 from parameterized import parameterized
 
-from tests.support import fsdp, jobs, memory
+from tests.support import fsdp, jobs, memory, trainers
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, ranks, require, shows_fault
+from tests.support.checks import assert_trains_alike
+from tests.support.ranks import each_way, ranks, require, scratch, shows_fault
 
 
 def new_head(path):
@@ -65,10 +66,46 @@ def exported(path, version, double):
 @parameterized.expand(each_way((1, False), (1, True), (2, False), (2, True)))
 def test_the_full_state_dict_has_the_scales(way, version, double):
     require("accelerate>=1.6" if version == 2 else "accelerate")
-    if version == 1 and not torch.cuda.is_available():
-        pytest.skip("FSDP1's full state dict needs a GPU")
     saved, expected = ranks(way).run(exported, checkpoint(), version, double)[0]
     if shows_fault(way, "fsdp_save_scales"):
         assert not any(key.endswith("absmax") for key in saved)
     else:
         assert saved == expected
+
+
+def train_t5(path):
+    def build():
+        model = jobs.load(path, auto="AutoModelForSeq2SeqLM", dtype="float32", storage="uint8")
+        return jobs.add_lora(model, "float32", target_modules=["q", "v"]).eval()  # No dropout.
+
+    return fsdp.train_both(build, 2, efficient=False)
+
+
+@parameterized.expand(each_way())
+def test_fsdp2_trains_an_encoder_decoder(way):
+    require("torch>=2.13", "accelerate>=1.15")
+    if shows_fault(way, "fsdp2_shared_embeddings"):
+        assert all("another FSDP group" in error for error in ranks(way).errors(train_t5, checkpoint("t5")))
+    else:
+        assert_trains_alike(ranks(way).run(train_t5, checkpoint("t5")))
+
+
+def train_under_fsdp1(path, folder, resume=None):
+    args = trainers.arguments("fsdp1", folder, max_steps=4, save_strategy="steps", save_steps=2, bf16=False)
+    trainer = trainers.trainer(jobs.add_lora(jobs.load(path), task_type="CAUSAL_LM"), args)
+    trainer.train(resume_from_checkpoint=resume)
+    trainers.assert_engine(trainer, "fsdp1")
+    torch.distributed.barrier()
+    return trainers.losses(trainer)
+
+
+@parameterized.expand(each_way())
+def test_fsdp1_resumes_with_the_trained_adapter(way):
+    require("transformers>=5", "peft>=0.22")
+    folder = scratch()
+    straight = ranks(way).run(train_under_fsdp1, checkpoint(), folder, seconds=90)[0]
+    resumed = ranks(way).run(train_under_fsdp1, checkpoint(), scratch(), f"{folder}/checkpoint-2", seconds=90)[0]
+    if shows_fault(way, "fsdp_checkpoint_adapter"):
+        assert resumed[2] == straight[0]
+    else:
+        assert resumed == straight

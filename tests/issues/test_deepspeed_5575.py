@@ -30,6 +30,7 @@ def initialize(partly=False, width=8):
     if partly:
         deepspeed.zero.Init(module=model.layers[0].bfloat16(), config_dict_or_path=zero3.config())
     if torch.cuda.is_available():
+        torch.cuda.empty_cache()  # A block that an earlier case left may be larger than asked for, and counts in full.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     deepspeed.initialize(model=model, config=zero3.config())
@@ -48,5 +49,6 @@ def test_the_model_is_not_moved_whole_and_ends_up_as_unpatched(way, partly):
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", WAYS)
 def test_the_peak_is_a_shard_and_a_tensor(way):
+    ranks(way).run(initialize)  # A process's first engine also allocates what it keeps for good.
     for result in ranks(way).run(initialize, width=2048):
         assert result["peak"] >= 1 if way == "stock" else result["peak"] < 0.5 + 2 / 16

@@ -25,7 +25,7 @@ def held_by_engine(path):
 def test_scales_are_sharded(way):
     # Scales are a ninth of the model, so keeping them whole adds an eighteenth on two ranks.
     for held in ranks(way).run(held_by_engine, checkpoint("deep")):
-        assert held > 0.555 if shows_fault(way, "zero3_shard_scales") else held < 0.54
+        assert held > 0.555 if shows_fault(way, "zero3_shard_scales") else held < 0.54, held
 
 
 def save_16bit(path, folder, **settings):

@@ -46,13 +46,17 @@ def test_each_rank_holds_its_share(way, bits):
 
 
 def copy_with_other_half_erased(path, rank):
-    """A copy of the checkpoint that is only good for the half of each matrix that `rank` owns."""
+    """A copy of the checkpoint that is only good for the half of each matrix that `rank` owns.
+
+    The ends stay, as the ranks compare those.
+    """
     folder = shutil.copytree(path, Path(scratch()) / "copy")
     data = bytearray((folder / "model.safetensors").read_bytes())
     start = 8 + int.from_bytes(data[:8], "little")
     for entry in json.loads(data[8:start]).values():
         if len(entry.get("shape", ())) == 2:
             first, last = (start + offset for offset in entry["data_offsets"])
+            first, last = first + 512, last - 512
             half = (last - first) // 2
             erased = first + half if rank == 0 else first
             data[erased : erased + half] = bytes(half)

@@ -13,6 +13,9 @@ from tests.support.ranks import ranks, scratch
 VOCABULARY = 101
 _TEXT = {"vocab_size": VOCABULARY, "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
 _SMALL = {**_TEXT, "hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "initializer_range": 0.1}
+_STACK = {"layers": 1, "attention_heads": 2, "ffn_dim": 96}
+_SEQ2SEQ = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in _STACK.items()}
+_SEQ2SEQ |= {"vocab_size": VOCABULARY, "d_model": 64, "init_std": 0.1}
 
 _REMOTE_CODE = """
 import torch
@@ -66,6 +69,8 @@ _MODELS = {
     "odd": lambda: _llama(hidden_size=34, intermediate_size=67, num_attention_heads=1, num_key_value_heads=1),
     "deep": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=16, initializer_range=0.02),
     "wide": lambda: _llama(hidden_size=512, intermediate_size=2816, num_hidden_layers=1),
+    # DeepSpeed sends a partition to NVMe only if it has half a million elements.
+    "swapped": lambda: _llama(hidden_size=512, intermediate_size=16384, num_hidden_layers=1, initializer_range=0.05),
     "opt": lambda: tf.OPTForCausalLM(tf.OPTConfig(**_SMALL, ffn_dim=96, word_embed_proj_dim=64, dropout=0.0)),
     "odd_opt": lambda: tf.OPTForCausalLM(
         tf.OPTConfig(**{**_SMALL, "hidden_size": 34}, ffn_dim=67, word_embed_proj_dim=34, dropout=0.0)
@@ -74,6 +79,11 @@ _MODELS = {
     "t5": lambda: tf.T5ForConditionalGeneration(
         tf.T5Config(vocab_size=VOCABULARY, d_model=64, d_kv=16, d_ff=96, num_layers=1, decoder_start_token_id=0)
     ),
+    "bart": lambda: tf.BartForConditionalGeneration(tf.BartConfig(**_SEQ2SEQ)),
+    "marian": lambda: tf.MarianMTModel(tf.MarianConfig(**_SEQ2SEQ, pad_token_id=0, decoder_start_token_id=0)),
+    "bert": lambda: tf.BertForMaskedLM(tf.BertConfig(**_SMALL)),
+    "roberta": lambda: tf.RobertaForMaskedLM(tf.RobertaConfig(**_SMALL)),
+    "vit": lambda: tf.ViTForImageClassification(tf.ViTConfig(**_SMALL, image_size=16, patch_size=8)),
     "llava": _llava,
     "mixtral": lambda: tf.MixtralForCausalLM(
         tf.MixtralConfig(**{**_EXPERTS, "intermediate_size": 256}, num_local_experts=8)

@@ -141,7 +141,8 @@ def needed(patch_id):
 
 
 def shows_fault(way, patch_id):
-    return needed(patch_id) and way == "stock"
+    has_diff = any(ROOT.glob(f"patches/*/{patch_id}.patch"))
+    return needed(patch_id) and (way == "stock" or (way == "diff" and not has_diff))
 
 
 def have(requirement):

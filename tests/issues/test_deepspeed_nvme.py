@@ -1,0 +1,29 @@
+"""NVMe offload keeps packed weights in buffers of the engine's dtype. No public report."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support import jobs, nvme, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.checks import assert_trains_alike
+from tests.support.ranks import Failure, each_way, ranks, scratch, shows_fault
+
+pytest.importorskip("deepspeed")
+
+
+def train(path, folder, **settings):
+    outcome = zero3.train_both(lambda: jobs.add_lora(jobs.load(path, **settings)), **nvme.settings(folder))
+    assert len(list(Path(folder).rglob("*.swp"))) >= 3
+    return outcome
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("way", "storage"), each_way("uint8", "float32"))
+def test_packed_weights_come_back_from_nvme(way, storage):
+    nvme.require()
+    outcomes = ranks(way).attempt(train, checkpoint("swapped"), scratch(), storage=storage, seconds=600)
+    if shows_fault(way, "nvme_packed_weights"):
+        assert all(isinstance(outcome, Failure) or outcome[0][0] != outcome[1][0] for outcome in outcomes)
+    else:
+        assert_trains_alike(outcomes)

@@ -1,0 +1,36 @@
+"""A compiled model has the losses of an eager one."""
+
+import os
+
+import pytest
+import torch
+
+from tests.support import fsdp, jobs
+from tests.support.checkpoints import checkpoint
+from tests.support.checks import assert_trains_alike
+from tests.support.ranks import ranks, require
+
+
+def train(path, way):
+    def build():
+        return jobs.add_lora(jobs.load(path, dtype="float32"), "float32")
+
+    expected = jobs.train_plainly(build())
+    del os.environ["TORCHDYNAMO_DISABLE"]
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    if way == "plugin":
+        os.environ["ACCELERATE_DYNAMO_BACKEND"] = "eager"
+    accelerator = fsdp.accelerator(2)
+    model, optimizer = (build(), None) if way == "without_engine" else fsdp.prepare(accelerator, build())
+    if way != "plugin":
+        model.compile(backend="eager")
+    losses = jobs.train_plainly(model, 2, optimizer)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return losses, expected
+
+
+@pytest.mark.parametrize("way", ["method", "plugin", "without_engine"])
+def test_fsdp2_with_dynamo(way):
+    require("transformers>=5")
+    assert_trains_alike(ranks().run(train, checkpoint(), way))
