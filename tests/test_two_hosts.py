@@ -20,7 +20,7 @@ from tests.test_saving import ADAPTER, train_and_save
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import json, os, signal, sys
+import json, os, shutil, signal, sys
 from pathlib import Path
 import transformers as tf
 from tests.support import adapters, trainers, worker
@@ -37,8 +37,10 @@ class Dies(tf.TrainerCallback):
 
 options = {"learning_rate": 0.01, "max_grad_norm": 0, "bf16": False, "max_steps": 5}
 args = trainers.arguments(engine, output, save_strategy="steps", save_steps=2, save_on_each_node=True, **options)
-if engine == "zero3":
-    args.hf_deepspeed_config.config["checkpoint"] = {"use_node_local_storage": True}
+if engine == "zero3" and resume:  # DeepSpeed wants to see every rank's optimizer file.
+    for file in Path("..").glob("*/output/checkpoint-2/*/*optim_states.pt"):
+        if not (own := Path(*file.parts[2:])).exists():
+            shutil.copy(file, own)
 model = adapters.build("model", "added_tokens")
 weight = model.base_model.model.model.norm.weight
 report = {"sharded": hasattr(weight, "ds_id") or "<share" in repr(weight), "resumed": resume}
@@ -89,7 +91,9 @@ def start_agent(host, number, folder, engine, output):
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
 def test_a_job_outlives_a_killed_worker(hosts, engine):
     require("deepspeed", "transformers>=5")
-    folders = [Path(scratch()) for _ in hosts]
+    root = Path(scratch())
+    folders = [root / host for host in hosts]
+    folders[1].mkdir()
     (folders[1] / "faulty").touch()
     output = "output" if engine == "zero3" else scratch()  # accelerate's FSDP checkpoints need a shared folder.
     agents = [start_agent(hosts[index], index + 1, folders[index], engine, output) for index in range(2)]

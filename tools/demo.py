@@ -12,7 +12,6 @@ import torch
 from tools import launch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _tensor_mebibytes() -> float:
@@ -21,12 +20,12 @@ def _tensor_mebibytes() -> float:
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()) / 2**20
 
 
-def _held_after_loading() -> float:
+def _held_after_loading(name: str) -> float:
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     before = _tensor_mebibytes()
     quantization = BitsAndBytesConfig(load_in_4bit=True)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, quantization_config=quantization)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, quantization_config=quantization)
     held = _tensor_mebibytes() - before
     del model
     return held
@@ -39,11 +38,12 @@ def _rank(output: str, arguments: list[str]) -> None:
         importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
     script = str(EXAMPLES / "finetune.py")
     sys.argv = [script, "--deepspeed", str(EXAMPLES / "zero3.json"), "--output", output, *arguments]
-    trainer = runpy.run_path(script, run_name="__main__")["trainer"]
+    job = runpy.run_path(script, run_name="__main__")
+    trainer, name = job["trainer"], job["options"].model
     assert all(hasattr(parameter, "ds_id") for parameter in trainer.model.parameters()), "ZeRO-3 was not active"
-    patched = _held_after_loading()
+    patched = _held_after_loading(name)
     with quantshard.disabled():
-        stock = _held_after_loading()
+        stock = _held_after_loading(name)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     report = {"stock": stock, "patched": patched, "losses": losses}
     Path(output, f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(report))
