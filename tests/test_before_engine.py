@@ -146,7 +146,7 @@ READS = {
     "hash": hash_like_trl,
     "statistics": lambda model: [(p.data.max().item(), p.detach().float().norm().item()) for p in model.parameters()],
     "checks": lambda model: [
-        bool(torch.isnan(p.data).any()) and torch.equal(p.data, p.data) for p in model.parameters()
+        (bool(p.data.isnan().any()), torch.equal(p.data, p.data + 1)) for p in model.parameters()
     ],
     "clones": lambda model: [jobs.digest(p.detach().clone()) for p in model.parameters()],
     "backups": lambda model: [jobs.digest(p.data.to("cpu", copy=True)) for p in model.parameters()],

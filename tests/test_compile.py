@@ -22,6 +22,7 @@ def train(path, way):
     if way == "plugin":
         os.environ["ACCELERATE_DYNAMO_BACKEND"] = "eager"
     accelerator = fsdp.accelerator(2)
+    torch.backends.cuda.matmul.allow_tf32 = False  # The plugin turns it on.
     model, optimizer = (build(), None) if way == "without_engine" else fsdp.prepare(accelerator, build())
     if way != "plugin":
         model.compile(backend="eager")

@@ -110,7 +110,7 @@ def assert_saves_alike(engine, kind, ways, **options):
         assert loss == pytest.approx(outcomes[0][2], abs=1e-4), way
 
 
-@pytest.mark.parametrize(("engine", "kind"), itertools.product(ENGINES, KINDS))
+@pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, KINDS)])
 def test_every_way_of_saving(engine, kind):
     require("deepspeed", "transformers>=5")
     assert_saves_alike(engine, kind, list(WAYS))
@@ -172,7 +172,7 @@ def loss_of_base(folder):
     return jobs.loss_of(jobs.load(folder, bits=None)).item()
 
 
-@pytest.mark.parametrize(("engine", "kind"), itertools.product(ENGINES, ["odd", "tied"]))
+@pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, ["odd", "tied"])])
 def test_every_way_of_saving_the_quantized_base(engine, kind):
     require("deepspeed", "transformers>=5")
     folder = Path(scratch())

@@ -37,8 +37,8 @@ class Dies(tf.TrainerCallback):
 
 options = {"learning_rate": 0.01, "max_grad_norm": 0, "bf16": False, "max_steps": 5}
 args = trainers.arguments(engine, output, save_strategy="steps", save_steps=2, save_on_each_node=True, **options)
-if engine == "zero3" and resume:  # DeepSpeed wants to see every rank's optimizer file.
-    for file in Path("..").glob("*/output/checkpoint-2/*/*optim_states.pt"):
+if engine == "zero3" and resume:  # DeepSpeed wants to see the files that the other host wrote.
+    for file in Path("..").glob("*/output/checkpoint-2/**/*"):
         if not (own := Path(*file.parts[2:])).exists():
             shutil.copy(file, own)
 model = adapters.build("model", "added_tokens")
@@ -115,5 +115,6 @@ def test_a_job_outlives_a_killed_worker(hosts, engine):
         alone.run(train_and_save, checkpoint(), reference, None, "added_tokens", None, ["trainer"], **options)
     for folder in folders:
         assert json.loads((folder / "report.json").read_text()) == {"sharded": True, "resumed": True, "steps": 5}
+        assert (folder / output / "checkpoint-4" / ADAPTER).exists()
         expected = load_file(f"{reference}/trainer/{ADAPTER}")
         torch.testing.assert_close(load_file(folder / "final" / ADAPTER), expected, atol=1e-4, rtol=0)
