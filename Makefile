@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: test test-slow lint demo bench docs matrix upstream-check apply-series refresh-series
+.PHONY: test test-slow test-old-torch lint demo bench docs matrix upstream-check apply-series refresh-series
 
 $(READY): $(wildcard requirements/*.txt) pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -16,6 +16,15 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -m slow
+
+OLD := .tox/old-torch
+$(OLD)/.ready: requirements/old-torch.txt
+	micromamba create -q -y -p $(abspath $(OLD)) -c conda-forge python=3.11 'pytorch=2.6.*=cpu_generic*' pip numpy
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(OLD)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+test-old-torch: $(OLD)/.ready
+	$(OLD)/bin/python -m pytest -q tests/test_like_unpatched.py tests/issues/test_peft_2415.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

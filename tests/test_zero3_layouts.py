@@ -29,20 +29,23 @@ def train_beside_a_reference(path, zero, reference_bits=4, **settings):
 
 @pytest.mark.parametrize("reference_bits", [4, None])
 def test_hpz_with_a_second_model(reference_bits):
+    if reference_bits is None:
+        require("deepspeed>=0.18.4")  # Before, hpZ gets a 16-bit model wrong, unpatched too.
     with fresh_cpu_ranks(world=4) as group:  # DeepSpeed never forgets its hpZ group.
         zero = {"zero_hpz_partition_size": 2}
         assert_trains_alike(group.run(train_beside_a_reference, checkpoint(), zero, reference_bits))
 
 
 def train_with_mics(path):
+    if jobs.DEVICE == "cpu":  # gloo cannot coalesce, and MiCS has a gather for such backends.
+        deepspeed.comm.has_coalescing_manager = lambda: False
     with pytest.warns(match="with MiCS every rank loads the whole model"):
         return zero3.train_both(lambda: jobs.add_lora(jobs.load(path)), mics_shard_size=2)
 
 
 def test_mics_loads_the_stock_way():
     require("deepspeed>=0.17,<0.20")
-    with fresh_cpu_ranks() as group:
-        assert_trains_alike(group.run(train_with_mics, checkpoint()))
+    assert_trains_alike(ranks().run(train_with_mics, checkpoint()))
 
 
 @pytest.mark.slow

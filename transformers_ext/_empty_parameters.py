@@ -108,7 +108,8 @@ def _values_behind(tensor: Any) -> torch.Tensor:
     if not isinstance(tensor, _View):
         return read_whole(tensor)
     source, device, dtype = tensor._source, tensor.device, tensor.dtype  # An NVMe read resolves the view.
-    return (read_scales(source.quant_state) if tensor._of_scales else _values_behind(source)).to(device, dtype)
+    values: Any = read_scales(source.quant_state) if tensor._of_scales else _values_behind(source)
+    return values.to(device, dtype)
 
 
 def _loses_values(tensor: Any, cast: torch.Tensor) -> bool:
