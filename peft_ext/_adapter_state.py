@@ -1,5 +1,6 @@
 """Finds and gathers the tensors that saving an adapter reads, and leaves the rest of the model sharded."""
 
+import operator
 import warnings
 import weakref
 from collections.abc import Collection, Mapping
@@ -44,6 +45,9 @@ def is_peft_model(model: Any) -> bool:
 
 
 def holds_shards(model: torch.nn.Module) -> bool:
+    """False for a model that transformers has distributed itself, which it and peft know how to save."""
+    if getattr(getattr(model, "config", None), "distributed_config", None) or getattr(model, "tp_size", None):
+        return False
     return fsdp1_wrapper(model) is not None or any(
         hasattr(module, "_get_fsdp_state") or any(map(is_sharded, module._parameters.values()))
         for module in model.modules()
@@ -82,8 +86,8 @@ class AdapterState:
     def needs_all_ranks(self, given: Mapping[str, Any] | None) -> bool:
         if given is not None:
             return any(hasattr(tensor, "placements") for tensor in given.values())
-        if fsdp1_wrapper(self.model) is not None:
-            return True
+        if (wrapper := fsdp1_wrapper(self.model)) is not None:
+            return bool(wrapper.training_state.name != "SUMMON_FULL_PARAMS")
         return any(map(is_sharded, self.read_from(self.model.state_dict(keep_vars=True)).values()))
 
     def gather(self, keep: bool, given: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -92,7 +96,9 @@ class AdapterState:
             return self._gather_fsdp1(wrapper, keep)
         tensors = self.model.state_dict(keep_vars=True) if given is None else given
         trained = {key: tensor for key, tensor in tensors.items() if getattr(tensor, "requires_grad", False)}
-        return saving.gather(self.model, self.read_from(tensors) | trained, keep)
+        # peft may ask the hub whether the embeddings were resized, and ranks could get different answers.
+        keys = meet(saving.SAVE, list(self.read_from(tensors)) if _is_rank0() else None, operator.itemgetter(0))
+        return saving.gather(self.model, {key: tensors[key] for key in keys} | trained, keep)
 
     def _gather_fsdp1(self, wrapper: Any, keep: bool) -> dict[str, Any]:
         """FSDP1 gives all or nothing, so only rank 0 takes it all."""
@@ -107,6 +113,10 @@ class AdapterState:
         meet(saving.SAVE)
         dist.broadcast_object_list(message, device=wrapper.compute_device)
         return message[0] or {}
+
+
+def _is_rank0() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def _stand_in(tensor: Any) -> Any:

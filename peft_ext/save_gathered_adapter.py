@@ -3,15 +3,24 @@
 import inspect
 from typing import Any
 
-from peft_ext._adapter_state import FSDP1_HOOK, AdapterState, holds_shards
+from peft_ext._adapter_state import FSDP1_HOOK, AdapterState, fsdp1_wrapper, holds_shards
 from peft_ext._plain_modules import plain_modules
 from quantshard.patch import Hook, Original, Patch
 from quantshard.sharding import saving
+from quantshard.sharding.access import is_released
+
+
+def _is_replicated(wrapper: Any) -> bool:
+    return bool(wrapper.sharding_strategy.name == "NO_SHARD" and wrapper.training_state.name != "SUMMON_FULL_PARAMS")
 
 
 def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     if not holds_shards(model):
         return original(model, *args, **kwargs)
+    if kwargs.get("state_dict") is None and not any(map(is_released, model.parameters())):
+        kwargs.pop("state_dict", None)  # Under FSDP, a rank that leaves it to rank 0 has an empty one instead.
+        if (wrapper := fsdp1_wrapper(model)) is not None and _is_replicated(wrapper):
+            kwargs["state_dict"] = wrapper.state_dict()
     if saving.leaves_it_to_rank0(kwargs):
         return None
     call = inspect.signature(original).bind(model, *args, **kwargs)

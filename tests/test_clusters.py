@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from benchmarks import store
 from tests.support import fsdp, jobs, zero3
-from tests.support.checkpoints import checkpoint
+from tests.support.checkpoints import checkpoint, prequantized
 from tests.support.ranks import fresh_cpu_ranks, require, scratch
 
 
@@ -51,6 +51,20 @@ def test_the_wait_ends_with_the_process_groups_timeout_or_the_variable(timeout, 
         _, waiting = group.attempt(save_late, checkpoint(), folder, None, timeout, variable, seconds=60)
     assert waiting.error.startswith("RankError") and "ranks [0] did not come within 2 s" in waiting.error
     assert not os.listdir(folder)
+
+
+def load_or_fail_or_dawdle(path):
+    fsdp.configure(2)
+    if dist.get_rank() < 2:
+        jobs.load(scratch() if dist.get_rank() else path, bits=None)
+
+
+@pytest.mark.slow
+def test_a_failure_is_named_though_a_third_rank_is_absent():
+    require("transformers>=5")
+    with fresh_cpu_ranks(world=3) as group:
+        waiting, _, _ = group.attempt(load_or_fail_or_dawdle, prequantized())
+    assert waiting.error.startswith("RankError: rank 1 failed to load"), waiting.error
 
 
 class Killed(torch.overrides.TorchFunctionMode):

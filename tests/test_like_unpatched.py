@@ -27,3 +27,20 @@ def test_the_losses_are_those_of_the_stock_libraries(engine):
     require("deepspeed" if engine == "zero3" else "accelerate")
     stock, patched = (ranks(way).run(train, checkpoint(), scratch(), engine) for way in ("stock", "patched"))
     assert patched == stock
+
+
+def save_under_tensor_parallelism(path, folder):
+    from transformers.distributed import DistributedConfig
+
+    model = jobs.add_lora(jobs.load(path, bits=None, distributed_config=DistributedConfig(tp_size=2)))
+    model.save_pretrained(folder, state_dict=None)  # As Trainer calls it.
+    torch.distributed.barrier()
+    return Path(folder, "adapter_model.safetensors").read_bytes()
+
+
+def test_an_adapter_under_tensor_parallelism_is_saved_as_unpatched():
+    require("transformers>=5.27")
+    stock, patched = (
+        ranks(way).run(save_under_tensor_parallelism, checkpoint(), scratch()) for way in ("stock", "patched")
+    )
+    assert patched == stock

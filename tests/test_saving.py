@@ -6,8 +6,10 @@ import importlib
 import io
 import itertools
 import resource
+import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -134,6 +136,40 @@ def test_every_way_of_saving(engine, kind):
 def test_other_settings(engine, kind, options):
     require("deepspeed", "transformers>=5")
     assert_saves_alike(engine, kind, ["trainer", "save_pretrained"], **options)
+
+
+def save_adapter(path, folder, how):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    if how == "rank_1_cannot_tell_of_the_resize":
+        path = shutil.copytree(path, f"{folder}/base{dist.get_rank()}")
+    version = 1 if how in ("summoned", "replicated") else 2
+    accelerator = fsdp.accelerator(version, **({"sharding_strategy": "NO_SHARD"} if how == "replicated" else {}))
+    model = adapters.build(path, "added_tokens")
+    if how == "replicated":
+        accelerator.state.fsdp_plugin.auto_wrap_policy = peft.utils.other.fsdp_auto_wrap_policy(model)
+        wrapped = accelerator.prepare(model)
+        return jobs.on_rank0(model.save_pretrained, folder)
+    wrapped = fsdp.prepare(accelerator, model)[0]
+    if how == "summoned":
+        with FullyShardedDataParallel.summon_full_params(wrapped):
+            return jobs.on_rank0(model.save_pretrained, folder)
+    if how == "rank_1_cannot_tell_of_the_resize" and dist.get_rank() == 1:
+        Path(path, "config.json").unlink()
+    model.save_pretrained(folder, state_dict=None)
+
+
+@parameterized.expand(["summoned", "replicated", "none_on_all_ranks", "rank_1_cannot_tell_of_the_resize"])
+def test_other_ways_to_save_under_fsdp(how):
+    require("transformers>=5")
+    folder, whole = scratch(), scratch()
+    ranks().run(save_adapter, checkpoint(), folder, how, seconds=60)
+    ranks("stock", 1).run(save_untrained, checkpoint(), whole)
+    torch.testing.assert_close(load_file(f"{folder}/{ADAPTER}"), load_file(f"{whole}/{ADAPTER}"), atol=0, rtol=0)
+
+
+def save_untrained(path, folder):
+    adapters.build(path, "added_tokens").save_pretrained(folder)
 
 
 def prepared(path, engine, **settings):

@@ -42,7 +42,7 @@ def _save_whole(
     save = functools.partial(_save, original, model, save_directory, args, kwargs)
     adapter = None
     if getattr(model, "_hf_peft_config_loaded", False):
-        if not holds_shards(model) or getattr(model.config, "distributed_config", None):
+        if not holds_shards(model):
             return save(is_main_process, state_dict)
         adapter = AdapterState(model, model.active_adapters())
         if not adapter.needs_all_ranks(state_dict):
@@ -54,7 +54,8 @@ def _save_whole(
         if state_dict is not None or not _has_released(model):
             return save(is_main_process, _tied_again(model, state_dict) if _has_fsdp_layers(model) else state_dict)
 
-    saving.refuse_missing_state_dict(as_called)
+    if _has_released(model) or _has_fsdp_layers(model):
+        saving.refuse_missing_state_dict(as_called)
     with saving.together():
         writes = saving.elect_writer(save_directory, is_main_process)
         if adapter:

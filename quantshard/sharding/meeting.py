@@ -20,8 +20,10 @@ _LATER_POLLS_PER_SECOND = 5_000
 
 
 class AbsentError(Exception):
-    def __init__(self, ranks: list[int]) -> None:
+    def __init__(self, ranks: list[int], last_entry: Any) -> None:
         self.ranks = ranks
+        self.last_entry = last_entry
+        """That of the rank that ended the meeting."""
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Meeting:
         """What `decide` returns on rank 0, given all entries. The first rank to lose patience ends it for all."""
         board = self._chair(entry, decide) if self.rank == 0 else self._attend(entry)
         if "absent" in board:
-            raise AbsentError(board["absent"])
+            raise AbsentError(board["absent"], board.get("entry", entry))
         return board["outcome"]
 
     def _chair(self, entry: Any, decide: Callable[[list[Any]], Any]) -> dict[str, Any]:
@@ -48,7 +50,7 @@ class Meeting:
         self.store.set(_BOARD, self._opened)
         self._wait(lambda: not self._absent() or self._read(_BOARD) != self._opened)
         if absent := self._absent():
-            board = self._close(absent=absent)
+            board = self._close(absent=absent, entry=entry)
         else:
             entries = dict(map(json.loads, self._read(f"{self.token}/entries").splitlines()))
             board = self._close(outcome=decide([entries[rank] for rank in range(self.world)]))
@@ -74,7 +76,7 @@ class Meeting:
             return not is_open and board.get("token") == self.token
 
         if not self._wait(concluded):
-            board = self._close(absent=self._absent() or [0]) if self.token else {}
+            board = self._close(absent=self._absent() or [0], entry=entry) if self.token else {}
             if board.get("token") != self.token:
                 return {"absent": [0]}
         self.store.add(f"{self.token}/read", 1)

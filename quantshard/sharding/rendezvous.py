@@ -77,7 +77,8 @@ class Agreement:
         except AbsentError as error:
             if patience:
                 return None
-            outcome = {"error": self._absence(error.ranks, meeting.seconds)}
+            why, cause = error.last_entry
+            outcome = {"error": cause[0] if why == _FAILED else self._absence(error.ranks, meeting.seconds)}
         except dist.DistError as error:
             outcome = {"error": self._lost_peer(error)}
         if "error" in outcome:
@@ -181,7 +182,7 @@ class Agreement:
 
 def _is_lost_peer(error: Exception) -> bool:
     """gloo and NCCL have no exception type for it."""
-    broke = isinstance(error, RuntimeError) and re.search("by peer|remote process exited|Broken pipe", str(error))
+    broke = re.search("(?s)(gloo|NCCL).*(by peer|remote process exited|Broken pipe)", str(error))
     return bool(broke) or isinstance(error, dist.DistNetworkError)
 
 
