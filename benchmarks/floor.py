@@ -16,6 +16,7 @@ from quantshard.sharding.pipeline import Pipeline
 
 
 def main(checkpoint: Path, reports: Path) -> None:
+    meters.wait_for_turn(reports)
     dist.init_process_group("gloo")
     rank, world = dist.get_rank(), dist.get_world_size()
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

@@ -139,8 +139,6 @@ def train(model: Any, update: Callable[[torch.Tensor], None], steps: int) -> dic
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     holder = configure(options)
-    for name in LAZY_IMPORTS:
-        importlib.import_module(name)
     if options.cold and dist.get_rank() == 0:
         meters.evict(options.checkpoint)
     start, host = meters.now(), meters.HostWatch()
@@ -175,6 +173,9 @@ def main() -> None:
         import quantshard
 
         quantshard.apply_patches(skip=options.skip)
+    for name in (*LAZY_IMPORTS, *["deepspeed"] * (options.engine == "zero3")):
+        importlib.import_module(name)
+    meters.wait_for_turn(options.reports)
     figures = measure(options)
     (options.reports / f"{dist.get_rank()}.json").write_text(json.dumps(figures))
     dist.barrier()

@@ -11,6 +11,12 @@ import torch.distributed as dist
 GIB = 2**30
 
 
+def wait_for_turn(reports: Path) -> None:
+    (reports / f"{os.environ['RANK']}.ready").touch()
+    while not (reports / "go").exists():
+        time.sleep(0.1)
+
+
 def now() -> float:
     """The time at which the slowest rank got here."""
     if torch.cuda.is_available():

@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,15 +69,39 @@ def _checkpoint(folder: Path, shape: str) -> Path:
     return path
 
 
-def _measure(run: Run, checkpoint: Path, seconds: float) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
-        arguments = ["-m", run.module, str(checkpoint), folder, *run.options.split()]
-        if not launch.run(run.world, arguments, seconds, output=log):
-            log.seek(0)
-            errors = [line for line in log.read().decode(errors="replace").splitlines() if "Error: " in line]
+class _Job:
+    """A run's ranks, which import their libraries and then wait for their turn."""
+
+    def __init__(self, run: Run, checkpoint: Path, stack: ExitStack) -> None:
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.log = self.folder / "log"
+        with self.log.open("wb") as log:
+            arguments = ["-m", run.module, str(checkpoint), str(self.folder), *run.options.split()]
+            self.ranks = launch.start(run.world, arguments, output=log)
+        stack.callback(launch.stop, self.ranks)
+
+    def is_importing(self) -> bool:
+        alive = all(rank.poll() is None for rank in self.ranks)
+        return alive and len(list(self.folder.glob("*.ready"))) < len(self.ranks)
+
+    def measure(self, seconds: float) -> dict[str, Any]:
+        (self.folder / "go").touch()
+        if not launch.finish(self.ranks, seconds):
+            errors = [line for line in self.log.read_text(errors="replace").splitlines() if "Error: " in line]
             return {"error": errors[0].split("]: ")[-1][:200] if errors else f"no answer in {seconds:g} s"}
-        reports = [json.loads(path.read_text()) for path in Path(folder).iterdir()]
-    return {key: max(report[key] for report in reports) for key in reports[0]}
+        reports = [json.loads(path.read_text()) for path in self.folder.glob("*.json")]
+        return {key: max(report[key] for report in reports) for key in reports[0]}
+
+
+def _measure_all(runs: list[Run], checkpoints: dict[str, Path], seconds: float) -> Iterator[dict[str, Any]]:
+    """Imports take longer than most runs, so several runs import at once. They are measured one at a time."""
+    at_once = max(1, (os.cpu_count() or 1) // 2)
+    for first in range(0, len(runs), at_once):
+        with ExitStack() as stack:
+            jobs = [_Job(run, checkpoints[run.shape], stack) for run in runs[first : first + at_once]]
+            while any(job.is_importing() for job in jobs):
+                time.sleep(0.1)
+            yield from (job.measure(seconds) for job in jobs)
 
 
 def main() -> None:
@@ -89,14 +116,17 @@ def main() -> None:
         print("No GPU: running the ZeRO-3 jobs on a tiny model, for times and host memory only.", file=sys.stderr)
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     options.results.parent.mkdir(parents=True, exist_ok=True)
-    for suite, runs in SUITES.items():
-        for run in runs:
-            if {suite, run.name} & set(options.names) and (on_gpu or suite == "zero3"):
-                checkpoint = _checkpoint(options.checkpoints, run.shape if on_gpu else "tiny")
-                results[run.name] = _measure(run, checkpoint, options.seconds)
-                results[run.name]["device"] = torch.cuda.get_device_name() if on_gpu else "cpu"
-                print(run.name, json.dumps(results[run.name]), flush=True)
-                options.results.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
+    runs = [
+        run
+        for suite, members in SUITES.items()
+        for run in members
+        if {suite, run.name} & set(options.names) and (on_gpu or suite == "zero3")
+    ]
+    checkpoints = {run.shape: _checkpoint(options.checkpoints, run.shape if on_gpu else "tiny") for run in runs}
+    for run, figures in zip(runs, _measure_all(runs, checkpoints, options.seconds), strict=True):
+        results[run.name] = {**figures, "device": torch.cuda.get_device_name() if on_gpu else "cpu"}
+        print(run.name, json.dumps(results[run.name]), flush=True)
+        options.results.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """A job that works unpatched gives the same numbers patched, whichever patches these releases take."""
 
+from pathlib import Path
+
+import torch
 from parameterized import parameterized
 
 from tests.support import fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import ranks, require, scratch
+from tests.support.ranks import fresh_cpu_ranks, ranks, require, scratch
 
 
 def train(path, folder, engine):
@@ -40,7 +43,6 @@ def save_under_tensor_parallelism(path, folder):
 
 def test_an_adapter_under_tensor_parallelism_is_saved_as_unpatched():
     require("transformers>=5.27")
-    stock, patched = (
-        ranks(way).run(save_under_tensor_parallelism, checkpoint(), scratch()) for way in ("stock", "patched")
-    )
-    assert patched == stock
+    with fresh_cpu_ranks("stock") as stock, fresh_cpu_ranks() as patched:
+        saved = [group.run(save_under_tensor_parallelism, checkpoint(), scratch()) for group in (stock, patched)]
+    assert saved[0] == saved[1]

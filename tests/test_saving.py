@@ -55,6 +55,7 @@ WAYS = {
 def train_and_save(path, folder, engine, kind, start, ways, **options):
     options = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "bf16": False, **options}
     options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2, **options}
+    torch.backends.cudnn.enabled = False  # Its LSTM trains differently under FSDP2, unpatched too.
     if kind in adapters.CLASSIFIERS:
         options["average_tokens_across_devices"] = False  # It doubles such a loss, unpatched too.
     if engine == "fsdp1" and kind in ("trainable_tokens", "loaded_by_transformers"):

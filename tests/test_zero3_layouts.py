@@ -37,15 +37,15 @@ def test_hpz_with_a_second_model(reference_bits):
 
 
 def train_with_mics(path):
-    if jobs.DEVICE == "cpu":  # gloo cannot coalesce, and MiCS has a gather for such backends.
-        deepspeed.comm.has_coalescing_manager = lambda: False
+    deepspeed.comm.has_coalescing_manager = lambda: False  # gloo cannot, and MiCS has a gather for such backends.
     with pytest.warns(match="with MiCS every rank loads the whole model"):
         return zero3.train_both(lambda: jobs.add_lora(jobs.load(path)), mics_shard_size=2)
 
 
 def test_mics_loads_the_stock_way():
     require("deepspeed>=0.17,<0.20")
-    assert_trains_alike(ranks().run(train_with_mics, checkpoint()))
+    with fresh_cpu_ranks() as group:
+        assert_trains_alike(group.run(train_with_mics, checkpoint()))
 
 
 @pytest.mark.slow

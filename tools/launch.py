@@ -55,8 +55,11 @@ def run(
     env: Mapping[str, str] | None = None,
     output: IO[bytes] | None = None,
 ) -> bool:
+    return finish(start(world, arguments, env, output), seconds)
+
+
+def finish(ranks: Sequence[subprocess.Popen[bytes]], seconds: float) -> bool:
     """Whether every rank succeeded in time."""
-    ranks = start(world, arguments, env, output)
     deadline = time.monotonic() + seconds
     try:
         while time.monotonic() < deadline:
