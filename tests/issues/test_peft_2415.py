@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from tests.support import adapters, trainers
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, have, ranks, scratch, shows_fault
+from tests.support.ranks import each_way, have, ranks, require, scratch, shows_fault
 
 pytest.importorskip("deepspeed")
 
@@ -22,6 +22,7 @@ def train_and_save(path, folder):
 
 @parameterized.expand(each_way())
 def test_added_tokens_are_saved(way):
+    require("peft>=0.13")  # Older ones notice a resize only for a model from the hub.
     folder = scratch()
     ranks(way).run(train_and_save, checkpoint(), folder)
     saved = load_file(f"{folder}/adapter_model.safetensors")
