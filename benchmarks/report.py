@@ -42,9 +42,12 @@ def _with_totals(figures: dict[str, Any]) -> dict[str, Any]:
 
 def table(results: Results, name: str) -> str:
     prefixes, columns = TABLES[name]
+    runs = {
+        run: _with_totals(results[run]) for prefix in prefixes for run in sorted(results) if run.startswith(prefix)
+    }
+    columns = [column for column in columns if any(column in figures for figures in runs.values())]
     rows = [["Run", *(_TITLES[column] for column in columns)]]
-    for run in (run for prefix in prefixes for run in sorted(results) if run.startswith(prefix)):
-        figures = _with_totals(results[run])
+    for run, figures in runs.items():
         cells = [f"{figures[c]:.{4 if c == 'first_loss' else 2}f}" if c in figures else "" for c in columns]
         rows.append([f"`{run}`", *([f"fails: {figures['error']}", *cells[1:]] if "error" in figures else cells)])
     return markdown_table(rows)
@@ -53,10 +56,12 @@ def table(results: Results, name: str) -> str:
 def draw(results: Results, path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    runs = {1: "ranks-1", 2: "ranks-2", 4: "zero3", 8: "ranks-8"}
-    if not all(
-        "engine_peak" in results.get(f"{run}/{way}", {}) for run in runs.values() for way in ("stock", "patched")
-    ):
+    runs = {
+        ranks: run
+        for ranks, run in {1: "ranks-1", 2: "ranks-2", 4: "zero3", 8: "ranks-8"}.items()
+        if all("engine_peak" in results.get(f"{run}/{way}", {}) for way in ("stock", "patched"))
+    }
+    if 1 not in runs:
         return
     figure, axes = plt.subplots(figsize=(6.4, 3.4), layout="constrained")
     for way, colour in (("stock", "#c44e52"), ("patched", "#2a6fb0")):

@@ -36,7 +36,7 @@ def llama_7b():
 @pytest.mark.parametrize(
     ("run", "gpus", "engine"),
     [
-        ("ranks-2", 2, "zero3"),
+        ("ranks-1", 1, "zero3"),
         ("zero3", 4, "zero3"),
         ("ranks-8", 8, "zero3"),
         ("fsdp1-bfloat16", 4, "fsdp1"),
@@ -50,8 +50,7 @@ def test_the_plan_is_within_a_tenth_of_the_measured_runs(capsys, llama_7b, run, 
         measured = results[f"{run}/{way}"]
         peak = max(measured["load_peak"], measured["engine_peak"])
         assert planned[way]["gpu_peak_gib"] == pytest.approx(peak, rel=0.1)
-        if (way, engine) not in (("stock", "fsdp1"), ("stock", "fsdp2")):  # Not measured.
-            assert planned[way]["gpu_held_gib"] == pytest.approx(measured["engine_held"], rel=0.1)
+        assert planned[way]["gpu_held_gib"] == pytest.approx(measured["engine_held"], rel=0.1)
 
 
 def test_the_fewest_gpus_that_fit(capsys, llama_7b):

@@ -295,7 +295,7 @@ def save_and_load_state(path, folder, version, **options):
     ("version", "options"),
     [
         (1, {}),
-        (1, {"use_orig_params": True}),
+        pytest.param(1, {"use_orig_params": True}, marks=pytest.mark.gpu),
         (2, {"state_dict_type": "FULL_STATE_DICT"}),
         (2, {"state_dict_type": "SHARDED_STATE_DICT"}),
     ],
