@@ -3,16 +3,16 @@
 accelerate carves them out as a decoder has them. Other models share them between two stacks, or nest them in a layer.
 """
 
-from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from accelerate_ext.fsdp2_packed_weights import PREPARE_MODEL
+from quantshard.core.format import is_packed
+from quantshard.engines.fsdp import uses
+from quantshard.engines.fsdp2 import PREPARE_MODEL
 from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed
 
 _GETTERS = ("get_input_embeddings", "get_output_embeddings")
 
@@ -24,14 +24,10 @@ def _embeddings(model: Any) -> list[torch.nn.Module]:
         return []
 
 
-def _uses(*modules: torch.nn.Module) -> Counter[Any]:
-    return Counter(p for module in modules for _, p in module.named_parameters(remove_duplicate=False))
-
-
-def _can_be_carved_out(model: Any, layers: list[torch.nn.Module], is_unit: Any) -> bool:
-    own, everywhere = _uses(*layers), _uses(model)
+def _can_be_carved_out(model: Any, layers: list[torch.nn.Module], is_unit: Original) -> bool:
+    own, everywhere = uses(*layers), uses(model)
     weights = {getattr(layer, "weight", None) for layer in layers}
-    is_tied_apart = len(weights) > 1 and len(own) < sum(len(_uses(layer)) for layer in layers)
+    is_tied_apart = len(weights) > 1 and len(own) < sum(len(uses(layer)) for layer in layers)
     is_nested = any(
         is_unit(module) and module not in (model, *layers) and own.keys() & set(module.parameters())
         for module in model.modules()
@@ -42,17 +38,17 @@ def _can_be_carved_out(model: Any, layers: list[torch.nn.Module], is_unit: Any) 
 def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module) -> Any:
     from accelerate.utils import fsdp_utils
 
-    if not any(map(packed.is_packed, model.parameters())):
+    if not any(map(is_packed, model.parameters())):
         return original(accelerator, model)
     plugin, layers = accelerator.state.fsdp_plugin, _embeddings(model)
     plugin.set_auto_wrap_policy(model)
     is_unit = fsdp_utils.fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
     if _can_be_carved_out(model, layers, is_unit):
         return original(accelerator, model)
-    everywhere, embeddings = _uses(model), _uses(*layers)
+    everywhere, embeddings = uses(model), uses(*layers)
 
     def keeps_ties(module: torch.nn.Module) -> bool:
-        return is_unit(module) and all(uses == everywhere[p] for p, uses in _uses(module).items() if p in embeddings)
+        return is_unit(module) and all(count == everywhere[p] for p, count in uses(module).items() if p in embeddings)
 
     with ExitStack() as stack:
         stack.enter_context(wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties))

@@ -9,18 +9,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from peft_ext._adapter_state import FSDP1_HOOK, AdapterState, fsdp1_wrapper, is_peft_model, unwrapped
-from peft_ext._plain_modules import plain_modules
+from quantshard.core.format import key_prefix
+from quantshard.engines.fsdp1 import REMEMBER_WRAPPER, wrapper_of
 from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed, saving
+from quantshard.saving import gather as saving
+from quantshard.saving.adapter_state import AdapterState, is_peft_model, unwrapped
+from quantshard.saving.plain_modules import plain_modules
 
 
-def _get_state_dict(original: Original, wrapped: Any, adapter_only: bool = False, **kwargs: Any) -> Any:
+def _get_state_dict(original: Original, wrapped: torch.nn.Module, adapter_only: bool = False, **kwargs: Any) -> Any:
     model = unwrapped(wrapped)
     if not (adapter_only and is_peft_model(model)):
         return original(wrapped, adapter_only, **kwargs)
-    wrapper, is_full = fsdp1_wrapper(model), getattr(kwargs.get("sd_options"), "full_state_dict", False)
+    wrapper, is_full = wrapper_of(model), getattr(kwargs.get("sd_options"), "full_state_dict", False)
     if wrapper is not None and getattr(wrapper._state_dict_config, "rank0_only", False):
         whole = original(wrapped, False, **kwargs)
         if dist.get_rank() != 0:
@@ -34,29 +36,31 @@ def _get_state_dict(original: Original, wrapped: Any, adapter_only: bool = False
         return original(wrapped, True, **kwargs)
 
 
-def _set_state_dict(original: Original, wrapped: Any, saved: Any, adapter_only: bool = False, **kwargs: Any) -> Any:
+def _set_state_dict(
+    original: Original, wrapped: torch.nn.Module, saved: object, adapter_only: bool = False, **kwargs: Any
+) -> Any:
     """peft only translates the keys, on the inner model. The wrapper then loads them."""
     model = unwrapped(wrapped)
-    is_fsdp1_adapter = adapter_only and is_peft_model(model) and fsdp1_wrapper(model) is not None
-    if not is_fsdp1_adapter or model.active_peft_config.is_prompt_learning:
+    wrapper = wrapper_of(model)
+    if not (adapter_only and is_peft_model(model)) or wrapper is None or model.active_peft_config.is_prompt_learning:
         return original(wrapped, saved, adapter_only, **kwargs)
-    keys, translated = dict.fromkeys(_keys(fsdp1_wrapper(model)), torch.empty(0)), {}
+    keys, translated = dict.fromkeys(_keys(wrapper), torch.empty(0)), {}
     with (
         wrapping(model, "state_dict", lambda state_dict: keys),
         wrapping(model, "load_state_dict", lambda load, tensors, **options: translated.update(tensors)),
         plain_modules(model, keys),
     ):
         original(model, saved, True, **kwargs)
-    return fsdp1_wrapper(model).load_state_dict(translated, strict=False)
+    return wrapper.load_state_dict(translated, strict=False)
 
 
-def _keys(wrapper: Any) -> list[str]:
+def _keys(wrapper: torch.nn.Module) -> list[str]:
     """Those of the state dict, without gathering it."""
     names = [name for name, _ in (*wrapper.named_parameters(), *wrapper.named_buffers())]
     for path, unit in wrapper.named_modules():
         if isinstance(unit, type(wrapper)) and unit._flat_param is not None:
             names += [f"{path}.{name}" for name in unit._flat_param._fqns]
-    return [packed.key_prefix(name).removesuffix(".") for name in names if not name.endswith("_flat_param")]
+    return [key_prefix(name).removesuffix(".") for name in names if not name.endswith("_flat_param")]
 
 
 _UTILITIES = "accelerate.utils.fsdp_utils"
@@ -67,7 +71,7 @@ PATCH = Patch(
     symptom="Under FSDP1, resuming from a checkpoint silently leaves the adapter untrained",
     needs=("peft",),
     hooks=(
-        FSDP1_HOOK,
+        REMEMBER_WRAPPER,
         Hook(f"{_UTILITIES}:_get_model_state_dict", _get_state_dict, ("model", "adapter_only")),
         Hook(f"{_UTILITIES}:_set_model_state_dict", _set_state_dict, ("model", "state_dict", "adapter_only")),
     ),

@@ -3,13 +3,18 @@
 from contextvars import ContextVar
 from typing import Any
 
-from accelerate_ext._fsdp1_state_dict import for_resuming
+from torch import Tensor
+from torch.nn import Module
+
+from quantshard.core.format import known_formats, packed_layers, scale_keys
+from quantshard.engines import fsdp
+from quantshard.engines.access import read_scale_entries
+from quantshard.engines.fsdp1_state_dict import for_resuming
+from quantshard.engines.fsdp2 import FSDP2
 from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
+from quantshard.saving.gather import TORCH_STATE_DICT
 from quantshard.scope import setting
-from quantshard.sharding import packed
-from quantshard.sharding.access import read_scale_entries
-from quantshard.sharding.saving import TORCH_STATE_DICT
 
 _inside_accelerate = ContextVar("quantshard_inside_accelerate", default=False)
 
@@ -29,7 +34,7 @@ def _torch_state_dict(original: Original, model: Any, info: Any) -> Any:
         """torch looks each key up in the model, and fails on those of FSDP1's scales."""
         tensors = state_dict()
         for key in list(tensors):
-            if key.endswith(packed.SCALE_SUFFIXES):
+            if any(key.endswith(each.suffixes) for each in known_formats):
                 scales[key.replace("_orig_mod.", "")] = tensors.pop(key)
         return tensors
 
@@ -40,18 +45,19 @@ def _torch_state_dict(original: Original, model: Any, info: Any) -> Any:
     return _add_scales(model, state_dict, scales)
 
 
-def _wrapped_layers(model: Any) -> dict[str, Any]:
-    layers = packed.quantized_layers(model)
-    return {prefix.replace("_orig_mod.", ""): layer for prefix, layer in layers if packed.is_wrapped_by_fsdp(layer)}
+def _wrapped_layers(model: Module) -> dict[str, Module]:
+    return {prefix: layer for prefix, layer, _ in packed_layers(model) if fsdp.has_taken(layer)}
 
 
-def _add_scales(model: Any, state_dict: Any, of_fsdp1: dict[str, Any]) -> Any:
-    layers = _wrapped_layers(model)
-    of_fsdp2 = {prefix: layer for prefix, layer in layers.items() if hasattr(layer.weight, "placements")}
-    scales = of_fsdp1 | read_scale_entries(of_fsdp2, keep=bool(state_dict))  # It may be on rank 0 only.
-    for prefix in layers:
-        if f"{prefix}weight" in state_dict:
-            state_dict.update({key: scales[key] for key in packed.scale_keys(prefix) if key in scales})
+def _add_scales(model: Module, state_dict: dict[str, Tensor], of_fsdp1: dict[str, Tensor]) -> dict[str, Tensor]:
+    saved_as = {prefix: prefix.replace("_orig_mod.", "") for prefix in _wrapped_layers(model)}
+    of_fsdp2 = {
+        prefix: saved_as[prefix] for prefix, layer in _wrapped_layers(model).items() if FSDP2.holds(layer.weight)
+    }
+    scales = of_fsdp1 | read_scale_entries(model, bool(state_dict), of_fsdp2)  # It may be on rank 0 only.
+    for prefix, _, found in packed_layers(model):
+        if prefix in saved_as and f"{saved_as[prefix]}weight" in state_dict:
+            state_dict.update({key: scales[key] for key in scale_keys(saved_as[prefix], found) if key in scales})
     return state_dict
 
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import meters
-from quantshard.sharding import ranges
-from quantshard.sharding.checkpoint import index_files
-from quantshard.sharding.pipeline import Pipeline
+from quantshard.core import ranges
+from quantshard.core.checkpoint import index_files
+from quantshard.core.pipeline import Pipeline
 
 
 def main(checkpoint: Path, reports: Path) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from quantshard.sharding.rendezvous import Agreement, current_agreement, meet_over
+from quantshard.core.rendezvous import Agreement, current_agreement, meet_over
 
 # Llama-2-70B: its tensors, and the buckets in which double quantization exchanges their scales.
 TENSORS, BUCKETS = 723, 160

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
+from quantshard.core.format import is_packed
+from quantshard.engines.zero3_partitions import is_partitioned
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding.access import is_partitioned
-from quantshard.sharding.packed import is_packed
 
 
-def _to(original: Original, weight: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _to(original: Original, weight: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     moved = original(weight, *args, **kwargs)
     unchanged = (moved.device, moved.dtype) == (weight.device, weight.dtype)
     # A new object would lack the attributes by which ZeRO-3 gathers it.

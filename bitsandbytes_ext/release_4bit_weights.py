@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from quantshard.engines.zero3_partitions import is_partitioned
 from quantshard.log import warn_once
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding.access import is_partitioned
 
 
 def _matmul_4bit(original: Original, A: torch.Tensor, B: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
+from quantshard.core.format import format_of
+from quantshard.engines.zero3_partitions import is_partitioned
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding.access import is_partitioned
-from quantshard.sharding.packed import follow_weight
 
 
-def _forward(original: Original, layer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    if is_partitioned(layer.weight):
-        follow_weight(layer)
+def _forward(original: Original, layer: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if is_partitioned(layer.weight) and (found := format_of(layer)):
+        found.prepare(layer, plain_weight=False)
     return original(layer, *args, **kwargs)
 
 

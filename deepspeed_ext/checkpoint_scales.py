@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
+from quantshard.core.format import is_packed, packed_layers
+from quantshard.engines.access import read_scale_entries
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed, saving
-from quantshard.sharding.access import read_scale_entries, write_scales
+from quantshard.saving import gather as saving
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
 
 def _consolidate(original: Original, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
     state_dict = original(engine, exclude_frozen_parameters=exclude_frozen_parameters)
-    layers = {} if exclude_frozen_parameters else dict(packed.quantized_layers(engine.module))
-    if scales := read_scale_entries(layers, keep=state_dict is not None):  # Only rank 0 has one.
+    if not exclude_frozen_parameters and (scales := read_scale_entries(engine.module, keep=state_dict is not None)):
         state_dict.update(scales)
     return state_dict
 
@@ -27,18 +27,18 @@ def _save_16bit_model(original: Original, engine: Any, *args: Any, **kwargs: Any
 
 
 def _load_module_state_dict(original: Original, engine: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-    layers = list(packed.quantized_layers(engine.module))
+    layers = list(packed_layers(engine.module))
     if not layers or not checkpoint.get("module") or kwargs.get("custom_load_fn"):
         return original(engine, checkpoint, *args, **kwargs)
     tensors = checkpoint["module"].copy()
     saved_scales = [
-        {key.removeprefix(prefix): tensors.pop(key) for key in packed.scale_keys(prefix) if key in tensors}
-        for prefix, _ in layers
+        {suffix: tensors.pop(prefix + suffix) for suffix in found.suffixes if prefix + suffix in tensors}
+        for prefix, _, found in layers
     ]
     result = original(engine, {**checkpoint, "module": tensors}, *args, **kwargs)
-    for (prefix, layer), entries in zip(layers, saved_scales, strict=True):
-        if _has_weight(checkpoint, prefix):
-            _restore(layer, entries)
+    for (prefix, layer, found), entries in zip(layers, saved_scales, strict=True):
+        if entries and _has_weight(checkpoint, prefix):
+            found.restore(layer, entries)
     return result
 
 
@@ -49,19 +49,9 @@ def _has_weight(checkpoint: Any, prefix: str) -> bool:
     return key in fragments or (key in checkpoint["module"] and checkpoint["module"][key].numel() > 0)
 
 
-def _restore(layer: torch.nn.Module, entries: dict[str, torch.Tensor]) -> None:
-    from bitsandbytes.functional import QuantState
-
-    if "SCB" in entries and (scales := packed.row_scales(layer)) is not None:
-        scales.data.copy_(entries["SCB"])
-    elif "weight.absmax" in entries:
-        state = packed.layer_state(layer)
-        write_scales(state, QuantState.from_dict(entries, state.code.device))
-
-
-def _restore_fragment(original: Original, engine: Any, param: Any, saved: torch.Tensor) -> None:
+def _restore_fragment(original: Original, engine: Any, param: torch.Tensor, saved: torch.Tensor) -> None:
     """DeepSpeed takes any int8 fragment for one of its own quantized partitions, and refuses it."""
-    if packed.is_packed(param) and saved.dtype == param.dtype:
+    if is_packed(param) and saved.dtype == param.dtype:
         getattr(param, "ds_tensor", param).data.copy_(saved)
     else:
         original(engine, param, saved)

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from deepspeed_ext.engine_partition_detection import CONFIGURE_MODEL
+from quantshard.core.format import is_packed, prepare_layers
+from quantshard.engines.zero3 import CONFIGURE_MODEL, refuse_lossy_options
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed
 
 
 def _configure_model(original: Original, engine: Any, model: torch.nn.Module) -> None:
-    weights = [parameter for parameter in model.parameters() if packed.is_packed(parameter)]
+    weights = [parameter for parameter in model.parameters() if is_packed(parameter)]
     if weights and engine.zero_optimization_partition_weights():
-        packed.refuse_lossy_zero3(vars(engine._config.zero_config))
-        model.apply(packed.keep_row_layout)
+        refuse_lossy_options(vars(engine._config.zero_config))
+        prepare_layers(model)
     # Casts skip integer tensors.
     storage = {weight: weight.dtype for weight in weights if weight.is_floating_point()}
     for weight in storage:
@@ -26,8 +26,8 @@ def _configure_model(original: Original, engine: Any, model: torch.nn.Module) ->
             weight.data = weight.data.view(dtype) if weight.numel() else weight.data.new_empty(0, dtype=dtype)
 
 
-def _tensors_to_keep_in_fp32(original: Original, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    return (entry for entry in original(*args, **kwargs) if not packed.is_packed(entry[1]))
+def _tensors_to_keep_in_fp32(original: Original, *args: Any, **kwargs: Any) -> Iterator[object]:
+    return (entry for entry in original(*args, **kwargs) if not is_packed(entry[1]))
 
 
 PATCH = Patch(

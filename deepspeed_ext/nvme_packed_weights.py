@@ -4,34 +4,34 @@ from typing import Any
 
 import torch
 
+from quantshard.core import ranges
+from quantshard.core.format import is_packed
+from quantshard.engines.zero3_repeated_init import SWAPPER
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed, ranges
-
-SWAPPER = "deepspeed.runtime.swap_tensor.partitioned_param_swapper:AsyncPartitionedParameterSwapper"
 
 
-def _buffer_length(swapper: Any, param: Any, numel: int) -> int:
+def _buffer_length(swapper: Any, param: torch.Tensor, numel: int) -> int:
     return ranges.ceil_div(numel * param.element_size(), swapper.swap_element_size)
 
 
-def _as_partition(buffer: torch.Tensor, param: Any, numel: int) -> torch.Tensor:
+def _as_partition(buffer: torch.Tensor, param: torch.Tensor, numel: int) -> torch.Tensor:
     return buffer.view(torch.uint8)[: numel * param.element_size()].view(param.dtype)
 
 
-def _get_buffer(original: Original, swapper: Any, param: Any, numel: int) -> Any:
-    if not packed.is_packed(param):
+def _get_buffer(original: Original, swapper: Any, param: torch.Tensor, numel: int) -> Any:
+    if not is_packed(param):
         return original(swapper, param, numel)
     return _as_partition(original(swapper, param, _buffer_length(swapper, param, numel)), param, numel)
 
 
 def _track_numel(original: Original, swapper: Any, params: list[Any]) -> None:
     original(swapper, params)
-    for param in filter(packed.is_packed, params):
+    for param in filter(is_packed, params):
         swapper.param_id_to_numel[param.ds_id] = _buffer_length(swapper, param, param.ds_tensor.ds_numel)
 
 
 def _synchronize_reads(original: Original, swapper: Any) -> None:
-    arriving = list(filter(packed.is_packed, swapper.inflight_params))
+    arriving = list(filter(is_packed, swapper.inflight_params))
     original(swapper)
     for param in arriving:
         param.ds_tensor.data = _as_partition(param.ds_tensor.data, param, param.ds_tensor.ds_numel)

@@ -3,77 +3,49 @@
 They become a ZeRO-3 parameter that belongs to no module, so parameter lists and checkpoints keep their keys.
 """
 
-import functools
-from collections.abc import Iterable
 from typing import Any
 
+from torch.nn import Parameter
+
+from quantshard.core.format import packed_layers, scale_keys, scales_of
+from quantshard.core.share import as_words
+from quantshard.engines import zero3_scales
+from quantshard.engines.access import read_scale_entries
+from quantshard.engines.zero3 import PARTITIONING
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed
-from quantshard.sharding.access import read_whole
-from quantshard.sharding.scales import attach, scales_in
-from quantshard.sharding.share import as_words
 
-_INIT = "deepspeed.runtime.zero.partition_parameters:Init"
+_INIT = f"{PARTITIONING}:Init"
 
 
-def _scales_of(parameters: Iterable[Any]) -> list[Any]:
-    return [scales.words for parameter in parameters if (scales := scales_in(packed.quant_state(parameter)))]
-
-
-def _released_scales(parameters: Iterable[Any]) -> list[Any]:
-    return [words for words in _scales_of(parameters) if words.ds_status.name == "NOT_AVAILABLE"]
-
-
-def _fetch(gather: Original, params: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-    params = list(params)
-    return gather(params + _released_scales(params), *args, **kwargs)
-
-
-def _gather(gather: Original, params: Any, *args: Any, **kwargs: Any) -> Any:
-    """Given several tensors, older DeepSpeed waits only for the last, and gloo may finish that one first."""
-    for words in _released_scales(params):
-        gather([words])
-    return gather(params, *args, **kwargs)
-
-
-def _partition(partition: Original, params: Iterable[Any], *args: Any, **kwargs: Any) -> None:
-    partition(params, *args, **kwargs)
-    # Scales change only through `write_scales`, which stores them itself.
-    if scales := [words for words in _scales_of(params) if words.ds_status.name == "AVAILABLE"]:
-        partition(scales)
-
-
-def _convert_parameter(original: Original, init: Any, param: Any) -> None:
+def _convert_parameter(original: Original, init: object, param: Parameter) -> None:
     original(init, param)
-    # On the instances, so that a model keeps working after `remove_patches()`. Any parameter may lead a gather.
-    param.all_gather_coalesced = functools.partial(_fetch, param.all_gather_coalesced)
-    if "_all_gather" not in vars(init):
-        init._all_gather = functools.partial(_gather, init._all_gather)
-        init._partition = functools.partial(_partition, init._partition)
+    zero3_scales.carry_along(init, param)
 
 
-def _partition_new_parameter(original: Original, init: Any, param: Any) -> None:
+def _partition_new_parameter(original: Original, init: Any, param: Parameter) -> None:
     original(init, param)
-    state: Any = packed.quant_state(param)
-    if state is None or scales_in(state) or hasattr(init, "mics_comm_groups"):  # MiCS has a gather of its own.
+    scales = scales_of(param)
+    if scales is None or scales.in_engine or hasattr(init, "mics_comm_groups"):  # MiCS has a gather of its own.
         return
-    words = as_words(state.absmax.to(param.device), param.dtype, 4 * init.dp_world_size)
+    words = as_words(scales.tensor.to(param.device), param.dtype, 4 * init.dp_world_size)
     home = init.remote_device
     init.remote_device = "cpu" if home == "nvme" else home  # They would take as many swap buffers as the weights.
     try:
-        original(init, attach(state, words).words)
+        original(init, zero3_scales.attach(param, scales, words))
     finally:
         init.remote_device = home
 
 
-def _module_state_dict(original: Original, engine: Any, *args: Any, **kwargs: Any) -> Any:
+def _module_state_dict(original: Original, engine: Any, *args: object, **kwargs: object) -> object:
     """Each rank's checkpoint file has the whole scales, as it does unpatched."""
     state_dict = original(engine, *args, **kwargs)
     if getattr(engine, "_curr_ckpt_path", None) is not None:  # Only then is every rank known to be here.
-        for prefix, layer in packed.quantized_layers(engine.module):
-            key, state = f"{prefix}weight.absmax", packed.layer_state(layer)
-            if key in state_dict and (scales := scales_in(state)):
-                state_dict[key] = scales.decode(read_whole(scales.words)).to("cpu", copy=True)
+        saved = [
+            prefix
+            for prefix, _, found in packed_layers(engine.module)
+            if state_dict.keys() & scale_keys(prefix, found)
+        ]
+        state_dict.update(read_scale_entries(engine.module, True, {prefix: prefix for prefix in saved}))
     return state_dict
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from quantshard.core.format import is_packed
+from quantshard.core.parameter import is_share
+from quantshard.core.rendezvous import meet
+from quantshard.engines.access import editable, is_released
+from quantshard.engines.zero3_partitions import is_partitioned
 from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding.access import editable, is_partitioned, is_released
-from quantshard.sharding.deferred import share_in
-from quantshard.sharding.packed import is_packed
-from quantshard.sharding.rendezvous import meet
 
 
 def _reads_base_weights(config: Any) -> bool:
@@ -20,7 +21,7 @@ def _reads_base_weights(config: Any) -> bool:
 
 
 def _is_sharded_and_quantized(model: torch.nn.Module) -> bool:
-    return any(share_in(p) or (is_partitioned(p) and is_packed(p)) for p in model.parameters())
+    return any(is_share(p) or (is_partitioned(p) and is_packed(p)) for p in model.parameters())
 
 
 def _inject_adapter(original: Original, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:

@@ -4,13 +4,15 @@ import functools
 from contextlib import ExitStack
 from typing import Any
 
+from quantshard.core.format import packed_layers
+from quantshard.core.rendezvous import Agreement, chosen_patience
+from quantshard.engines import fsdp
+from quantshard.engines.access import editable, is_released
+from quantshard.engines.zero3_partitions import is_partitioned
 from quantshard.errors import UnsupportedSetupError
 from quantshard.ledger import wrapping
 from quantshard.log import warn_once
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed
-from quantshard.sharding.access import editable, is_partitioned, is_released
-from quantshard.sharding.rendezvous import Agreement, chosen_patience
 
 _PURPOSE = "merge an adapter into a sharded model"
 _GATHERED_PATIENCE_SECONDS = 45.0
@@ -25,9 +27,9 @@ def _merge(original: Original, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     layers = [module for module in tuner.modules() if isinstance(module, BaseTunerLayer)]
-    quantized = [base for layer in layers for _, base in packed.quantized_layers(layer)]
-    if any(map(packed.is_wrapped_by_fsdp, quantized)):
-        raise UnsupportedSetupError(f"An adapter cannot be merged into 4-bit weights that FSDP shards; {_RECIPE}")
+    quantized = [base for layer in layers for _, base, _ in packed_layers(layer)]
+    if any(map(fsdp.has_taken, quantized)):
+        raise UnsupportedSetupError(f"An adapter cannot be merged into packed weights that FSDP shards; {_RECIPE}")
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     released = any(map(is_released, parameters))
     if not released and not (quantized and any(map(is_partitioned, parameters))):

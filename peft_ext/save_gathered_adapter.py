@@ -3,11 +3,12 @@
 import inspect
 from typing import Any
 
-from peft_ext._adapter_state import FSDP1_HOOK, AdapterState, fsdp1_wrapper, holds_shards
-from peft_ext._plain_modules import plain_modules
+from quantshard.engines.access import is_released
+from quantshard.engines.fsdp1 import REMEMBER_WRAPPER, wrapper_of
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import saving
-from quantshard.sharding.access import is_released
+from quantshard.saving import gather as saving
+from quantshard.saving.adapter_state import AdapterState, holds_shards
+from quantshard.saving.plain_modules import plain_modules
 
 
 def _is_replicated(wrapper: Any) -> bool:
@@ -19,7 +20,7 @@ def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) 
         return original(model, *args, **kwargs)
     if kwargs.get("state_dict") is None and not any(map(is_released, model.parameters())):
         kwargs.pop("state_dict", None)  # Under FSDP, a rank that leaves it to rank 0 has an empty one instead.
-        if (wrapper := fsdp1_wrapper(model)) is not None and _is_replicated(wrapper):
+        if (wrapper := wrapper_of(model)) is not None and _is_replicated(wrapper):
             kwargs["state_dict"] = wrapper.state_dict()
     if saving.leaves_it_to_rank0(kwargs):
         return None
@@ -54,7 +55,7 @@ PATCH = Patch(
     links=("deepspeedai/DeepSpeed#3620", "huggingface/peft#2035"),
     landed="peft.peft_model:gather_state_dict",
     hooks=(
-        FSDP1_HOOK,
+        REMEMBER_WRAPPER,
         Hook(
             "peft.peft_model:PeftModel.save_pretrained",
             _save_pretrained,

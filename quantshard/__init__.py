@@ -3,6 +3,7 @@
 from quantshard.api import IncompatiblePatchError, PatchStatus, apply_patches, remove_patches, status
 from quantshard.errors import RankError, UnsupportedSetupError
 from quantshard.scope import disabled
+from quantshard.zero_init import skip_zero_init
 
 __all__ = [
     "IncompatiblePatchError",
@@ -12,5 +13,6 @@ __all__ = [
     "apply_patches",
     "disabled",
     "remove_patches",
+    "skip_zero_init",
     "status",
 ]

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 
 from quantshard import catalogue, ledger, log
 from quantshard.patch import Hook, Patch
@@ -43,7 +44,7 @@ def apply_patches(
     wanted = _with_dependencies(wanted | named, patches)
 
     decided: dict[str, PatchStatus] = {}
-    for patch in patches.values():
+    for patch in _dependencies_first(patches):
         if ledger.is_applied(patch.id):
             verdict: tuple[State, str] = "applied", patch.symptom
         elif patch.id in skipped:
@@ -53,6 +54,7 @@ def apply_patches(
         else:
             verdict = _obstacle(patch, versions) or _unmet_dependency(patch, decided) or ("applied", patch.symptom)
         decided[patch.id] = PatchStatus(patch.id, patch.library, *verdict)
+    decided = {patch_id: decided[patch_id] for patch_id in patches}
 
     for patch_id in sorted(named - skipped):
         if decided[patch_id].state not in ("applied", "upstream"):
@@ -99,9 +101,14 @@ def _known_ids(ids: Iterable[str], patches: dict[str, Patch]) -> set[str]:
     return chosen
 
 
+def _dependencies_first(patches: dict[str, Patch]) -> list[Patch]:
+    graph = {patch.id: (*patch.requires, *patch.extends) for patch in patches.values()}
+    return [patches[patch_id] for patch_id in TopologicalSorter(graph).static_order()]
+
+
 def _with_dependencies(ids: set[str], patches: dict[str, Patch]) -> set[str]:
     closed = set(ids)
-    for patch in reversed(patches.values()):
+    for patch in reversed(_dependencies_first(patches)):
         if patch.id in closed:
             closed.update(other for other in (*patch.requires, *patch.extends) if not patches[other].option)
     return closed

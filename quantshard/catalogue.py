@@ -1,4 +1,4 @@
-"""Every patch. A patch is listed after those that it requires or extends."""
+"""Every patch. Where two wrap the same function, the later one's wrapper is the outer."""
 
 import importlib
 
@@ -36,12 +36,13 @@ MODULES = (
 
 
 def all_patches() -> dict[str, Patch]:
+    importlib.import_module("quantshard.formats")
     patches = (importlib.import_module(name).PATCH for name in MODULES)
     return {patch.id: patch for patch in patches}
 
 
 def agreement_hooks() -> tuple[Hook, ...]:
     """Hooks that go in with any selection of patches, so that ranks with different selections can tell."""
-    from transformers_ext._from_pretrained import HOOKS
+    from quantshard.loading.from_pretrained import HOOKS
 
     return HOOKS

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import importlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +16,14 @@ class TargetMovedError(LookupError):
     """A name that a patch relies on is gone, or has another shape."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     hook: Hook
-    owner: Any
+    owner: object
     name: str
     original: Any
     inherited: bool
-    replacement: Any = None
+    replacement: object = None
     active: bool = True
 
 
@@ -35,7 +35,7 @@ def is_applied(patch_id: str) -> bool:
     return patch_id in applied_ids
 
 
-def locate(target: str) -> list[tuple[Any, str]]:
+def locate(target: str) -> list[tuple[object, str]]:
     """Every (module or class, attribute name) that `target` names."""
     module_name, _, path = target.partition(":")
     pattern, _, name = path.rpartition(".")
@@ -47,7 +47,8 @@ def locate(target: str) -> list[tuple[Any, str]]:
         owners = [value for key, value in vars(module).items() if fnmatch.fnmatchcase(key, pattern)]
     else:
         owners = [getattr(module, pattern, None) if pattern else module]
-    found = [(owner, name) for owner in owners if owner is not None and hasattr(owner, name)]
+    names = fnmatch.filter(vars(module), name) if "*" in name else [name]
+    found = [(owner, name) for owner in owners for name in names if owner is not None and hasattr(owner, name)]
     if not found:
         raise TargetMovedError(f"{target} does not exist")
     return found
@@ -83,8 +84,24 @@ def install(hooks: Iterable[Hook]) -> None:
 
 
 def uninstall_all() -> None:
-    while _entries:
-        entry = _entries.pop()
+    _uninstall(list(_entries))
+    applied_ids.clear()
+
+
+@contextmanager
+def installed(hooks: Collection[Hook]) -> Iterator[None]:
+    """Put hooks in for a block. Those that are in already stay."""
+    new = [hook for hook in hooks if all(entry.hook != hook for entry in _entries)]
+    install(new)
+    try:
+        yield
+    finally:
+        _uninstall([entry for entry in _entries if entry.hook in new])
+
+
+def _uninstall(entries: list[_Entry]) -> None:
+    for entry in reversed(entries):
+        _entries.remove(entry)
         # Someone may have wrapped our wrapper, or imported it by name. It then stays, and passes calls through.
         entry.active = False
         if vars(entry.owner).get(entry.name) is not entry.replacement:
@@ -93,11 +110,10 @@ def uninstall_all() -> None:
             delattr(entry.owner, entry.name)
         else:
             setattr(entry.owner, entry.name, entry.original)
-    applied_ids.clear()
 
 
 @contextmanager
-def wrapping(instance: Any, name: str, wrapper: Original) -> Iterator[None]:
+def wrapping(instance: object, name: str, wrapper: Original) -> Iterator[None]:
     """Wrap one object's method for a block: the way to reach a method that every subclass overrides."""
     own = vars(instance).get(name)
     vars(instance)[name] = functools.partial(wrapper, getattr(instance, name))
@@ -110,15 +126,15 @@ def wrapping(instance: Any, name: str, wrapper: Original) -> Iterator[None]:
             vars(instance)[name] = own
 
 
-def _function_of(attribute: Any) -> Any:
+def _function_of(attribute: Any) -> Original:
     return attribute.__func__ if isinstance(attribute, classmethod | staticmethod) else attribute
 
 
-def _wrap(entry: _Entry) -> Any:
+def _wrap(entry: _Entry) -> object:
     function = _function_of(entry.original)
 
     @functools.wraps(function)
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: object, **kwargs: object) -> object:
         if entry.active:
             return entry.hook.wrapper(function, *args, **kwargs)
         return function(*args, **kwargs)

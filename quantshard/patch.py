@@ -12,7 +12,7 @@ class Hook:
     """One function to wrap. `wrapper` is called as `wrapper(original, *args, **kwargs)`."""
 
     target: str
-    """`module:function` or `module:Class.method`; the class name may hold a `*`."""
+    """`module:function` or `module:Class.method`; the function's or class's name may hold a `*`."""
     wrapper: Callable[..., Any]
     parameters: tuple[str, ...] = ()
     """Parameter names that the target must have for the wrapper's assumptions to hold."""

@@ -159,7 +159,7 @@ def read_both(path, engine, name):
     with sharded(path, engine) as model, warnings.catch_warnings():
         warnings.filterwarnings("error", "quantshard")
         assert repr(READS[name](model)) == repr(expected)
-        assert all(p.numel() == 0 if engine == "zero3" else "<share" in repr(p) for p in model.parameters())
+        assert all("<share" in repr(p) for p in model.parameters())
 
 
 @parameterized.expand(itertools.product(ENGINES, READS))

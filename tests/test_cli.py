@@ -82,7 +82,7 @@ def test_the_footprint_is_that_of_a_real_load(kind, bits, double):
         ("{", [], "cannot read the config"),
         ('{"model_type": "nonesuch"}', [], "cannot read the config"),
         ('{"model_type": "llama", "intermediate_size": -4}', [], "config of"),
-        ('{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}', [], "only bitsandbytes"),
+        ('{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}', [], "only 4-bit bitsandbytes and"),
         ('{"model_type": "llama"}', ["--bits", "8", "--engine", "fsdp2"], "cannot shard 8-bit"),
         ('{"model_type": "mixtral", "num_local_experts": 32}', ["--quantize-experts"], "2^31 values"),
         ('{"model_type": "llama"}', ["--gpus", "0"], "1 or more"),

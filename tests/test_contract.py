@@ -12,9 +12,8 @@ from parameterized import parameterized
 
 import quantshard
 from quantshard import catalogue, ledger, releases
+from quantshard.core.devices import own_gpu_index
 from quantshard.patch import Hook
-from tests.support.ranks import require
-from transformers_ext._engines import own_gpu_index
 
 PATCHES = catalogue.all_patches()
 VERSIONS = releases.installed_versions()
@@ -130,17 +129,6 @@ def test_a_moved_target_gives_one_warning_and_stock_behaviour(monkeypatch, targe
 )
 def test_versions_give_coarse_bounds(patch_id, versions, state):
     assert releases.rule_out(PATCHES[patch_id], {**dict.fromkeys(VERSIONS, "99"), **versions})[0] == state
-
-
-def test_the_zero_init_skip_nests_and_survives_an_exception():
-    require("deepspeed")
-    from transformers_ext.zero3_init_skip import _skipping, skip_zero_init
-
-    with skip_zero_init():
-        with pytest.raises(KeyError), skip_zero_init():
-            raise KeyError
-        assert _skipping.get()
-    assert not _skipping.get()
 
 
 @parameterized.expand([(0, 3, 8, 3), (5, 3, 8, 5), (0, 3, 1, 0), (0, -1, 8, 0)])

@@ -7,11 +7,13 @@ from bitsandbytes.nn import Int8Params, Params4bit
 from parameterized import parameterized
 from safetensors.torch import save_file
 
-from quantshard.sharding import ranges
-from quantshard.sharding.checkpoint import fuse_experts, index_files
-from quantshard.sharding.deferred import share_in
-from quantshard.sharding.share import ShardGroup, as_bytes
-from quantshard.sharding.slices import SliceReader
+from quantshard.core import ranges
+from quantshard.core.checkpoint import fuse_experts, index_files
+from quantshard.core.parameter import new_sharded, share_in
+from quantshard.core.reader import Reader
+from quantshard.core.share import ShardGroup, as_bytes
+from quantshard.formats.bnb_4bit import Bnb4Bit
+from quantshard.formats.bnb_8bit import Bnb8Bit
 from tests.support.ranks import scratch
 
 CPU = torch.device("cpu")
@@ -62,15 +64,16 @@ def test_shares_join_into_the_whole_quantization(seed):
     torch.manual_seed(seed)
     storage, world = generator.choice([torch.uint8, torch.bfloat16, torch.float32]), generator.randint(1, 7)
     weight = torch.randn(generator.randint(1, 30) * (1 if storage is torch.uint8 else 8), generator.randint(1, 99))
-    source = stored({"weight": weight})["weight"]
+    source = stored({"weight": weight})
     settings = {"quant_type": generator.choice(["nf4", "fp4"]), "quant_storage": storage, "compress_statistics": False}
     settings["blocksize"] = generator.choice([64, 128])
     packed, rows = [], []
     for rank in range(world):
-        reader = SliceReader(ShardGroup(rank, world, CPU, CPU))
+        reader = Reader(ShardGroup(rank, world, CPU, CPU))
         reader.pipeline.piece_bytes = 4 * generator.randint(1, 500)
-        packed.append(reader.quantize_4bit(source, torch.bfloat16, Params4bit(**settings)))
-        rows.append(reader.quantize_8bit(source, torch.bfloat16))
+        packed.append(Bnb4Bit().read(reader, None, Params4bit(**settings), source, torch.bfloat16))
+        reader.when_whole = lambda share, consume: consume(new_sharded(share))  # These ranks cannot exchange.
+        rows.append(Bnb8Bit().read(reader, None, None, source, torch.bfloat16))
         reader.finish()
     whole = Params4bit(weight.bfloat16(), **settings).to(CPU)
     assert joined(packed).equal(as_bytes(whole))

@@ -22,7 +22,7 @@ def load_both(path, zero=None, **settings):
     expected = jobs.bits_of(reference)
     with zero3.configured(**(zero or {})) as config:
         model = jobs.load(path, **settings)
-        assert all(parameter.numel() == 0 and hasattr(parameter, "ds_id") for parameter in model.parameters())
+        assert all("<share" in repr(parameter) and hasattr(parameter, "ds_id") for parameter in model.parameters())
         world = torch.distributed.get_world_size()
         assert all(len(p.ds_tensor) == -(-p.ds_numel // world) for p in model.parameters())
         assert len(list(model.parameters())) == len(list(reference.parameters()))

@@ -1,53 +1,35 @@
-"""Quantize fused experts to 4 bits as they load, and dequantize them for each forward pass.
+"""Quantize fused experts to 4 bits as they load, and dequantize them for each forward pass."""
 
-`bitsandbytes.nn.parametrize` does not serve here: it renames the parameter, moves it into a child module that an
-engine gathers too late for backward, and lets autograd keep every dequantized tensor.
-"""
-
-import functools
 from typing import Any
 
-import torch
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
+from torch.nn import Module
 
+from quantshard.core.devices import devices_in
+from quantshard.core.share import ShardGroup
 from quantshard.errors import UnsupportedSetupError
+from quantshard.formats.bnb_experts import dequantize_in_forward, fused_experts, is_4bit, mark_for_quantization
+from quantshard.loading import from_pretrained, v5
+from quantshard.loading.load import current_load
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed
-from quantshard.sharding.share import ShardGroup, as_bytes
-from transformers_ext import _from_pretrained, _loader_v5
-from transformers_ext._engines import devices_in
-from transformers_ext._experts import fused_experts, is_4bit
-from transformers_ext._load import Sharder, current_load
 
 
-def _mark_experts(original: Original, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    from bitsandbytes.nn import Params4bit
-
-    load = current_load.get()
-    config = quantizer.quantization_config
-    experts = list(fused_experts(model, config.llm_int8_skip_modules)) if load and is_4bit(quantizer) else []
+def _mark_experts(original: Original, quantizer: Any, model: Module, *args: object, **kwargs: object) -> object:
+    load, config = current_load.get(), quantizer.quantization_config
+    experts = list(fused_experts(model, config.llm_int8_skip_modules)) if load and is_4bit(config) else []
     result = original(quantizer, model, *args, **kwargs)
     for module, name in experts:
-        if module._parameters[name].numel() >= 2**31:
-            raise UnsupportedSetupError(
-                f"{type(module).__name__}.{name} has 2^31 values or more, which bitsandbytes' kernels cannot index. "
-                "Load this model without quantize_experts."
-            )
-        module.expert_states = {}
-        module._parameters[name] = Params4bit(
-            module._parameters[name].data,
-            compress_statistics=config.bnb_4bit_use_double_quant,
-            quant_type=config.bnb_4bit_quant_type,
-            quant_storage=config.bnb_4bit_quant_storage,
-        )
+        mark_for_quantization(module, name, config)
     devices = devices_in(kwargs.get("device_map") or "cpu")
-    if load and experts and not load.sharder and len(devices) == 1 and not isinstance(device := devices.pop(), str):
+    if load and experts and not load.group and len(devices) == 1 and not isinstance(device := devices.pop(), str):
         # One share that is the whole: read in pieces, no layer's experts are ever there in 16 bits.
-        load.sharder, load.together = Sharder("", ShardGroup(0, 1, device, device)), False
+        load.group, load.together = ShardGroup(0, 1, device, device), False
     return result
 
 
-def _quantize_loaded(original: Original, model: Any, target_name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+def _quantize_loaded(
+    original: Original, model: Any, target_name: str, value: Tensor, *args: Any, **kwargs: Any
+) -> None:
     path, _, name = target_name.rpartition(".")
     module = model.get_submodule(path)
     template = module._parameters.get(name)
@@ -59,27 +41,8 @@ def _quantize_loaded(original: Original, model: Any, target_name: str, value: An
 def _wrap_forward(original: Original, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     for module in model.modules():
         if hasattr(module, "expert_states"):
-            # The module keeps the states, because FSDP replaces the parameters.
-            states = {name: packed.quant_state(parameter) for name, parameter in module._parameters.items()}
-            module.expert_states = {name: state for name, state in states.items() if state is not None}
-            module.forward = functools.partial(_forward, module, module.forward)
+            dequantize_in_forward(module)
     return original(quantizer, model, *args, **kwargs)
-
-
-def _forward(module: Any, forward: Original, *args: Any, **kwargs: Any) -> Any:
-    from bitsandbytes.functional import dequantize_4bit
-
-    def run(*args: Any) -> Any:
-        try:
-            for name, state in module.expert_states.items():
-                data = as_bytes(getattr(module, name))[: (state.shape.numel() + 1) // 2]
-                vars(module)[name] = dequantize_4bit(data.view(-1, 1), state)  # Shadows the parameter.
-            return forward(*args, **kwargs)
-        finally:
-            for name in module.expert_states:
-                vars(module).pop(name, None)
-
-    return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
 
 
 def _refuse_adapter(original: Original, wrapper: Any, base_layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -103,11 +66,11 @@ PATCH = Patch(
     option="quantize_experts",
     landed="transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer.has_quantized_experts",
     hooks=(
-        *_from_pretrained.HOOKS,
-        *_loader_v5.HOOKS,
-        Hook(_from_pretrained.PREPROCESS, _mark_experts),
-        Hook(_loader_v5.SET_PARAMETER, _quantize_loaded),
-        Hook(_from_pretrained.POSTPROCESS, _wrap_forward),
+        *from_pretrained.HOOKS,
+        *v5.HOOKS,
+        Hook(from_pretrained.PREPROCESS, _mark_experts),
+        Hook(v5.SET_PARAMETER, _quantize_loaded),
+        Hook(from_pretrained.POSTPROCESS, _wrap_forward),
         Hook("peft.tuners.lora.layer:ParamWrapper.__init__", _refuse_adapter, ("base_layer",), "peft>=0.17"),
     ),
 )

@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 
+from quantshard.core.devices import devices_in, own_device
+from quantshard.engines import fsdp
+from quantshard.engines.zero3 import ZERO3
 from quantshard.errors import UnsupportedSetupError
+from quantshard.loading.from_pretrained import FROM_PRETRAINED
 from quantshard.log import warn_once
 from quantshard.patch import Hook, Original, Patch
 from quantshard.scope import is_disabled
-from transformers_ext._engines import devices_in, fsdp_configured, own_device, zero3_configured
-from transformers_ext._from_pretrained import FROM_PRETRAINED
+from quantshard.zero_init import loads_quantized
 
 _QUANTIZERS = (
     "quantizer_bnb_4bit:Bnb4BitHfQuantizer",
@@ -17,11 +20,10 @@ _QUANTIZERS = (
     "quantizer_awq:AwqQuantizer",
     "quantizer_eetq:EetqHfQuantizer",
 )
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 def _under_engine() -> bool:
-    return not is_disabled() and (zero3_configured() or fsdp_configured())
+    return not is_disabled() and (ZERO3.is_configured() or fsdp.is_in_use())
 
 
 def _default_device_map(original: Original, quantizer: Any, device_map: Any) -> Any:
@@ -34,31 +36,21 @@ def _default_device_map(original: Original, quantizer: Any, device_map: Any) -> 
 def _accept_device_map(original: Original, cls: Any, name: Any = None, *args: Any, **kwargs: Any) -> Any:
     name = kwargs.pop("pretrained_model_name_or_path", name)
     device_map = kwargs.get("device_map")
-    if device_map is None or not _under_engine() or not _is_quantized(cls, name, kwargs):
+    if device_map is None or not _under_engine() or not loads_quantized(cls, name, kwargs):
         return original(cls, name, *args, **kwargs)
     own, devices = own_device(), devices_in(device_map)
     if isinstance(device_map, str) and devices == {device_map}:
         warn_once(f'under ZeRO-3 or FSDP, device_map="{device_map}" is taken to mean this rank\'s own device.')
-    elif len(devices) > 1 or (devices != {own} and zero3_configured()):
+    elif len(devices) > 1 or (devices != {own} and ZERO3.is_configured()):
         raise UnsupportedSetupError(
             f"device_map names {', '.join(sorted(map(str, devices)))}, but under ZeRO-3 or FSDP each rank loads onto "
             f"its own device, here {own}. Leave device_map out; to offload, use the engine's settings."
         )
-    if zero3_configured():  # transformers refuses both arguments there, and sets the second itself.
+    if ZERO3.is_configured():  # transformers refuses both arguments there, and sets the second itself.
         kwargs = {key: value for key, value in kwargs.items() if key not in ("device_map", "low_cpu_mem_usage")}
     elif isinstance(device_map, str) and devices == {device_map}:
         kwargs["device_map"] = {"": str(own)}
     return original(cls, name, *args, **kwargs)
-
-
-def _is_quantized(cls: Any, name: Any, kwargs: dict[str, Any]) -> bool:
-    if any(kwargs.get(key) for key in ("quantization_config", "load_in_4bit", "load_in_8bit")):
-        return True
-    config = kwargs.get("config") or name
-    if hasattr(config, "to_dict"):
-        return getattr(config, "quantization_config", None) is not None
-    options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
-    return config is not None and "quantization_config" in cls.config_class.get_config_dict(config, **options)[0]
 
 
 def _quantize_8bit_in_place(

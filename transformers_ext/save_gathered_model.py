@@ -6,13 +6,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from peft_ext._adapter_state import FSDP1_HOOK, AdapterState, holds_shards
-from peft_ext._plain_modules import plain_modules
+from quantshard.core.format import packed_layers
+from quantshard.core.parameter import is_share
+from quantshard.engines import fsdp
+from quantshard.engines.access import is_released
+from quantshard.engines.fsdp1 import REMEMBER_WRAPPER
 from quantshard.errors import UnsupportedSetupError
 from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import packed, saving
-from quantshard.sharding.access import is_released
+from quantshard.saving import gather as saving
+from quantshard.saving.adapter_state import AdapterState, holds_shards
+from quantshard.saving.plain_modules import plain_modules
 
 
 def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +30,7 @@ def _has_released(model: Any) -> bool:
 
 
 def _has_fsdp_layers(model: Any) -> bool:
-    return any(packed.is_wrapped_by_fsdp(layer) for _, layer in packed.quantized_layers(model))
+    return any(fsdp.has_taken(layer) for _, layer, _ in packed_layers(model))
 
 
 def _save_whole(
@@ -51,7 +55,7 @@ def _save_whole(
             return save(is_main_process, state_dict)
     else:
         _refuse_lossy_base(model, state_dict)
-        if state_dict is not None or not _has_released(model):
+        if not (_has_released(model) if state_dict is None else any(map(is_share, state_dict.values()))):
             return save(is_main_process, _tied_again(model, state_dict) if _has_fsdp_layers(model) else state_dict)
 
     if _has_released(model) or _has_fsdp_layers(model):
@@ -61,7 +65,7 @@ def _save_whole(
         if adapter:
             whole = adapter.gather(writes, state_dict)
         else:
-            whole = saving.gather(model, model.state_dict(keep_vars=True), writes)
+            whole = saving.gather(model, state_dict or model.state_dict(keep_vars=True), writes)
         return save(True, whole) if writes else None
 
 
@@ -72,7 +76,7 @@ def _refuse_lossy_base(model: Any, state_dict: dict[str, Any] | None) -> None:
     if _has_fsdp_layers(model):
         if state_dict is None:
             raise UnsupportedSetupError(
-                "FSDP has sharded this model's 4-bit weights. Pass state_dict=accelerator.get_state_dict(model)."
+                "FSDP has sharded this model's packed weights. Pass state_dict=accelerator.get_state_dict(model)."
             )
         saving.refuse_missing_scales(state_dict, model)
 
@@ -118,7 +122,7 @@ PATCH = Patch(
     links=("deepspeedai/DeepSpeed#3620",),
     landed="transformers.integrations.deepspeed:gather_zero3_state_dict",
     hooks=(
-        FSDP1_HOOK,
+        REMEMBER_WRAPPER,
         Hook(saving.TORCH_STATE_DICT, _torch_state_dict, ("model", "info")),
         Hook(
             "transformers.modeling_utils:PreTrainedModel.save_pretrained",

@@ -7,11 +7,12 @@ on the writing rank alone, gives other nodes' writers nothing, and writes nothin
 from contextlib import ExitStack
 from typing import Any
 
-from peft_ext._adapter_state import FSDP1_HOOK, AdapterState, holds_shards, is_peft_model, unwrapped
-from peft_ext._plain_modules import plain_modules
+from quantshard.engines.fsdp1 import REMEMBER_WRAPPER
 from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
-from quantshard.sharding import saving
+from quantshard.saving import gather as saving
+from quantshard.saving.adapter_state import AdapterState, holds_shards, is_peft_model, unwrapped
+from quantshard.saving.plain_modules import plain_modules
 
 
 def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -52,5 +53,5 @@ PATCH = Patch(
     symptom="Trainer saves an adapter without its resized embeddings, and hangs on saving a prompt",
     links=("huggingface/peft#2415", "huggingface/peft#869"),
     needs=("peft", "accelerate"),
-    hooks=(FSDP1_HOOK, Hook("transformers.trainer:Trainer.save_model", _save_model)),
+    hooks=(REMEMBER_WRAPPER, Hook("transformers.trainer:Trainer.save_model", _save_model)),
 )

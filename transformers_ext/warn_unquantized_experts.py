@@ -2,19 +2,25 @@
 
 from typing import Any
 
+from quantshard.core.format import owner_of
+from quantshard.formats.bnb_experts import fused_experts, is_4bit
 from quantshard.ledger import is_applied
+from quantshard.loading.from_pretrained import PREPROCESS
 from quantshard.log import warn_once
 from quantshard.patch import Hook, Original, Patch
 from quantshard.scope import is_disabled
-from transformers_ext._experts import fused_experts, is_4bit
-from transformers_ext._from_pretrained import PREPROCESS
 
 
 def _warn(original: Original, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(quantizer, model, *args, **kwargs)
-    if is_4bit(quantizer) and not is_disabled() and not is_applied("quantize_experts") and any(fused_experts(model)):
-        quantized = sum(p.numel() / 2 for p in model.parameters() if type(p).__name__ == "Params4bit")
-        left = sum(p.nbytes for p in model.parameters() if type(p).__name__ != "Params4bit")
+    if (
+        is_4bit(quantizer.quantization_config)
+        and not is_disabled()
+        and not is_applied("quantize_experts")
+        and any(fused_experts(model))
+    ):
+        quantized = sum(p.numel() / 2 for p in model.parameters() if owner_of(p))
+        left = sum(p.nbytes for p in model.parameters() if not owner_of(p))
         if left > quantized:
             warn_once(
                 f"{left / (left + quantized):.0%} of this model's bytes stay unquantized, because its experts are "

@@ -1,11 +1,10 @@
 """A model's sizes in bytes, found by building it on the meta device."""
 
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
-
-_BLOCK = 64
-_NESTED_BLOCK = 256
 
 
 class PlanError(Exception):
@@ -39,11 +38,10 @@ class Footprint:
 
 def measure(name: str, quantization: Quantization, trust_remote_code: bool) -> Footprint:
     model = _empty_model(name, trust_remote_code)
-    quantization = _settings_in(model.config, quantization)
+    quantization, footprint = _settings_in(model.config, quantization)
     if quantization.bits == 8 and quantization.quantize_experts:
         raise PlanError("--quantize-experts needs --bits 4")
     width = 4 if quantization.dtype == "float32" else 2
-    scale = 1 + 4 / _NESTED_BLOCK if quantization.double_quant else 4
     quantized = _quantized_weights(model)
 
     sizes = dict.fromkeys(["packed", "scales", "floats", "experts", "experts_quantized", "largest_source"], 0.0)
@@ -53,10 +51,10 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool) -> F
         size = count * width
         if parameter in quantized:
             sizes["largest_source"] = max(sizes["largest_source"], size)
-            scales = count / _BLOCK * scale if quantization.bits == 4 else parameter.shape[0] * 4
-            sizes["packed"] += count * quantization.bits / 8
+            packed, scales = footprint(parameter.shape)
+            sizes["packed"] += packed
             sizes["scales"] += scales
-            size = count * quantization.bits / 8 + scales
+            size = packed + scales
         else:
             sizes["floats"] += size
             if parameter.ndim == 3 and "Experts" in type(model.get_submodule(".".join(parts[:-1]))).__name__:
@@ -64,8 +62,8 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool) -> F
                 if quantization.quantize_experts and count >= 2**31:
                     raise PlanError(f"--quantize-experts cannot take {path}: it has 2^31 values or more")
                 sizes["experts"] += size
-                sizes["experts_quantized"] += count * (0.5 + scale / _BLOCK)
-                size = count * (0.5 + scale / _BLOCK) if quantization.quantize_experts else size
+                sizes["experts_quantized"] += sum(footprint(parameter.shape))
+                size = sum(footprint(parameter.shape)) if quantization.quantize_experts else size
         depth = next((index + 1 for index, part in enumerate(parts) if part.isdigit()), 0)
         layer = ".".join(parts[:depth])
         units[layer] = units.get(layer, 0) + size
@@ -75,19 +73,22 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool) -> F
     return Footprint(quantization, total, **sizes, largest_unit=max(units.values()))
 
 
-def _settings_in(config: Any, chosen: Quantization) -> Quantization:
-    """A pre-quantized checkpoint's own settings win, as they do in `from_pretrained`."""
+def _settings_in(config: object, chosen: Quantization) -> tuple[Quantization, Callable[..., tuple[float, float]]]:
+    """A pre-quantized checkpoint's own settings win, as they do in `from_pretrained`. With the size of a weight."""
+    from quantshard.core.format import format_for
+    from quantshard.formats import known_formats
+
     saved = getattr(config, "quantization_config", None)
-    if not saved:
-        return chosen
-    if saved.get("quant_method", "bitsandbytes") != "bitsandbytes":
-        raise PlanError(f"this model is quantized with {saved['quant_method']}; only bitsandbytes weights are sharded")
-    return replace(
-        chosen,
-        bits=8 if saved.get("load_in_8bit") else 4,
-        double_quant=bool(saved.get("bnb_4bit_use_double_quant")),
-        storage=saved.get("bnb_4bit_quant_storage", "uint8"),
-    )
+    settings = saved or {"load_in_8bit": chosen.bits == 8, "bnb_4bit_use_double_quant": chosen.double_quant}
+    if (weights := format_for(settings)) is None:
+        names = " and ".join(each.name for each in known_formats)
+        raise PlanError(f"this model is quantized with {settings['quant_method']}; only {names} weights are sharded")
+    if saved:
+        double_quant, storage = saved.get("bnb_4bit_use_double_quant"), saved.get("bnb_4bit_quant_storage", "uint8")
+        chosen = replace(
+            chosen, bits=8 if saved.get("load_in_8bit") else 4, double_quant=bool(double_quant), storage=storage
+        )
+    return chosen, functools.partial(weights.footprint, settings=settings)
 
 
 def _quantized_weights(model: Any) -> set[Any]:

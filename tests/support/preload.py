@@ -1,5 +1,6 @@
 """What the process that forks CPU ranks imports, once."""
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -12,3 +13,4 @@ torch = importlib.import_module("torch")
 for name in ("bitsandbytes", "deepspeed", "tests.support.trainers", "transformers.models.llama.modeling_llama"):
     if importlib.util.find_spec(name):
         importlib.import_module(name)
+gc.freeze()  # Or each rank's first collection walks, and so copies, all of this.

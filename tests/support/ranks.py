@@ -89,7 +89,11 @@ class Ranks:
 
     def close(self):
         launch.stop(self.processes)
-        _groups.pop(self.key, None)
+        self.forget()
+
+    def forget(self):
+        if _groups.get(self.key) is self:
+            del _groups[self.key]
 
 
 class ForkedRanks(Ranks):
@@ -106,6 +110,7 @@ class ForkedRanks(Ranks):
         for process in self.processes:
             process.kill()
             process.join()
+        self.forget()
 
 
 def fresh_cpu_ranks(way="patched", world=2):
@@ -115,7 +120,8 @@ def fresh_cpu_ranks(way="patched", world=2):
 
 def ranks(way="patched", world=2):
     if (way, world) not in _groups:
-        _groups[way, world] = Ranks(way, world)
+        can_fork = way in ("stock", "patched") and not torch.cuda.is_available()
+        _groups[way, world] = (ForkedRanks if can_fork else Ranks)(way, world)
     return _groups[way, world]
 
 

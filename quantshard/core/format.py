@@ -1,0 +1,115 @@
+"""What a weight format provides, and the questions that the rest of the code asks about any format's weights."""
+
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from quantshard.core.checkpoint import StoredTensor
+from quantshard.core.reader import Reader
+from quantshard.core.scales import Scales
+
+ALIGNMENT = 16
+"""CUDA kernels read a packed weight this many bytes at a time, and crash unless it starts at a multiple."""
+
+
+class Format(Protocol):
+    """A layer's `weight` is one frozen parameter of packed bytes. A subclass may leave out the members with a body."""
+
+    name: str
+    suffixes: tuple[str, ...] = ()
+    """The keys that a layer may save beside `weight`."""
+    takes_plain_weight: bool = True
+    """Whether the layer runs on a plain tensor of the same bytes, in any dtype and padded, which FSDP gives it."""
+
+    def handles(self, settings: Mapping[str, object]) -> bool:
+        """Whether a quantization config with these fields asks for this format."""
+
+    def owns(self, parameter: Tensor) -> bool:
+        """Whether this is one of the format's weights, packed or still waiting for its values."""
+
+    def is_packed(self, holder: Tensor | Module) -> bool:
+        """Whether this weight, or this layer's, holds the format's bytes."""
+
+    def footprint(self, shape: torch.Size, settings: Mapping[str, object]) -> tuple[float, float]:
+        """The bytes of a packed weight of this shape, and of its scales."""
+
+    def read(
+        self, reader: Reader, layer: Module, empty: Parameter, stored: Mapping[str, StoredTensor], dtype: torch.dtype
+    ) -> Parameter | None:
+        """The sharded parameter that replaces `empty`, from the checkpoint's `weight` and `suffixes`.
+
+        With None, transformers loads it whole and it is cut afterwards.
+        """
+
+    def shape(self, weight: Tensor) -> torch.Size | None:
+        """That of the decoded weight, where transformers does not check it against the layer."""
+        return None
+
+    def scales(self, holder: Tensor | Module) -> Scales | None:
+        """The one other tensor of this weight or layer that is large enough to shard."""
+        return None
+
+    def prepare(self, layer: Module, plain_weight: bool) -> None:
+        """Ready a layer for a weight whose data comes and goes, or is replaced by a plain tensor."""
+        return None
+
+    def entries(self, layer: Module, scales: Tensor | None) -> dict[str, Tensor]:
+        """What a checkpoint needs beside the layer's weight, by suffix, given its whole scales."""
+        return {}
+
+    def restore(self, layer: Module, entries: Mapping[str, Tensor]) -> None:
+        """The reverse of `entries`."""
+        return None
+
+
+known_formats: list[Format] = []
+"""`quantshard.formats` fills it."""
+
+
+def format_for(settings: Mapping[str, object]) -> Format | None:
+    return next((each for each in known_formats if each.handles(settings)), None)
+
+
+def format_of(holder: Tensor | Module | None) -> Format | None:
+    """That of a packed weight, or of a layer that has one."""
+    return None if holder is None else next((each for each in known_formats if each.is_packed(holder)), None)
+
+
+def owner_of(parameter: Tensor) -> Format | None:
+    return next((each for each in known_formats if each.owns(parameter)), None)
+
+
+def is_packed(holder: Tensor | Module | None) -> bool:
+    return format_of(holder) is not None
+
+
+def scales_of(holder: Tensor | Module | None) -> Scales | None:
+    return found.scales(holder) if (found := format_of(holder)) else None
+
+
+def prepare_layers(model: Module) -> None:
+    for _, layer, found in packed_layers(model):
+        found.prepare(layer, plain_weight=False)
+
+
+def packed_layers(model: Module) -> Iterator[tuple[str, Module, Format]]:
+    """Each layer with a packed weight, after the prefix of its keys in a state dict."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        if found := format_of(module):
+            yield key_prefix(path), module, found
+
+
+def scale_keys(prefix: str, of: Format) -> list[str]:
+    return [prefix + suffix for suffix in of.suffixes]
+
+
+def scale_entries(prefix: str, layer: Module, of: Format, scales: Tensor | None) -> dict[str, Tensor]:
+    return {prefix + key: value.detach().to("cpu", copy=True) for key, value in of.entries(layer, scales).items()}
+
+
+def key_prefix(path: str) -> str:
+    """FSDP and activation checkpointing put wrappers in a module's path, but not in its keys."""
+    return "".join(f"{part}." for part in path.split(".") if part and not part.endswith("_wrapped_module"))

@@ -1,0 +1,292 @@
+"""The sharded parameter: it holds this rank's share, and answers as the whole tensor would.
+
+It is a wrapper subclass, so every operator reaches `__torch_dispatch__`, which follows the table in `operations`.
+The methods beside it are those that torch implements without an operator.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.nn import Parameter
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from quantshard.core.mixins import combined
+from quantshard.core.operations import Kind, kind_of, written_by
+from quantshard.core.share import Share
+from quantshard.core.values import Values, fill
+from quantshard.log import warn_once
+
+_set_data = torch._C.TensorBase.data.__set__
+_UNMAPPED = 1 << 62
+_OWN_ATTRIBUTES = ("_values", "_is_param", "engine_attribute")
+
+
+class Sharded(Tensor):
+    _values: Values
+    engine_attribute: Callable[["Sharded", str], object] | None = None
+    """Answers for the attributes that an engine's own parameters have, until that engine takes this one."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, *args: object, **kwargs: object) -> Tensor:
+        """Libraries build a replacement as `type(weight)(data, ...)`."""
+        return (Parameter if cls is Sharded else cls.__bases__[-1])(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return self.engine_attribute(self, name) if self.engine_attribute else object.__getattribute__(self, name)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
+        return _dispatch(func, args, kwargs or {})
+
+    @property
+    def data(self) -> Tensor:
+        return _view(self._values, self) if is_share(self) else read(self)
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        _set_data(self, other)
+        self._values = other._values if isinstance(other, Sharded) else Values.of(other)
+
+    def to(self, *args: object, **kwargs: object) -> Tensor:
+        """A format's own class builds a new parameter even for a move that changes nothing."""
+        options = {key: value for key, value in kwargs.items() if key != "copy"}
+        device, dtype, *_ = torch._C._nn._parse_to(*(arg for arg in args if not isinstance(arg, bool)), **options)
+        stays = device in (None, self.device, torch.device(self.device.type)) and dtype in (None, self.dtype)
+        return Tensor.to(self, *args, **kwargs) if stays else super().to(*args, **kwargs)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """What this rank really holds."""
+        content = self._values.content
+        return content.local.untyped_storage() if isinstance(content, Share) else content
+
+    def data_ptr(self) -> int:
+        """A share's address tells tensors apart, but is unmapped: a raw read must fail, not return other memory."""
+        address = self.untyped_storage().data_ptr() + self.storage_offset() * self.itemsize
+        return int(address | _UNMAPPED if is_share(self) else address)
+
+    def is_set_to(self, other: Tensor) -> bool:
+        return bool((self.data_ptr(), self.shape, self.stride()) == (other.data_ptr(), other.shape, other.stride()))
+
+    def tolist(self) -> object:
+        return read(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> object:
+        array = read(self).requires_grad_(self.requires_grad).numpy(force=force)
+        array.setflags(write=not is_share(self))  # A write to the gathered copy would be lost.
+        return array
+
+    def __dlpack__(self, *args: object, **kwargs: object) -> object:
+        return writable(self).__dlpack__(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        """Printing a parameter involves no other rank. Printing a part of one is a read."""
+        if share := share_in(self):
+            return f"<share {share.group.rank + 1}/{share.group.size} of {self.dtype} {tuple(self.shape)}>"
+        return repr(_ordinary(self))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        return _ordinary(self).__reduce_ex__(protocol)
+
+    def __copy__(self) -> Tensor:
+        twin = _parameter_like(self, self._values) if isinstance(self, Parameter) else self.data
+        twin.__dict__.update(_attributes(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """A parameter's copy is a copy of the share. A plain tensor's is whole, like its `clone()`."""
+        values = self._values
+        if not isinstance(self, Parameter) and id(values) in memo:
+            return _view(memo[id(values)], self)
+        if not (isinstance(values.content, Share) and isinstance(self, Parameter)):
+            return copy.deepcopy(_ordinary(self), memo)
+        memo[id(values)] = replace(values, content=replace(values.content, local=values.content.local.clone()))
+        twin = memo[id(self)] = _parameter_like(self, memo[id(values)])
+        twin.__dict__.update(copy.deepcopy(_attributes(self), memo))
+        return twin
+
+
+def is_share(tensor: object) -> bool:
+    """Whether it is a sharded tensor, or a view of one, whose values take the other ranks."""
+    return isinstance(tensor, Sharded) and isinstance(tensor._values.content, Share)
+
+
+def share_in(tensor: object) -> Share | None:
+    """This rank's share of `tensor`, in its dtype and shape. None for a partial view, and for a whole tensor."""
+    if not (isinstance(tensor, Sharded) and tensor._values.fills(tensor)):
+        return None
+    share = tensor._values.content
+    if not isinstance(share, Share) or share.local.nbytes % tensor.itemsize:
+        return None
+    if (share.shape, share.local.dtype) == (tensor.shape, tensor.dtype):
+        return share
+    return replace(share, shape=tensor.shape, local=share.local.view(tensor.dtype))
+
+
+def new_sharded(share: Share, requires_grad: bool = False) -> Parameter:
+    return hold(Parameter(share.local.new_empty(0), requires_grad), share)
+
+
+def hold(parameter: Parameter, share: Share, is_packed: bool = False) -> Parameter:
+    """Make `parameter`, in place, hold `share` instead of its data."""
+    layout = torch.empty(share.shape, dtype=share.local.dtype, device="meta")
+    values = Values(share, layout.nbytes, is_packed)
+    if not isinstance(parameter, Sharded):
+        _watch_assignments()
+        cls = Sharded if type(parameter) is Parameter else combined(Sharded, parameter.__class__)
+        _exchange(parameter, _view(values, layout, cls).requires_grad_(parameter.requires_grad))
+        parameter._values, parameter._is_param = values, True
+        return parameter
+    if parameter._values.fills(parameter):  # Its views follow.
+        values = parameter._values
+        values.content = share
+    parameter.data = _view(values, layout)
+    return parameter
+
+
+def make_whole(tensors: Iterable[object], purpose: str | None) -> None:
+    """Give the sharded ones among `tensors` all their values. All ranks must call this alike."""
+    fill((tensor._values for tensor in tensors if isinstance(tensor, Sharded)), purpose)
+
+
+def make_ordinary(parameters: Iterable[object], purpose: str | None) -> None:
+    """`make_whole`, after which nothing of this module is left on the parameters."""
+    sharded = [*dict.fromkeys(parameter for parameter in parameters if isinstance(parameter, Sharded))]
+    make_whole(sharded, purpose)
+    for parameter in sharded:
+        release(parameter, read(parameter))
+
+
+@torch.inference_mode(False)
+def release(parameter: Sharded, data: Tensor) -> None:
+    """Make `parameter`, in place, an ordinary one that holds `data`."""
+    former = Tensor._make_subclass(_ordinary_class(parameter), data, parameter.requires_grad)
+    _exchange(parameter, former)
+    vars(former).update({name: parameter.__dict__.pop(name) for name in _OWN_ATTRIBUTES if name in vars(parameter)})
+    if former.requires_grad and former._use_count() > 1:  # A graph that was built before still ends there.
+        former.register_hook(functools.partial(torch.autograd.backward, parameter))
+
+
+def read(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with the same values. For a share that is a copy, and takes all ranks."""
+    return tensor._values.read(tensor) if isinstance(tensor, Sharded) else tensor
+
+
+def writable(tensor: Tensor) -> Tensor:
+    """An ordinary tensor on the same memory, which becomes whole for that."""
+    if is_share(tensor) and tensor._values.is_packed:
+        warn_once(
+            "this may change a quantized weight, so every rank holds that weight whole until the engine takes it. "
+            "To only read it, work on `weight.detach().clone()`, which leaves it sharded."
+        )
+    make_whole([tensor], "change a sharded parameter")
+    return read(tensor)
+
+
+def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+    # Inference mode hands over `to` and `reshape` as they are, and those may or may not be views.
+    if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    kind, tensor = kind_of(func), args[0] if args else None
+    if kind is Kind.DESCRIBE or (kind is Kind.VIEW and is_share(tensor)):
+        with no_dispatch():
+            result = func(*args, **kwargs)
+        return (
+            result
+            if kind is Kind.DESCRIBE
+            else tree_map_only(Tensor, functools.partial(_view, args[0]._values), result)
+        )
+    if kind is Kind.COPY and (cast := _cast_share(args[0], **kwargs)) is not None:
+        return cast
+    for written in tree_leaves(written_by(func, args, kwargs)) if kind is Kind.WRITE else ():
+        writable(written)
+    real_args, real_kwargs = tree_map_only(Sharded, read, (args, kwargs))
+    result = func(*real_args, **real_kwargs)
+    if func is torch.ops.aten.detach.default:  # `nn.Parameter(tensor)` insists on getting its class back.
+        return _view(Values.of(result), result)
+    if torch.Tag.inplace_view in func.tags and isinstance(tensor, Sharded):
+        tensor.data = result
+    return result
+
+
+def _cast_share(
+    tensor: Sharded, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: object
+) -> Tensor | None:
+    if device is not None and device.type == "meta":
+        return torch.empty_like(tensor, dtype=dtype, device=device)
+    share = share_in(tensor)
+    if share is None or dtype in (None, tensor.dtype) or device not in (None, tensor.device):
+        return None
+    return new_sharded(replace(share, local=share.local.to(dtype))).data
+
+
+@torch.inference_mode(False)
+def _view(values: Values, layout: Tensor, cls: type = Sharded) -> Sharded:
+    """A tensor without memory of its own, laid out over `values` as `layout` is."""
+    content = values.content
+    view = Tensor._make_wrapper_subclass(
+        cls,
+        layout.shape,
+        layout.stride(),
+        layout.storage_offset(),
+        dtype=layout.dtype,
+        device=content.group.device if isinstance(content, Share) else content.device,
+        storage_size=values.nbytes,
+    )
+    view._values = values
+    return view
+
+
+def _parameter_like(parameter: Sharded, values: Values) -> Sharded:
+    twin = _view(values, parameter, type(parameter)).requires_grad_(parameter.requires_grad)
+    twin._is_param = True
+    return twin
+
+
+def _ordinary_class(tensor: Sharded) -> type:
+    if type(tensor) is not Sharded:
+        return type(tensor).__bases__[-1]
+    return Parameter if isinstance(tensor, Parameter) else Tensor
+
+
+def _attributes(tensor: Sharded) -> dict[str, object]:
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+
+
+def _ordinary(tensor: Sharded) -> Tensor:
+    twin = Tensor._make_subclass(_ordinary_class(tensor), read(tensor), tensor.requires_grad)
+    twin.__dict__.update(_attributes(tensor))
+    return twin
+
+
+def _exchange(parameter: Tensor, other: Tensor) -> None:
+    """`torch.utils.swap_tensors`, but attributes, gradient and hooks stay, and weak references are no obstacle."""
+    kept = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    kept["grad"] = parameter.grad if parameter.shape == other.shape else None
+    torch._C._swap_tensor_impl(parameter, other)
+    parameter.__class__, other.__class__ = type(other), type(parameter)
+    for name, value in kept.items():
+        if value is not None:
+            setattr(parameter, name, value)
+
+
+@functools.cache
+def _watch_assignments() -> torch.library.Library:
+    """`ordinary.data = sharded` calls no method of ours. torch only asks this operator whether the two go together."""
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def go_together(target: Tensor, source: Tensor) -> object:
+        if isinstance(source, Sharded) and not isinstance(target, Sharded):
+            _set_data(source, writable(source))
+        return operator.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, go_together, "PythonTLSSnapshot")  # Only tensor subclasses have this key.
+    return library

@@ -1,0 +1,63 @@
+"""Makes shares from just the checkpoint bytes that this rank needs."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from quantshard.core import ranges
+from quantshard.core.checkpoint import StoredTensor
+from quantshard.core.pipeline import Pipeline
+from quantshard.core.share import ShardGroup, Share, as_bytes, assemble
+
+Quantize = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From whole blocks of flat values to their packed bytes, and one float32 scale for each block."""
+
+
+class Reader:
+    """Shares are returned at once and filled in the background; `finish` waits for their values."""
+
+    def __init__(self, group: ShardGroup) -> None:
+        self.group = group
+        self.pipeline = Pipeline(group.device)
+        self._wanted_whole: dict[Share, Callable[[Tensor], None]] = {}
+
+    def copy(self, source: StoredTensor, dtype: torch.dtype, in_words: bool = False) -> Share:
+        share = self.group.empty_share(source.shape, dtype, in_words)
+        for piece in ranges.pieces(share.span, self.pipeline.piece_bytes // source.dtype.itemsize):
+            self.pipeline.submit(source, piece, share.local[ranges.within(piece, share.span.start)].copy_)
+        return share
+
+    def quantize(self, source: StoredTensor, weight: Share, block: int, block_bytes: int, run: Quantize) -> Share:
+        """Fill `weight`, in which `block` values take `block_bytes`, and return the share of its scales."""
+        scales = self.group.empty_share((ranges.ceil_div(source.numel, block),), torch.float32)
+        own_bytes = ranges.scaled(weight.span, weight.local.element_size())
+        own_data, own_scales = as_bytes(weight.local), scales.span
+
+        def keep(blocks: range, values: Tensor) -> None:
+            data, block_scales = run(values)
+            _copy_overlap(own_data, own_bytes, data.view(-1).view(torch.uint8), ranges.scaled(blocks, block_bytes))
+            _copy_overlap(scales.local, own_scales, block_scales, blocks)
+
+        blocks_per_piece = max(1, self.pipeline.piece_bytes // (block * source.dtype.itemsize))
+        for blocks in ranges.pieces(ranges.blocks_to_quantize(own_bytes, block_bytes, own_scales), blocks_per_piece):
+            values = ranges.overlap(ranges.scaled(blocks, block), range(source.numel))
+            self.pipeline.submit(source, values, functools.partial(keep, blocks))
+        return scales
+
+    def when_whole(self, share: Share, consume: Callable[[Tensor], None]) -> None:
+        """Have `finish` gather this share, in a bucket with others, and pass the whole tensor to `consume`."""
+        self._wanted_whole[share] = consume
+
+    def finish(self) -> None:
+        self.pipeline.drain()
+        self.pipeline.close()
+        wanted, self._wanted_whole = self._wanted_whole, {}
+        for consume, whole in zip(wanted.values(), assemble(wanted, "exchange scales"), strict=True):
+            consume(whole)
+
+
+def _copy_overlap(target: Tensor, target_span: range, source: Tensor, source_span: range) -> None:
+    if common := ranges.overlap(target_span, source_span):
+        target[ranges.within(common, target_span.start)].copy_(source[ranges.within(common, source_span.start)])

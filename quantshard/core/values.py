@@ -1,0 +1,44 @@
+"""The memory behind a sharded tensor and all its views: a share, or the whole."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantshard.core.share import Share, assemble, assemble_bytes
+
+_READ = "read a sharded parameter"
+
+
+@dataclass(eq=False)
+class Values:
+    content: Share | torch.UntypedStorage
+    nbytes: int
+    is_packed: bool = False
+
+    @staticmethod
+    def of(whole: Tensor) -> "Values":
+        return Values(whole.untyped_storage(), whole.untyped_storage().nbytes())
+
+    def fills(self, view: Tensor) -> bool:
+        """Whether `view` is all of these bytes, in order."""
+        return bool(view.nbytes == self.nbytes and not view.storage_offset() and view.is_contiguous())
+
+    @torch.inference_mode(False)  # A parameter outlives such a block, and may be trained.
+    def read(self, view: Tensor) -> Tensor:
+        """An ordinary tensor with `view`'s layout: on the whole itself, or on a copy that all ranks gather."""
+        storage, first = self.content, view.storage_offset()
+        if isinstance(storage, Share):
+            extent = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+            wanted = range(first * view.itemsize, (first + max(extent, 0)) * view.itemsize)
+            start, data = assemble_bytes(storage, wanted, _READ)
+            storage, first = data.untyped_storage(), first - start // view.itemsize
+        return torch.empty(0, dtype=view.dtype, device=storage.device).set_(storage, first, view.shape, view.stride())
+
+
+def fill(values: Iterable[Values], purpose: str | None) -> None:
+    """Replace shares with the whole. All ranks must call this alike."""
+    pending = {each: each.content for each in values if isinstance(each.content, Share)}
+    for each, whole in zip(pending, assemble(pending.values(), purpose), strict=True):
+        each.content = whole.untyped_storage()

@@ -1,0 +1,136 @@
+"""FSDP2. It lays out stand-ins, takes the shares as its own shards, and moves packed weights as bytes.
+
+Its public `fsdp_pre_all_gather` extension would make every shard a tensor subclass, in checkpoints too.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from quantshard.core.format import is_packed
+from quantshard.core.mixins import mix_in
+from quantshard.core.parameter import make_ordinary, share_in
+from quantshard.core.share import ShardGroup, Share
+from quantshard.core.weights import scale_tensors
+from quantshard.engines.fsdp import Fsdp, Slot, holds_bytes, prepare_layer, slots
+
+UNIT = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.__init__"
+PREPARE_MODEL = "accelerate.accelerator:fsdp2_prepare_model"
+
+
+class Fsdp2(Fsdp):
+    def has_sharded(self, model: Module) -> bool:
+        is_unit = any(hasattr(module, "_get_fsdp_state") for module in model.modules())
+        return is_unit or any(map(self.holds, model.parameters()))
+
+    def holds(self, tensor: object) -> bool:
+        return hasattr(tensor, "placements")
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+
+
+FSDP2 = Fsdp2()
+
+
+def own_slots(parameters: list[Parameter], modules: list[Module]) -> list[Slot]:
+    managed = set(parameters)
+    return [slot for module in modules for slot in slots(module) if slot[2] in managed]
+
+
+def disguise_as_float(parameter: Parameter) -> None:
+    if is_packed(parameter) and not parameter.is_floating_point():
+        parameter._integer_dtype = parameter.dtype
+        parameter.data = parameter.data.view(torch.float8_e5m2)
+
+
+def drop_disguise(parameter: Parameter) -> None:
+    if dtype := vars(parameter).pop("_integer_dtype", None):
+        parameter.data = parameter.data.view(dtype)
+
+
+def adopt(
+    own: list[Slot],
+    mesh_info: object,
+    device: torch.device,
+    lay_out: Callable[[dict[Parameter, Parameter]], list[Any]],
+) -> None:
+    """`lay_out` builds the unit with some parameters replaced, and returns FSDP2's record of each parameter."""
+    for slot in own:
+        prepare_layer(*slot)
+        drop_disguise(slot[2])
+    parameters = [parameter for _, _, parameter in own]
+    fitting = {parameter for parameter in parameters if (share := share_in(parameter)) and _fits(share, mesh_info)}
+    make_ordinary([*(p for p in parameters if p not in fitting), *scale_tensors(parameters)], None)
+
+    raw = {parameter for module, _, parameter in own if holds_bytes(module, parameter)}
+    replaced = {
+        (module, name): parameter for module, name, parameter in own if parameter in raw or parameter in fitting
+    }
+    for (module, name), parameter in replaced.items():
+        module._parameters[name] = _stand_in(parameter)
+    for record in lay_out({parameter: _stand_in(parameter) for parameter in replaced.values()}):
+        parameter = replaced.get((record._module_info.module, record._module_info.param_name))
+        if parameter is not None:
+            _install_share(record, parameter, device)
+            if parameter in raw:
+                mix_in(record, _MovingBytes)
+
+
+def _stand_in(parameter: Parameter) -> Parameter:
+    """A float, as some torch releases require. Always the same one, so that torch notices if two units share it."""
+    new = Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
+    return vars(parameter).setdefault("_fsdp_stand_in", new)
+
+
+def _fits(share: Share, mesh_info: object) -> bool:
+    if not (hasattr(mesh_info, "shard_process_group") and share.is_cut_as(replace(share.group, whole_rows=True))):
+        return False
+    first = dist.get_rank() - share.group.rank
+    return dist.get_process_group_ranks(mesh_info.shard_process_group) == [*range(first, first + share.group.size)]
+
+
+def _install_share(record: Any, parameter: Parameter, device: torch.device) -> None:
+    from torch.distributed.tensor import DTensor
+
+    rank, size = getattr(record.mesh_info, "shard_mesh_rank", 0), getattr(record.mesh_info, "shard_mesh_size", 1)
+    home = parameter.device if parameter.is_meta else torch.device("cpu") if record.offload_to_cpu else device
+    share = share_in(parameter) or ShardGroup(rank, size, device, home, whole_rows=True).share_of(parameter.data)
+    padded = share.local.to(home, copy=parameter.requires_grad)  # Training must not reach views from before.
+    if record.pin_memory:
+        padded = padded.pin_memory()
+    local = padded.view(record.padded_sharded_param_size)[: record.sharded_size[0]]
+
+    layout = record._sharding_spec
+    spec = replace(layout, tensor_meta=layout.tensor_meta._replace(dtype=local.dtype))
+    record._sharding_spec, record._sharded_param_data = spec, padded
+    record.sharded_param = Parameter(DTensor(local, spec, requires_grad=False), parameter.requires_grad)
+    record._setattr_on_modules(record.sharded_param)
+
+
+class _MovingBytes:
+    """For FSDP2's record of a packed parameter."""
+
+    def init_dtype_attrs(self: Any, mp_policy: object) -> None:
+        super().init_dtype_attrs(mp_policy)  # type: ignore[misc]
+        self.param_dtype = None
+
+    @property
+    def all_gather_inputs(self: Any) -> list[Tensor]:
+        inputs = super().all_gather_inputs  # type: ignore[misc]
+        if getattr(self.mesh_info, "shard_mesh_size", 1) == 1:  # Nothing travels: FSDP2 makes a plain copy.
+            return list(inputs)
+        # One uint8 input makes the whole unit travel as bytes. A float copy rewrites words that look like NaN.
+        return [tensor.view(torch.uint8) for tensor in inputs]
+
+    def init_all_gather_outputs(
+        self: Any, numels: list[int], dtypes: list[torch.dtype], *args: object, **kwargs: object
+    ) -> None:
+        dtype = self.sharded_param.dtype
+        words = numels[0] * dtypes[0].itemsize // dtype.itemsize
+        super().init_all_gather_outputs([words], [dtype], *args, **kwargs)  # type: ignore[misc]

@@ -1,0 +1,198 @@
+"""DeepSpeed's ZeRO-3. It takes the shares as its partitions when its engine starts.
+
+Until then a sharded parameter only answers for one of ZeRO-3's, as far as `GatheredParameters` and scripts ask.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from quantshard.core.engine import Engine
+from quantshard.core.format import Format, scales_of
+from quantshard.core.parameter import Sharded, is_share, make_ordinary, make_whole, release, share_in
+from quantshard.core.rendezvous import meet
+from quantshard.core.share import ShardGroup, Share, as_words
+from quantshard.core.weights import cut_rank0s, scale_tensors, with_scales
+from quantshard.engines import zero3_partitions, zero3_scales
+from quantshard.errors import UnsupportedSetupError
+from quantshard.ledger import is_applied
+from quantshard.log import warn_once
+
+CONFIGURE_MODEL = "deepspeed.runtime.engine:DeepSpeedEngine._configure_distributed_model"
+PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
+_LOSSY_OPTIONS = (
+    "zero_quantized_weights",
+    "zero_quantized_nontrainable_weights",
+    "stage3_use_all_reduce_for_fetch_params",
+    "use_all_reduce_for_fetch_params",
+)
+
+
+@dataclass(frozen=True)
+class _Group(ShardGroup):
+    init: Any = None
+    """The `zero.Init` that will partition these shares."""
+
+
+class Zero3(Engine):
+    name = "ZeRO-3"
+
+    def is_configured(self) -> bool:
+        from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+        return bool(is_deepspeed_zero3_enabled())
+
+    def accepts(self, weights: Format, device_map: object) -> bool:
+        if is_mics := int(_config().get("zero_optimization", {}).get("mics_shard_size", 0)) > 0:
+            warn_once("with MiCS every rank loads the whole model. Use zero_hpz_partition_size for a sharded load.")
+        return dist.is_initialized() and not is_mics
+
+    def open_group(self) -> ShardGroup:
+        import deepspeed
+
+        refuse_lossy_options(_config().get("zero_optimization", {}))
+        # Given a module, Init also switches to the linear layer that does not keep gathered weights for backward.
+        init = deepspeed.zero.Init(module=Module(), config_dict_or_path=_config())
+        device = init.local_device if init.local_device.type != "cpu" else torch.device("cpu")
+        home = device if init.remote_device == init.local_device else torch.device("cpu")
+        return _Group(init.rank, init.dp_world_size, device, home, init=init)
+
+    def announce(self, parameters: Sequence[Sharded]) -> None:
+        for parameter in parameters:
+            share = share_in(parameter)
+            assert share and isinstance(share.group, _Group)
+            counter = type(share.group.init)
+            parameter.engine_attribute = _Claim(share.group, counter.param_id, share.name)
+            counter.param_id += 2  # The second is for its scales.
+
+    def has_sharded(self, model: Module) -> bool:
+        return any(map(self.holds, model.parameters()))
+
+    def holds(self, tensor: object) -> bool:
+        return zero3_partitions.is_released(tensor)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return zero3_partitions.gather(tensor)
+
+
+ZERO3 = Zero3()
+
+
+def _config() -> dict[str, Any]:
+    from transformers.integrations.deepspeed import deepspeed_config
+
+    return deepspeed_config()
+
+
+def refuse_lossy_options(settings: Mapping[str, object]) -> None:
+    """These options round or add up whatever they move, and packed bytes are not numbers."""
+    for option in filter(settings.get, _LOSSY_OPTIONS):
+        raise UnsupportedSetupError(f"zero_optimization.{option} would corrupt packed weights. Turn it off.")
+
+
+@dataclass(eq=False)
+class _Claim:
+    """ZeRO-3's attributes of a parameter that it has yet to take."""
+
+    group: _Group
+    ds_id: int
+    name: str
+    lent: tuple[bool, bool] | None = None
+    """Inside `GatheredParameters`: whether the parameter and its scales were shares before."""
+
+    def __call__(self, parameter: Sharded, name: str) -> object:
+        from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+        if not name.startswith(("ds_", "all_gather", "partition", "is_lent")):
+            return object.__getattribute__(parameter, name)
+        if not is_applied("zero3_partition_on_load"):  # Nothing would tell us when the engine starts.
+            adopt([parameter])
+            return getattr(parameter, name)
+        if name == "ds_tensor":
+            return zero3_partitions.as_partition((share_in(parameter) or self.group.share_of(parameter.data)).local)
+        attributes = {
+            "ds_id": self.ds_id,
+            "ds_shape": parameter.shape,
+            "ds_numel": parameter.numel(),
+            "ds_status": ZeroParamStatus.NOT_AVAILABLE if is_share(parameter) else ZeroParamStatus.AVAILABLE,
+            "ds_persist": False,
+            "ds_process_group": self.group.init.ds_process_group,
+            "partition_numel": functools.partial(self.group.chunk_length, parameter.shape),
+            "all_gather": lambda param_list=None, **options: _lend(param_list or [parameter]),
+            "partition": lambda param_list=None, **options: _take_back(param_list or [parameter], **options),
+            "is_lent": self.lent is not None,
+        }
+        return attributes[name] if name in attributes else object.__getattribute__(parameter, name)
+
+
+def _claim_on(parameter: Tensor) -> _Claim | None:
+    return vars(parameter).get("engine_attribute")
+
+
+def _lend(parameters: list[Parameter]) -> None:
+    claims = {parameter: claim for parameter in parameters if (claim := _claim_on(parameter))}
+    shares = {p: (is_share(p), any(map(is_share, scale_tensors([p])))) for p in claims}
+    make_whole(with_scales(claims), "gather a sharded parameter")
+    for parameter, claim in claims.items():
+        claim.lent = claim.lent or shares[parameter]
+    if others := [parameter for parameter in parameters if parameter not in claims]:
+        others[0].all_gather(param_list=others)
+
+
+def _take_back(parameters: list[Parameter], **options: object) -> None:
+    """After a stock load `GatheredParameters` does nothing, so an edit inside it needs no `modifier_rank`."""
+    claims = {parameter: claim for parameter in parameters if (claim := _claim_on(parameter))}
+    for parameter, claim in claims.items():
+        (was_share, scales_were), claim.lent = claim.lent or (False, False), None
+        if was_share:
+            cut_rank0s(parameter, claim.group, scales_were, claim.name)
+    if others := [parameter for parameter in parameters if parameter not in claims]:
+        others[0].partition(param_list=others, **options)
+
+
+def withdraw_claims(parameters: Iterable[Sharded]) -> dict[Sharded, _Claim | None]:
+    """The engine must cast these parameters, as it does after a stock load, but not broadcast the shares."""
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    claims = {parameter: parameter.__dict__.pop("engine_attribute", None) for parameter in parameters}
+    for parameter in filter(is_share, claims):
+        parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
+    return claims
+
+
+def adopt(parameters: Iterable[Parameter], claims: Mapping[Sharded, _Claim | None] | None = None) -> None:
+    """Turn shares into partitions. What is whole becomes ordinary, and DeepSpeed partitions it."""
+    for parameter in parameters:
+        claim, share = claims[parameter] if claims else _claim_on(parameter), share_in(parameter)
+        parameter.__dict__.pop("ds_status", None)
+        if not (share and isinstance(share.group, _Group) and share.is_cut_as(share.group)):
+            make_ordinary(with_scales([parameter]), "partition a parameter")
+            continue
+        counter = type(share.group.init)
+        next_id = counter.param_id
+        counter.param_id = claim.ds_id if claim else next_id
+        _partition(share.group.init, parameter, share)
+        counter.param_id = max(next_id, counter.param_id)
+
+
+def _partition(init: Any, parameter: Parameter, share: Share) -> None:
+    if init.param_swapper is not None or init.zero_param_process_group is not None:
+        # NVMe and secondary partitions are DeepSpeed's to lay out, from one whole tensor at a time.
+        make_ordinary(with_scales([parameter]), "partition a parameter")
+        meet("partition a parameter")
+        init._zero_init_param(parameter)
+        return
+    release(parameter, share.local.new_empty((), device=share.group.device).expand(share.shape))
+    zero3_partitions.install(init, parameter, share.local.detach())
+    if (scales := scales_of(parameter)) and (own_scales := share_in(scales.tensor)):
+        own = as_words(own_scales.local, parameter.dtype)
+        stretched = own.new_empty((), device=share.group.device).expand(len(own) * share.group.size)
+        zero3_partitions.install(init, zero3_scales.attach(parameter, scales, stretched), own)
+    make_ordinary(scale_tensors([parameter]), "partition a parameter")
+    zero3_scales.carry_along(init, parameter)

@@ -1,0 +1,105 @@
+"""Reads and writes the parameters that ZeRO-3 has partitioned. They are known by their attributes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from quantshard.core.format import format_of, prepare_layers
+from quantshard.core.share import ShardGroup, Share, copy_from_rank0
+
+
+def is_partitioned(tensor: object) -> bool:
+    return "ds_id" in getattr(tensor, "__dict__", ())
+
+
+def is_released(tensor: Any) -> bool:
+    """Partitioned, and not gathered at the moment."""
+    return is_partitioned(tensor) and tensor.ds_status.name != "AVAILABLE"
+
+
+def as_partition(own: Tensor) -> Tensor:
+    from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
+
+    own.ds_numel, own.status, own.final_location = len(own), PartitionedParamStatus.AVAILABLE, None
+    return own
+
+
+def install(init: Any, parameter: Parameter, own: Tensor) -> None:
+    """`zero.Init` can only cut a partition out of a whole tensor, and we have just the partition."""
+    from deepspeed.accelerator import get_accelerator
+
+    init._convert_to_deepspeed_param(parameter)
+    if parameter.ds_persist:
+        own = own.to(parameter.device)
+    elif init.pin_memory:
+        own = get_accelerator().pin_memory(own)
+    parameter.ds_tensor, parameter.ds_numel_aligned = as_partition(own), len(own) * init.dp_world_size
+    parameter.data = own.new_empty(0, device=parameter.device)
+    parameter.ds_status = type(parameter.ds_status).NOT_AVAILABLE
+
+
+def as_share(name: str, tensor: Tensor) -> Share | None:
+    """None if DeepSpeed must do the reading: from NVMe, from its own quantized form, or within MiCS's groups."""
+    if not is_released(tensor):
+        return None
+    own, ranks = tensor.ds_tensor, tensor.ds_process_group
+    group = ShardGroup(dist.get_rank(ranks), dist.get_world_size(ranks), tensor.device, own.device, False, ranks)
+    share = Share(group, tensor.ds_shape, own.detach(), name)
+    return share if share.is_cut_as(group) and not hasattr(own, "ds_quant_scale") else None
+
+
+def gather(parameter: Parameter) -> Tensor:
+    _fill(parameter)
+    whole = parameter.data
+    parameter.partition()
+    return whole
+
+
+def _fill(parameter: Parameter) -> None:
+    """A cast of the empty tensor, such as `prepare_model_for_kbit_training` makes, outlives the gather."""
+    dtype = parameter.dtype
+    parameter.all_gather()
+    parameter.data = parameter.data.to(dtype)
+
+
+def store(parameter: Parameter, whole: Tensor) -> None:
+    """Replace the values with `whole`, which must be the same on all ranks, and release the parameter."""
+    parameter.ds_status = type(parameter.ds_status).AVAILABLE
+    parameter.data = whole.detach().to(parameter.device, parameter.dtype).view(parameter.ds_shape)
+    parameter.partition(has_been_updated=True)
+
+
+@contextmanager
+def editing(layer: Module, name: str) -> Iterator[None]:
+    """Inside the block the layer's parameter is whole, and may be changed or replaced."""
+    parameter = layer._parameters[name]
+    was_released = is_released(parameter)
+    _fill(parameter)
+    try:
+        yield
+    finally:
+        _write_back(layer, name, parameter)
+        if not was_released:
+            parameter.all_gather()
+
+
+def _write_back(layer: Module, name: str, parameter: Parameter) -> None:
+    """The engine knows parameters by identity, so a replacement's values go into the object that it replaced."""
+    current = layer._parameters.get(name)
+    if current is parameter and is_released(parameter):
+        return  # An inner `GatheredParameters` has stored it.
+    if (found := format_of(current)) is None:
+        store(parameter, copy_from_rank0(current, parameter.device))
+    elif current is parameter:
+        parameter.partition()
+    else:
+        entries = found.entries(layer, scales.tensor if (scales := found.scales(current)) else None)
+        layer._parameters[name] = parameter
+        found.restore(layer, entries)
+        store(parameter, current.data)
+    layer._parameters[name] = parameter
+    prepare_layers(layer)

@@ -1,0 +1,80 @@
+"""bitsandbytes' LLM.int8: an int8 matrix, and a scale for each row. The scales are small, and stay whole."""
+
+import functools
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from quantshard.core.checkpoint import StoredTensor
+from quantshard.core.format import Format
+from quantshard.core.mixins import mix_in
+from quantshard.core.parameter import hold
+from quantshard.core.reader import Reader
+
+
+class _FollowingWeight:
+    """A layer's state has a second handle on the weight, which would keep it whole. This one reads the parameter."""
+
+    CB = property(lambda state: state.layer._parameters["weight"].data, lambda state, value: None)
+
+
+def _row_scales(layer: Module) -> Tensor | None:
+    """They move from the weight to the layer's state in the first forward pass."""
+    return layer.weight.SCB if layer.weight.SCB is not None else layer.state.SCB
+
+
+class Bnb8Bit(Format):
+    name = "8-bit bitsandbytes"
+    suffixes = ("SCB", "weight_format")
+    takes_plain_weight = False
+
+    def handles(self, settings: Mapping[str, object]) -> bool:
+        return bool(settings.get("load_in_8bit") or settings.get("_load_in_8bit"))
+
+    def owns(self, parameter: Tensor) -> bool:
+        return type(parameter).__name__ == "Int8Params" and not parameter.has_fp16_weights
+
+    def is_packed(self, holder: Tensor | Module) -> bool:
+        weight = holder._parameters.get("weight") if isinstance(holder, Module) else holder
+        return self.owns(weight) and weight.dtype == torch.int8 and (weight is holder or hasattr(holder, "state"))
+
+    def footprint(self, shape: torch.Size, settings: Mapping[str, object]) -> tuple[float, float]:
+        return shape.numel(), shape[0] * 4
+
+    def read(
+        self, reader: Reader, layer: Module, empty: Parameter, stored: Mapping[str, StoredTensor], dtype: torch.dtype
+    ) -> Parameter | None:
+        from bitsandbytes.functional import int8_vectorwise_quant
+        from bitsandbytes.nn import Int8Params
+
+        source, parameter = stored["weight"], Int8Params(requires_grad=False)
+
+        def quantize(values: Tensor) -> tuple[Tensor, Tensor]:
+            return int8_vectorwise_quant(values.to(dtype).to(torch.float16).view(-1, row))[:2]
+
+        if "SCB" in stored:
+            weight, parameter.SCB = reader.copy(source, source.dtype), stored["SCB"][...].to(reader.group.device)
+        elif source.dtype.is_floating_point:
+            weight, row = reader.group.empty_share(source.shape, torch.int8), source.shape[1]
+            scales = reader.quantize(source, weight, row, row, quantize)
+            reader.when_whole(scales, functools.partial(setattr, parameter, "SCB"))
+        else:
+            return None
+        parameter.CB = hold(parameter, weight, is_packed=True).data
+        return parameter
+
+    def shape(self, weight: Tensor) -> torch.Size:
+        return weight.shape
+
+    def prepare(self, layer: Module, plain_weight: bool) -> None:
+        layer.state.SCB, layer.weight.CB, layer.state.layer = _row_scales(layer), None, layer
+        vars(layer.state).pop("CB", None)
+        mix_in(layer.state, _FollowingWeight)
+
+    def entries(self, layer: Module, scales: Tensor | None) -> dict[str, Tensor]:
+        return {"SCB": _row_scales(layer), "weight_format": torch.tensor(0, dtype=torch.uint8)}
+
+    def restore(self, layer: Module, entries: Mapping[str, Tensor]) -> None:
+        layer.weight.SCB = layer.state.SCB = entries["SCB"].to(layer.weight.device)

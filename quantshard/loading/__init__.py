@@ -1,0 +1,1 @@
+"""Takes transformers' `from_pretrained` from the checkpoint, through a format, to shares for an engine."""

@@ -1,0 +1,1 @@
+"""Gathers what a save reads, under any engine, and has the right ranks write it."""

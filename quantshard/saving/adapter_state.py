@@ -1,0 +1,111 @@
+"""Finds and gathers the tensors that saving an adapter reads, and leaves the rest of the model sharded."""
+
+import operator
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.nn import Module
+
+from quantshard.core.parameter import is_share
+from quantshard.core.rendezvous import meet
+from quantshard.engines.access import ENGINES, is_sharded
+from quantshard.engines.fsdp1 import wrapper_of
+from quantshard.saving import gather as saving
+from quantshard.saving.plain_modules import plain_modules
+
+
+def unwrapped(model: Module) -> Module:
+    while inner := {"_orig_mod", "_fsdp_wrapped_module"} & model._modules.keys():
+        model = model._modules[inner.pop()]
+    return model
+
+
+def is_peft_model(model: Module) -> bool:
+    from peft import PeftModel
+
+    return isinstance(model, PeftModel)
+
+
+def holds_shards(model: torch.nn.Module) -> bool:
+    """False for a model that transformers has distributed itself, which it and peft know how to save."""
+    if getattr(getattr(model, "config", None), "distributed_config", None) or getattr(model, "tp_size", None):
+        return False
+    return any(map(is_share, model.parameters())) or any(engine.has_sharded(model) for engine in ENGINES)
+
+
+@dataclass
+class AdapterState:
+    model: Module
+    """A `PeftModel`, or a transformers model that holds adapters itself."""
+    names: Collection[str]
+    save_embedding_layers: bool | str = "auto"
+
+    def read_from(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The entries that saving reads. peft picks them, since that depends on the method and on the vocabulary."""
+        from peft import get_peft_model_state_dict
+
+        stand_ins = {key: _stand_in(tensor) for key, tensor in tensors.items()}
+        picked: list[torch.Tensor] = []
+        with warnings.catch_warnings(), plain_modules(self.model, stand_ins):
+            warnings.simplefilter("ignore")  # The real save repeats them.
+            for name in self.names:
+                options = {"save_embedding_layers": self.save_embedding_layers}
+                picked += get_peft_model_state_dict(self.model, dict(stand_ins), name, **options).values()
+        ids = set(map(id, picked))
+        # What peft computes from an adapter's own tensors, such as a prefix, no longer shows where it came from.
+        return {key: tensor for key, tensor in tensors.items() if self._owns(key) or id(stand_ins[key]) in ids}
+
+    def _owns(self, key: str) -> bool:
+        return any(part in self.names for part in key.split("."))
+
+    def refuse_empty_tensors(self, given: Mapping[str, torch.Tensor]) -> None:
+        saving.refuse_empty_tensors({key: given[key] for key in filter(self._owns, given)}, self.model)
+        saving.refuse_empty_tensors(self.read_from(given), self.model)
+
+    def needs_all_ranks(self, given: Mapping[str, torch.Tensor] | None) -> bool:
+        if given is not None:
+            return any(hasattr(t, "placements") for t in given.values()) or any(
+                map(is_share, self.read_from(given).values())
+            )
+        if (wrapper := wrapper_of(self.model)) is not None:
+            return bool(wrapper.training_state.name != "SUMMON_FULL_PARAMS")
+        return any(map(is_sharded, self.read_from(self.model.state_dict(keep_vars=True)).values()))
+
+    def gather(self, keep: bool, given: Mapping[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
+        """What saving reads and whatever is trained, whole where `keep` is set. Call it in `saving.together()`."""
+        if given is None and (wrapper := wrapper_of(self.model)) is not None:
+            return self._gather_fsdp1(wrapper, keep)
+        tensors = self.model.state_dict(keep_vars=True) if given is None else given
+        trained = {key: tensor for key, tensor in tensors.items() if getattr(tensor, "requires_grad", False)}
+        # peft may ask the hub whether the embeddings were resized, and ranks could get different answers.
+        keys = meet(saving.SAVE, list(self.read_from(tensors)) if _is_rank0() else None, operator.itemgetter(0))
+        return saving.gather(self.model, {key: tensors[key] for key in keys} | trained, keep)
+
+    def _gather_fsdp1(self, wrapper: Module, keep: bool) -> dict[str, torch.Tensor]:
+        """FSDP1 gives all or nothing, so only rank 0 takes it all."""
+        from torch.distributed.fsdp import FullStateDictConfig, StateDictType
+
+        on_rank0 = FullStateDictConfig(offload_to_cpu=wrapper.compute_device.type != "cpu", rank0_only=True)
+        with wrapper.state_dict_type(wrapper, StateDictType.FULL_STATE_DICT, on_rank0):
+            state_dict = wrapper.state_dict()
+        if not meet(saving.SAVE, keep and dist.get_rank() != 0):
+            return state_dict
+        message = [self.read_from(state_dict) if dist.get_rank() == 0 else None]
+        meet(saving.SAVE)
+        dist.broadcast_object_list(message, device=wrapper.compute_device)
+        return message[0] or {}
+
+
+def _is_rank0() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def _stand_in(tensor: object) -> object:
+    """Zeros of the whole shape, in no memory."""
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return torch.zeros((), dtype=dtype).expand(getattr(tensor, "ds_shape", tensor.shape))

@@ -1,1 +1,0 @@
-"""Helpers that the patches share. None of them imports an engine."""

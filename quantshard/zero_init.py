@@ -1,0 +1,88 @@
+"""Keeps models out of DeepSpeed's `zero.Init`."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from quantshard import ledger
+from quantshard.patch import Hook, Original
+from quantshard.scope import setting
+
+_PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
+_MODEL = "transformers.modeling_utils:PreTrainedModel"
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+_skipping = ContextVar("quantshard_skipping_zero_init", default=False)
+
+
+@contextmanager
+def skip_zero_init() -> Iterator[None]:
+    """Inside the block, `zero.Init` partitions nothing: models are built, and unquantized ones loaded, whole.
+
+    It nests, suspends a `zero.Init` around it, and needs no `apply_patches()`.
+    """
+    with ExitStack() as stack:
+        if not _skipping.get() and importlib.util.find_spec("deepspeed"):
+            stack.enter_context(ledger.installed(_HOOKS))
+            stack.enter_context(_suspending_open_init())
+        stack.enter_context(setting(_skipping, True))
+        yield
+
+
+@contextmanager
+def _suspending_open_init() -> Iterator[None]:
+    partitioning: Any = sys.modules[_PARTITIONING]
+    init = partitioning.top_level_context
+    if init is None or not init.patched:
+        yield
+        return
+    init.unpatch_init_and_builtins()
+    try:
+        yield
+    finally:
+        init.patch_init_and_builtins()
+
+
+def _enter_or_exit(original: Original, *args: object) -> object:
+    return None if _skipping.get() else original(*args)
+
+
+def _build(original: Original, *args: object, **kwargs: object) -> object:
+    """With ZeRO-3 configured, transformers fills in weights on rank 0 alone, and counts on a gather to share them."""
+    from transformers.integrations import deepspeed
+
+    config = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed._hf_deepspeed_config_weak_ref = None if _skipping.get() else config
+    try:
+        return original(*args, **kwargs)
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config
+
+
+def _load(original: Original, cls: type, name: object = None, *args: object, **kwargs: object) -> object:
+    name = kwargs.pop("pretrained_model_name_or_path", name)
+    if loads_quantized(cls, name, kwargs):  # That never enters `zero.Init`.
+        return original(cls, name, *args, **kwargs)
+    return _build(original, cls, name, *args, **kwargs)
+
+
+def loads_quantized(cls: Any, name: object, kwargs: Mapping[str, object]) -> bool:
+    """Whether `cls.from_pretrained(name, **kwargs)` gives a quantized model."""
+    if any(kwargs.get(key) for key in ("quantization_config", "load_in_4bit", "load_in_8bit")):
+        return True
+    config = kwargs.get("config") or name
+    if hasattr(config, "to_dict"):
+        return getattr(config, "quantization_config", None) is not None
+    options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+    return config is not None and "quantization_config" in cls.config_class.get_config_dict(config, **options)[0]
+
+
+_HOOKS = (
+    Hook(f"{_PARTITIONING}:Init.__enter__", _enter_or_exit),
+    Hook(f"{_PARTITIONING}:Init.__exit__", _enter_or_exit),
+    Hook(f"{_MODEL}._from_config", _build),
+    Hook(f"{_MODEL}.from_pretrained", _load),
+)
