@@ -4,42 +4,40 @@ import functools
 from typing import Any
 
 import torch
-from torch.nn import Module, Parameter
+from torch import nn
 
-from quantshard.core.format import packed_layers
-from quantshard.core.parameter import is_share
-from quantshard.core.rendezvous import meet_before_engine
+from quantshard import core, ledger
 from quantshard.engines import fsdp2
-from quantshard.ledger import wrapping
 from quantshard.patch import Hook, Original, Patch
 
 
-def _prepare_model(original: Original, accelerator: object, model: Module) -> object:
+def _prepare_model(original: Original, accelerator: object, model: nn.Module) -> object:
     """accelerate leaves integer weights unsharded, so it gets to see them as one-byte floats."""
-    if any(map(is_share, model.parameters())):
-        meet_before_engine()
+    core.meet_before_engine(model)
     for parameter in model.parameters():
         fsdp2.disguise_as_float(parameter)
     try:
-        with wrapping(model, "to", functools.partial(_cast_numbers_only, model)):
+        with ledger.wrapping(model, "to", functools.partial(_cast_numbers_only, model)):
             return original(accelerator, model)
     finally:
         for parameter in model.parameters():  # Those of ignored modules.
             fsdp2.drop_disguise(parameter)
 
 
-def _cast_numbers_only(model: Module, to: Original, *args: object, **kwargs: object) -> object:
+def _cast_numbers_only(model: nn.Module, to: Original, *args: object, **kwargs: object) -> object:
     """For mixed precision, some releases upcast the whole sharded model."""
-    weights = {layer.weight for _, layer, _ in packed_layers(model)}
+    weights = {layer.weight for _, layer, _ in core.packed_layers(model)}
     if not weights or args != (torch.float32,):
         return to(*args, **kwargs)
     return model._apply(lambda value: value.float() if value.is_floating_point() and value not in weights else value)
 
 
-def _make_unit(original: Original, unit: Any, params: list[Parameter], modules: list[Module], *args: object) -> None:
+def _make_unit(
+    original: Original, unit: Any, params: list[nn.Parameter], modules: list[nn.Module], *args: object
+) -> None:
     mesh_info, _, device, shard_placement_fn = args[:4]
 
-    def lay_out(stand_ins: dict[Parameter, Parameter]) -> list[object]:
+    def lay_out(stand_ins: dict[nn.Parameter, nn.Parameter]) -> list[object]:
         original(unit, [stand_ins.get(parameter, parameter) for parameter in params], modules, *args)
         return unit.fsdp_params
 
@@ -49,8 +47,7 @@ def _make_unit(original: Original, unit: Any, params: list[Parameter], modules: 
 _FSDP_PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam"
 
 PATCH = Patch(
-    id="fsdp2_packed_weights",
-    library="accelerate",
+    module=__name__,
     symptom="FSDP2 corrupts 4-bit weights in float storage, and does not shard those in uint8",
     links=("bitsandbytes-foundation/bitsandbytes#1945", "huggingface/accelerate#3983"),
     needs=("bitsandbytes", "torch"),

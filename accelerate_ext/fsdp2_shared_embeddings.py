@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 
-from quantshard.core.format import is_packed
-from quantshard.engines.fsdp import uses
-from quantshard.engines.fsdp2 import PREPARE_MODEL
-from quantshard.ledger import wrapping
+from quantshard import core, ledger
+from quantshard.engines import fsdp, fsdp2
 from quantshard.patch import Hook, Original, Patch
 
 _GETTERS = ("get_input_embeddings", "get_output_embeddings")
@@ -25,9 +23,9 @@ def _embeddings(model: Any) -> list[torch.nn.Module]:
 
 
 def _can_be_carved_out(model: Any, layers: list[torch.nn.Module], is_unit: Original) -> bool:
-    own, everywhere = uses(*layers), uses(model)
+    own, everywhere = fsdp.uses(*layers), fsdp.uses(model)
     weights = {getattr(layer, "weight", None) for layer in layers}
-    is_tied_apart = len(weights) > 1 and len(own) < sum(len(uses(layer)) for layer in layers)
+    is_tied_apart = len(weights) > 1 and len(own) < sum(len(fsdp.uses(layer)) for layer in layers)
     is_nested = any(
         is_unit(module) and module not in (model, *layers) and own.keys() & set(module.parameters())
         for module in model.modules()
@@ -35,35 +33,36 @@ def _can_be_carved_out(model: Any, layers: list[torch.nn.Module], is_unit: Origi
     return bool(layers) and not is_nested and not is_tied_apart and all(own[p] == everywhere[p] for p in own)
 
 
-def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module) -> Any:
+def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module) -> object:
     from accelerate.utils import fsdp_utils
 
-    if not any(map(is_packed, model.parameters())):
+    if not any(map(core.is_packed, model.parameters())):
         return original(accelerator, model)
     plugin, layers = accelerator.state.fsdp_plugin, _embeddings(model)
     plugin.set_auto_wrap_policy(model)
     is_unit = fsdp_utils.fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
     if _can_be_carved_out(model, layers, is_unit):
         return original(accelerator, model)
-    everywhere, embeddings = uses(model), uses(*layers)
+    everywhere, embeddings = fsdp.uses(model), fsdp.uses(*layers)
 
     def keeps_ties(module: torch.nn.Module) -> bool:
-        return is_unit(module) and all(count == everywhere[p] for p, count in uses(module).items() if p in embeddings)
+        return is_unit(module) and all(
+            count == everywhere[p] for p, count in fsdp.uses(module).items() if p in embeddings
+        )
 
     with ExitStack() as stack:
-        stack.enter_context(wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties))
+        stack.enter_context(ledger.wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties))
         for name in _GETTERS:
             if hasattr(model, name):
-                stack.enter_context(wrapping(model, name, lambda get: None))
+                stack.enter_context(ledger.wrapping(model, name, lambda get: None))
         return original(accelerator, model)
 
 
 PATCH = Patch(
-    id="fsdp2_shared_embeddings",
-    library="accelerate",
+    module=__name__,
     symptom="FSDP2 fails on the embeddings of encoders and encoder-decoders",
     needs=("bitsandbytes",),
     fixed_in="accelerate<1.14",
     uses=("accelerate.utils.fsdp_utils:fsdp2_prepare_auto_wrap_policy",),
-    hooks=(Hook(PREPARE_MODEL, _prepare_model, ("accelerator", "model")),),
+    hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model, ("accelerator", "model")),),
 )

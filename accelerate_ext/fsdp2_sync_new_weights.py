@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 
-from quantshard.core.format import is_packed
-from quantshard.engines.access import is_sharded
-from quantshard.engines.fsdp2 import PREPARE_MODEL
+from quantshard import core
+from quantshard.engines import access, fsdp2
 from quantshard.errors import UnsupportedSetupError
 from quantshard.patch import Hook, Original, Patch
 
 _BUCKET_BYTES = 2**24
 
 
-def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module) -> Any:
+def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module) -> object:
     plugin = accelerator.state.fsdp_plugin
-    if not (plugin.cpu_ram_efficient_loading and any(map(is_packed, model.parameters()))):
+    if not (plugin.cpu_ram_efficient_loading and any(map(core.is_packed, model.parameters()))):
         return original(accelerator, model)
+    core.meet_before_engine(model)
     _refuse_missing_weights(model, accelerator.device)
-    tensors = [t.data for t in (*model.parameters(), *model.buffers()) if not (is_sharded(t) or is_packed(t))]
+    tensors = [
+        t.data for t in (*model.parameters(), *model.buffers()) if not (access.is_sharded(t) or core.is_packed(t))
+    ]
     moved = [tensor.to(accelerator.device) for tensor in tensors]
     torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, moved, _BUCKET_BYTES, 0)
     for tensor, received in zip(tensors, moved, strict=True):
@@ -45,11 +47,10 @@ def _refuse_missing_weights(model: torch.nn.Module, device: torch.device) -> Non
 
 
 PATCH = Patch(
-    id="fsdp2_sync_new_weights",
-    library="accelerate",
+    module=__name__,
     symptom="Under FSDP2, a 4-bit model's new head is uninitialised memory on all ranks but the first",
     needs=("bitsandbytes",),
     fixed_in="accelerate<1.6",
     landed="accelerate.utils.fsdp_4bit:broadcast_unquantized",
-    hooks=(Hook(PREPARE_MODEL, _prepare_model, ("accelerator", "model")),),
+    hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model, ("accelerator", "model")),),
 )

@@ -1,18 +1,18 @@
 """A 4-bit weight's scales join its FSDP unit, and so are sharded, gathered and freed with it."""
 
-from torch.nn import Module, Parameter
+from torch import nn
 
 from quantshard.engines import fsdp, fsdp1, fsdp2
 from quantshard.patch import Hook, Original, Patch
 
 
-def _make_fsdp1_unit(original: Original, unit: Module, module: Module, *args: object) -> object:
+def _make_fsdp1_unit(original: Original, unit: nn.Module, module: nn.Module, *args: object) -> object:
     fsdp.add_scales(fsdp1.own_slots(unit, module))
     return original(unit, module, *args)
 
 
 def _make_fsdp2_unit(
-    original: Original, unit: object, params: list[Parameter], modules: list[Module], *args: object
+    original: Original, unit: object, params: list[nn.Parameter], modules: list[nn.Module], *args: object
 ) -> None:
     added = fsdp.add_scales(fsdp2.own_slots(params, modules))
     original(unit, [*params, *(scales.words for _, _, scales in added)], modules, *args)
@@ -22,8 +22,7 @@ def _make_fsdp2_unit(
 
 
 PATCH = Patch(
-    id="fsdp_shard_scales",
-    library="accelerate",
+    module=__name__,
     symptom="Under FSDP, every rank keeps all 4-bit scales",
     needs=("bitsandbytes",),
     requires=("fsdp1_packed_weights", "fsdp2_packed_weights", "fsdp_save_scales"),

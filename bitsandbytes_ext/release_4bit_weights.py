@@ -1,29 +1,28 @@
 """Backward reads a 4-bit weight from its parameter, not from a view of the gathered data."""
 
-from typing import Any
-
 import torch
 
-from quantshard.engines.zero3_partitions import is_partitioned
-from quantshard.log import warn_once
+from quantshard import log
+from quantshard.engines import zero3_partitions
 from quantshard.patch import Hook, Original, Patch
 
 
-def _matmul_4bit(original: Original, A: torch.Tensor, B: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _matmul_4bit(
+    original: Original, A: torch.Tensor, B: torch.Tensor, *args: object, **kwargs: object
+) -> torch.Tensor:
     output = original(A, B, *args, **kwargs)
-    if is_partitioned(B) and output.grad_fn is not None:
+    if zero3_partitions.is_partitioned(B) and output.grad_fn is not None:
         # The graph node of an autograd.Function is its ctx. ZeRO-3 gathers into the parameter again before backward.
         kept = getattr(output.grad_fn, "tensors", None)
         if kept is not None and kept[1] is not None:
             output.grad_fn.tensors = (kept[0], B)
         elif kept is None and A.numel() and A.requires_grad:
-            warn_once("this bitsandbytes release keeps weights for backward in a new way; they may stay gathered.")
+            log.warn_once("this bitsandbytes release keeps weights for backward in a new way; they may stay gathered.")
     return output
 
 
 PATCH = Patch(
-    id="release_4bit_weights",
-    library="bitsandbytes",
+    module=__name__,
     symptom="Under ZeRO-3, every gathered 4-bit weight stays in memory until backward",
     landed="bitsandbytes.autograd._functions:MatMul4Bit._saved_weight",
     hooks=(Hook("bitsandbytes:matmul_4bit", _matmul_4bit, ("A", "B", "quant_state")),),

@@ -5,29 +5,33 @@ from typing import Any
 
 import torch
 
-from quantshard.core.format import is_packed, packed_layers
-from quantshard.engines.access import read_scale_entries
+from quantshard import core
+from quantshard.engines import access
 from quantshard.patch import Hook, Original, Patch
 from quantshard.saving import gather as saving
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
 
-def _consolidate(original: Original, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
+def _consolidate(original: Original, engine: Any, exclude_frozen_parameters: bool = False) -> object:
     state_dict = original(engine, exclude_frozen_parameters=exclude_frozen_parameters)
-    if not exclude_frozen_parameters and (scales := read_scale_entries(engine.module, keep=state_dict is not None)):
+    if not exclude_frozen_parameters and (
+        scales := access.read_scale_entries(engine.module, keep=state_dict is not None)
+    ):
         state_dict.update(scales)
     return state_dict
 
 
-def _save_16bit_model(original: Original, engine: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_16bit_model(original: Original, engine: Any, *args: object, **kwargs: object) -> object:
     if not inspect.signature(original).bind(engine, *args, **kwargs).arguments.get("exclude_frozen_parameters"):
         saving.refuse_quantized_experts(engine.module)
     return original(engine, *args, **kwargs)
 
 
-def _load_module_state_dict(original: Original, engine: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-    layers = list(packed_layers(engine.module))
+def _load_module_state_dict(
+    original: Original, engine: Any, checkpoint: Any, *args: object, **kwargs: object
+) -> object:
+    layers = list(core.packed_layers(engine.module))
     if not layers or not checkpoint.get("module") or kwargs.get("custom_load_fn"):
         return original(engine, checkpoint, *args, **kwargs)
     tensors = checkpoint["module"].copy()
@@ -51,15 +55,14 @@ def _has_weight(checkpoint: Any, prefix: str) -> bool:
 
 def _restore_fragment(original: Original, engine: Any, param: torch.Tensor, saved: torch.Tensor) -> None:
     """DeepSpeed takes any int8 fragment for one of its own quantized partitions, and refuses it."""
-    if is_packed(param) and saved.dtype == param.dtype:
+    if core.is_packed(param) and saved.dtype == param.dtype:
         getattr(param, "ds_tensor", param).data.copy_(saved)
     else:
         original(engine, param, saved)
 
 
 PATCH = Patch(
-    id="checkpoint_scales",
-    library="deepspeed",
+    module=__name__,
     symptom="save_16bit_model drops the scales, and load_checkpoint rejects the engine's own checkpoint",
     needs=("bitsandbytes",),
     landed="deepspeed.runtime.engine:DeepSpeedEngine._split_off_scales",

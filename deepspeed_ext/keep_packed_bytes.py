@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from quantshard.core.format import is_packed, prepare_layers
-from quantshard.engines.zero3 import CONFIGURE_MODEL, refuse_lossy_options
+from quantshard import core
+from quantshard.engines import zero3
 from quantshard.patch import Hook, Original, Patch
 
 
 def _configure_model(original: Original, engine: Any, model: torch.nn.Module) -> None:
-    weights = [parameter for parameter in model.parameters() if is_packed(parameter)]
+    weights = [parameter for parameter in model.parameters() if core.is_packed(parameter)]
     if weights and engine.zero_optimization_partition_weights():
-        refuse_lossy_options(vars(engine._config.zero_config))
-        prepare_layers(model)
+        zero3.refuse_lossy_options(vars(engine._config.zero_config))
+        core.prepare_layers(model)
     # Casts skip integer tensors.
     storage = {weight: weight.dtype for weight in weights if weight.is_floating_point()}
     for weight in storage:
@@ -26,18 +26,17 @@ def _configure_model(original: Original, engine: Any, model: torch.nn.Module) ->
             weight.data = weight.data.view(dtype) if weight.numel() else weight.data.new_empty(0, dtype=dtype)
 
 
-def _tensors_to_keep_in_fp32(original: Original, *args: Any, **kwargs: Any) -> Iterator[object]:
-    return (entry for entry in original(*args, **kwargs) if not is_packed(entry[1]))
+def _tensors_to_keep_in_fp32(original: Original, *args: object, **kwargs: object) -> Iterator[object]:
+    return (entry for entry in original(*args, **kwargs) if not core.is_packed(entry[1]))
 
 
 PATCH = Patch(
-    id="keep_packed_bytes",
-    library="deepspeed",
+    module=__name__,
     symptom="Packed 4-bit weights are cast as numbers when their storage dtype is not the training dtype",
     links=("huggingface/transformers#30770",),
     landed="deepspeed.runtime.engine:DeepSpeedEngine._validate_zero3_packed_weights",
     hooks=(
-        Hook(CONFIGURE_MODEL, _configure_model, ("model",)),
+        Hook(zero3.CONFIGURE_MODEL, _configure_model, ("model",)),
         Hook(
             "deepspeed.runtime.keep_in_fp32:tensors_to_keep_in_fp32",
             _tensors_to_keep_in_fp32,

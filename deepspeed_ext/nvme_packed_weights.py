@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from quantshard import core
 from quantshard.core import ranges
-from quantshard.core.format import is_packed
 from quantshard.engines.zero3_repeated_init import SWAPPER
 from quantshard.patch import Hook, Original, Patch
 
@@ -18,28 +18,27 @@ def _as_partition(buffer: torch.Tensor, param: torch.Tensor, numel: int) -> torc
     return buffer.view(torch.uint8)[: numel * param.element_size()].view(param.dtype)
 
 
-def _get_buffer(original: Original, swapper: Any, param: torch.Tensor, numel: int) -> Any:
-    if not is_packed(param):
+def _get_buffer(original: Original, swapper: Any, param: torch.Tensor, numel: int) -> object:
+    if not core.is_packed(param):
         return original(swapper, param, numel)
     return _as_partition(original(swapper, param, _buffer_length(swapper, param, numel)), param, numel)
 
 
 def _track_numel(original: Original, swapper: Any, params: list[Any]) -> None:
     original(swapper, params)
-    for param in filter(is_packed, params):
+    for param in filter(core.is_packed, params):
         swapper.param_id_to_numel[param.ds_id] = _buffer_length(swapper, param, param.ds_tensor.ds_numel)
 
 
 def _synchronize_reads(original: Original, swapper: Any) -> None:
-    arriving = list(filter(is_packed, swapper.inflight_params))
+    arriving = list(filter(core.is_packed, swapper.inflight_params))
     original(swapper)
     for param in arriving:
         param.ds_tensor.data = _as_partition(param.ds_tensor.data, param, param.ds_tensor.ds_numel)
 
 
 PATCH = Patch(
-    id="nvme_packed_weights",
-    library="deepspeed",
+    module=__name__,
     symptom="NVMe offload casts packed weights to the engine's dtype",
     needs=("bitsandbytes",),
     hooks=(

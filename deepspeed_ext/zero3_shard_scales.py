@@ -5,29 +5,26 @@ They become a ZeRO-3 parameter that belongs to no module, so parameter lists and
 
 from typing import Any
 
-from torch.nn import Parameter
+from torch import nn
 
-from quantshard.core.format import packed_layers, scale_keys, scales_of
-from quantshard.core.share import as_words
-from quantshard.engines import zero3_scales
-from quantshard.engines.access import read_scale_entries
-from quantshard.engines.zero3 import PARTITIONING
+from quantshard import core
+from quantshard.engines import access, zero3, zero3_scales
 from quantshard.patch import Hook, Original, Patch
 
-_INIT = f"{PARTITIONING}:Init"
+_INIT = f"{zero3.PARTITIONING}:Init"
 
 
-def _convert_parameter(original: Original, init: object, param: Parameter) -> None:
+def _convert_parameter(original: Original, init: object, param: nn.Parameter) -> None:
     original(init, param)
     zero3_scales.carry_along(init, param)
 
 
-def _partition_new_parameter(original: Original, init: Any, param: Parameter) -> None:
+def _partition_new_parameter(original: Original, init: Any, param: nn.Parameter) -> None:
     original(init, param)
-    scales = scales_of(param)
+    scales = core.scales_of(param)
     if scales is None or scales.in_engine or hasattr(init, "mics_comm_groups"):  # MiCS has a gather of its own.
         return
-    words = as_words(scales.tensor.to(param.device), param.dtype, 4 * init.dp_world_size)
+    words = core.as_words(scales.tensor.to(param.device), param.dtype, 4 * init.dp_world_size)
     home = init.remote_device
     init.remote_device = "cpu" if home == "nvme" else home  # They would take as many swap buffers as the weights.
     try:
@@ -42,16 +39,15 @@ def _module_state_dict(original: Original, engine: Any, *args: object, **kwargs:
     if getattr(engine, "_curr_ckpt_path", None) is not None:  # Only then is every rank known to be here.
         saved = [
             prefix
-            for prefix, _, found in packed_layers(engine.module)
-            if state_dict.keys() & scale_keys(prefix, found)
+            for prefix, _, found in core.packed_layers(engine.module)
+            if state_dict.keys() & core.scale_keys(prefix, found)
         ]
-        state_dict.update(read_scale_entries(engine.module, True, {prefix: prefix for prefix in saved}))
+        state_dict.update(access.read_scale_entries(engine.module, True, {prefix: prefix for prefix in saved}))
     return state_dict
 
 
 PATCH = Patch(
-    id="zero3_shard_scales",
-    library="deepspeed",
+    module=__name__,
     symptom="Under ZeRO-3, every rank keeps all 4-bit scales",
     needs=("bitsandbytes",),
     requires=("checkpoint_scales", "save_gathered_model"),

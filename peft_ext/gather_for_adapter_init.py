@@ -4,12 +4,8 @@ from typing import Any
 
 import torch
 
-from quantshard.core.format import is_packed
-from quantshard.core.parameter import is_share
-from quantshard.core.rendezvous import meet
-from quantshard.engines.access import editable, is_released
-from quantshard.engines.zero3_partitions import is_partitioned
-from quantshard.ledger import wrapping
+from quantshard import core, ledger
+from quantshard.engines import access, zero3_partitions
 from quantshard.patch import Hook, Original, Patch
 
 
@@ -21,35 +17,40 @@ def _reads_base_weights(config: Any) -> bool:
 
 
 def _is_sharded_and_quantized(model: torch.nn.Module) -> bool:
-    return any(is_share(p) or (is_partitioned(p) and is_packed(p)) for p in model.parameters())
+    return any(
+        core.is_share(p) or (zero3_partitions.is_partitioned(p) and core.is_packed(p)) for p in model.parameters()
+    )
 
 
-def _inject_adapter(original: Original, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+def _inject_adapter(
+    original: Original, tuner: Any, model: Any, adapter_name: str, *args: object, **kwargs: object
+) -> object:
     if not (_reads_base_weights(tuner.peft_config[adapter_name]) and _is_sharded_and_quantized(model)):
         return original(tuner, model, adapter_name, *args, **kwargs)
 
-    def create(create_and_replace: Original, config: Any, name: str, target: Any, *args: Any, **kwargs: Any) -> Any:
-        with editable(target.get_base_layer() if hasattr(target, "get_base_layer") else target):
+    def create(
+        create_and_replace: Original, config: Any, name: str, target: Any, *args: object, **kwargs: object
+    ) -> object:
+        with access.editable(target.get_base_layer() if hasattr(target, "get_base_layer") else target):
             return create_and_replace(config, name, target, *args, **kwargs)
 
-    meet("initialise an adapter from sharded weights")
-    with wrapping(tuner, "_create_and_replace", create):
+    core.meet("initialise an adapter from sharded weights")
+    with ledger.wrapping(tuner, "_create_and_replace", create):
         return original(tuner, model, adapter_name, *args, **kwargs)
 
 
-def _loftq_step(original: Original, qweight: Any, *args: Any, **kwargs: Any) -> Any:
-    if not is_released(qweight):
+def _loftq_step(original: Original, qweight: Any, *args: object, **kwargs: object) -> object:
+    if not access.is_released(qweight):
         return original(qweight, *args, **kwargs)
-    meet("compute LoftQ weights from a sharded model")
+    core.meet("compute LoftQ weights from a sharded model")
     holder = torch.nn.Module()
     holder.weight = qweight
-    with editable(holder):
+    with access.editable(holder):
         return original(qweight, *args, **kwargs)
 
 
 PATCH = Patch(
-    id="gather_for_adapter_init",
-    library="peft",
+    module=__name__,
     symptom="OLoRA, LoftQ and other initialisations fail on, or unshard, a partitioned quantized weight",
     needs=("bitsandbytes",),
     landed="peft.tuners.tuners_utils:BaseTuner._init_reads_base_weights",

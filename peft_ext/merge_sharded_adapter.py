@@ -4,14 +4,10 @@ import functools
 from contextlib import ExitStack
 from typing import Any
 
-from quantshard.core.format import packed_layers
+from quantshard import core, ledger, log
 from quantshard.core.rendezvous import Agreement, chosen_patience
-from quantshard.engines import fsdp
-from quantshard.engines.access import editable, is_released
-from quantshard.engines.zero3_partitions import is_partitioned
+from quantshard.engines import access, fsdp, zero3_partitions
 from quantshard.errors import UnsupportedSetupError
-from quantshard.ledger import wrapping
-from quantshard.log import warn_once
 from quantshard.patch import Hook, Original, Patch
 
 _PURPOSE = "merge an adapter into a sharded model"
@@ -23,39 +19,38 @@ _RECIPE = (
 )
 
 
-def _merge(original: Original, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+def _merge(original: Original, tuner: Any, *args: object, **kwargs: object) -> object:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     layers = [module for module in tuner.modules() if isinstance(module, BaseTunerLayer)]
-    quantized = [base for layer in layers for _, base, _ in packed_layers(layer)]
+    quantized = [base for layer in layers for _, base, _ in core.packed_layers(layer)]
     if any(map(fsdp.has_taken, quantized)):
         raise UnsupportedSetupError(f"An adapter cannot be merged into packed weights that FSDP shards; {_RECIPE}")
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
-    released = any(map(is_released, parameters))
-    if not released and not (quantized and any(map(is_partitioned, parameters))):
+    released = any(map(access.is_released, parameters))
+    if not released and not (quantized and any(map(zero3_partitions.is_partitioned, parameters))):
         return original(tuner, *args, **kwargs)
     patience = 0 if released else chosen_patience() or _GATHERED_PATIENCE_SECONDS
     if not Agreement(_PURPOSE).exchange(_PURPOSE, True, patience=patience):
         return original(tuner, *args, **kwargs)  # The script has gathered the model, and merges on this rank alone.
     if quantized:
-        warn_once(f"quantizing again after a merge can erase a small adapter. To keep it, {_RECIPE}")
+        log.warn_once(f"quantizing again after a merge can erase a small adapter. To keep it, {_RECIPE}")
     with ExitStack() as stack:
         for layer in layers:
             for method in ("merge", "unmerge"):
-                stack.enter_context(wrapping(layer, method, functools.partial(_gathered, layer)))
+                stack.enter_context(ledger.wrapping(layer, method, functools.partial(_gathered, layer)))
         return original(tuner, *args, **kwargs)
 
 
-def _gathered(layer: Any, method: Original, *args: Any, **kwargs: Any) -> Any:
-    with editable(layer):
+def _gathered(layer: Any, method: Original, *args: object, **kwargs: object) -> object:
+    with access.editable(layer):
         return method(*args, **kwargs)
 
 
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
 
 PATCH = Patch(
-    id="merge_sharded_adapter",
-    library="peft",
+    module=__name__,
     symptom="merge_and_unload fails on a size-0 tensor under ZeRO-3, and on a DTensor under FSDP2",
     links=("huggingface/trl#5975",),
     landed="peft.tuners.tuners_utils:is_fsdp_4bit_layer",

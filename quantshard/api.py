@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from graphlib import TopologicalSorter
 
 from quantshard import catalogue, ledger, log
 from quantshard.patch import Hook, Patch
@@ -35,6 +34,8 @@ def apply_patches(
     out. `quantize_experts` also quantizes the fused experts of MoE models, which changes the numbers.
     A later call adds to an earlier one.
     """
+    from quantshard.loading.from_pretrained import AGREEMENT_HOOKS
+
     patches, versions = catalogue.all_patches(), installed_versions()
     named = set() if only is None else _known_ids(only, patches)
     skipped = _known_ids(skip, patches)
@@ -44,7 +45,7 @@ def apply_patches(
     wanted = _with_dependencies(wanted | named, patches)
 
     decided: dict[str, PatchStatus] = {}
-    for patch in _dependencies_first(patches):
+    for patch in patches.values():
         if ledger.is_applied(patch.id):
             verdict: tuple[State, str] = "applied", patch.symptom
         elif patch.id in skipped:
@@ -54,7 +55,6 @@ def apply_patches(
         else:
             verdict = _obstacle(patch, versions) or _unmet_dependency(patch, decided) or ("applied", patch.symptom)
         decided[patch.id] = PatchStatus(patch.id, patch.library, *verdict)
-    decided = {patch_id: decided[patch_id] for patch_id in patches}
 
     for patch_id in sorted(named - skipped):
         if decided[patch_id].state not in ("applied", "upstream"):
@@ -62,9 +62,8 @@ def apply_patches(
 
     log.show_log()
     with suppress(ledger.TargetMovedError):  # The patches that need these hooks report it.
-        hooks = _hooks_for(catalogue.agreement_hooks(), versions)
         if any(entry.state == "applied" for entry in decided.values()):
-            ledger.install(hooks)
+            ledger.install(_hooks_for(AGREEMENT_HOOKS, versions))
     for entry in decided.values():
         if entry.state == "applied":
             ledger.install(_hooks_for(patches[entry.id].hooks, versions))
@@ -101,14 +100,9 @@ def _known_ids(ids: Iterable[str], patches: dict[str, Patch]) -> set[str]:
     return chosen
 
 
-def _dependencies_first(patches: dict[str, Patch]) -> list[Patch]:
-    graph = {patch.id: (*patch.requires, *patch.extends) for patch in patches.values()}
-    return [patches[patch_id] for patch_id in TopologicalSorter(graph).static_order()]
-
-
 def _with_dependencies(ids: set[str], patches: dict[str, Patch]) -> set[str]:
     closed = set(ids)
-    for patch in reversed(_dependencies_first(patches)):
+    for patch in reversed(patches.values()):
         if patch.id in closed:
             closed.update(other for other in (*patch.requires, *patch.extends) if not patches[other].option)
     return closed

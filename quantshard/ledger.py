@@ -4,9 +4,8 @@ import fnmatch
 import functools
 import importlib
 import inspect
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from quantshard.patch import Hook, Original
@@ -16,18 +15,7 @@ class TargetMovedError(LookupError):
     """A name that a patch relies on is gone, or has another shape."""
 
 
-@dataclass(eq=False)
-class _Entry:
-    hook: Hook
-    owner: object
-    name: str
-    original: Any
-    inherited: bool
-    replacement: object = None
-    active: bool = True
-
-
-_entries: list[_Entry] = []
+_installed: dict[Hook, ExitStack] = {}
 applied_ids: set[str] = set()
 
 
@@ -71,45 +59,24 @@ def check(hook: Hook) -> None:
             raise TargetMovedError(f"{hook.target} has no parameter {missing[0]!r}")
 
 
-def install(hooks: Iterable[Hook]) -> None:
-    """Wrap the targets of checked hooks. A hook that several patches share goes in once."""
-    for hook in hooks:
-        if any(entry.hook == hook for entry in _entries):
-            continue
+def install(hooks: Iterable[Hook]) -> list[Hook]:
+    """Wrap the targets of checked hooks, and return those that were not in yet: several patches may share one."""
+    new = [hook for hook in dict.fromkeys(hooks) if hook not in _installed]
+    for hook in new:
+        undo = _installed[hook] = ExitStack()
         for owner, name in locate(hook.target):
-            entry = _Entry(hook, owner, name, inspect.getattr_static(owner, name), name not in vars(owner))
-            entry.replacement = _wrap(entry)
-            setattr(owner, name, entry.replacement)
-            _entries.append(entry)
+            undo.enter_context(_wrapped(owner, name, hook.wrapper))
+    return new
+
+
+def uninstall(hooks: Sequence[Hook]) -> None:
+    for hook in reversed(hooks):
+        _installed.pop(hook, ExitStack()).close()
 
 
 def uninstall_all() -> None:
-    _uninstall(list(_entries))
+    uninstall(list(_installed))
     applied_ids.clear()
-
-
-@contextmanager
-def installed(hooks: Collection[Hook]) -> Iterator[None]:
-    """Put hooks in for a block. Those that are in already stay."""
-    new = [hook for hook in hooks if all(entry.hook != hook for entry in _entries)]
-    install(new)
-    try:
-        yield
-    finally:
-        _uninstall([entry for entry in _entries if entry.hook in new])
-
-
-def _uninstall(entries: list[_Entry]) -> None:
-    for entry in reversed(entries):
-        _entries.remove(entry)
-        # Someone may have wrapped our wrapper, or imported it by name. It then stays, and passes calls through.
-        entry.active = False
-        if vars(entry.owner).get(entry.name) is not entry.replacement:
-            continue
-        if entry.inherited:
-            delattr(entry.owner, entry.name)
-        else:
-            setattr(entry.owner, entry.name, entry.original)
 
 
 @contextmanager
@@ -130,13 +97,18 @@ def _function_of(attribute: Any) -> Original:
     return attribute.__func__ if isinstance(attribute, classmethod | staticmethod) else attribute
 
 
-def _wrap(entry: _Entry) -> object:
-    function = _function_of(entry.original)
+@contextmanager
+def _wrapped(owner: object, name: str, wrapper: Original) -> Iterator[None]:
+    original, inherited, active = inspect.getattr_static(owner, name), name not in vars(owner), True
+    function = _function_of(original)
 
     @functools.wraps(function)
     def patched(*args: object, **kwargs: object) -> object:
-        if entry.active:
-            return entry.hook.wrapper(function, *args, **kwargs)
-        return function(*args, **kwargs)
+        return wrapper(function, *args, **kwargs) if active else function(*args, **kwargs)
 
-    return patched if function is entry.original else type(entry.original)(patched)
+    replacement = patched if function is original else type(original)(patched)
+    setattr(owner, name, replacement)
+    yield
+    active = False  # Someone may have wrapped our wrapper, or imported it by name. It then passes calls through.
+    if vars(owner).get(name) is replacement:
+        delattr(owner, name) if inherited else setattr(owner, name, original)

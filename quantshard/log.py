@@ -4,10 +4,11 @@ import inspect
 import logging
 import warnings
 
+from quantshard.patch import LIBRARIES
+
 logger = logging.getLogger("quantshard")
 
-_LIBRARIES = ("accelerate", "bitsandbytes", "deepspeed", "peft", "transformers")
-_NOT_THE_CALLER = {"quantshard", "torch", "contextlib", *_LIBRARIES, *(f"{name}_ext" for name in _LIBRARIES)}
+_NOT_THE_CALLER = {"quantshard", "torch", "contextlib", *LIBRARIES, *(f"{name}_ext" for name in LIBRARIES)}
 
 _warned: set[str] = set()
 

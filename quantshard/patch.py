@@ -6,6 +6,9 @@ from typing import Any
 
 Original = Callable[..., Any]
 
+LIBRARIES = ("bitsandbytes", "deepspeed", "accelerate", "transformers", "peft")
+"""Where two patches wrap one function, the wrapper of the later library is the outer."""
+
 
 @dataclass(frozen=True)
 class Hook:
@@ -13,7 +16,7 @@ class Hook:
 
     target: str
     """`module:function` or `module:Class.method`; the function's or class's name may hold a `*`."""
-    wrapper: Callable[..., Any]
+    wrapper: Original
     parameters: tuple[str, ...] = ()
     """Parameter names that the target must have for the wrapper's assumptions to hold."""
     when: str = ""
@@ -22,9 +25,8 @@ class Hook:
 
 @dataclass(frozen=True)
 class Patch:
-    id: str
-    library: str
-    """The project that the change belongs to."""
+    module: str
+    """`<library>_ext.<id>`, for the project that the change belongs to."""
     symptom: str
     hooks: tuple[Hook, ...]
     links: tuple[str, ...] = ()
@@ -43,3 +45,11 @@ class Patch:
     """Patches of which at least one must be on for this one to have any effect."""
     option: str = ""
     """The `apply_patches` argument that turns on an opt-in patch."""
+
+    @property
+    def id(self) -> str:
+        return self.module.partition("_ext.")[2]
+
+    @property
+    def library(self) -> str:
+        return self.module.partition("_ext.")[0]

@@ -26,24 +26,12 @@ def skip_zero_init() -> Iterator[None]:
     """
     with ExitStack() as stack:
         if not _skipping.get() and importlib.util.find_spec("deepspeed"):
-            stack.enter_context(ledger.installed(_HOOKS))
-            stack.enter_context(_suspending_open_init())
+            stack.callback(ledger.uninstall, ledger.install(_HOOKS))
+            if (around := sys.modules[_PARTITIONING].top_level_context) and around.patched:
+                around.unpatch_init_and_builtins()
+                stack.callback(around.patch_init_and_builtins)
         stack.enter_context(setting(_skipping, True))
         yield
-
-
-@contextmanager
-def _suspending_open_init() -> Iterator[None]:
-    partitioning: Any = sys.modules[_PARTITIONING]
-    init = partitioning.top_level_context
-    if init is None or not init.patched:
-        yield
-        return
-    init.unpatch_init_and_builtins()
-    try:
-        yield
-    finally:
-        init.patch_init_and_builtins()
 
 
 def _enter_or_exit(original: Original, *args: object) -> object:

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor
-from torch.nn import Module
+from torch import Tensor, nn
 
-from quantshard.core.devices import devices_in
-from quantshard.core.share import ShardGroup
+from quantshard import core
 from quantshard.errors import UnsupportedSetupError
 from quantshard.formats.bnb_experts import dequantize_in_forward, fused_experts, is_4bit, mark_for_quantization
 from quantshard.loading import from_pretrained, v5
@@ -14,21 +12,21 @@ from quantshard.loading.load import current_load
 from quantshard.patch import Hook, Original, Patch
 
 
-def _mark_experts(original: Original, quantizer: Any, model: Module, *args: object, **kwargs: object) -> object:
+def _mark_experts(original: Original, quantizer: Any, model: nn.Module, *args: object, **kwargs: object) -> object:
     load, config = current_load.get(), quantizer.quantization_config
     experts = list(fused_experts(model, config.llm_int8_skip_modules)) if load and is_4bit(config) else []
     result = original(quantizer, model, *args, **kwargs)
     for module, name in experts:
         mark_for_quantization(module, name, config)
-    devices = devices_in(kwargs.get("device_map") or "cpu")
+    devices = core.devices_in(kwargs.get("device_map") or "cpu")
     if load and experts and not load.group and len(devices) == 1 and not isinstance(device := devices.pop(), str):
         # One share that is the whole: read in pieces, no layer's experts are ever there in 16 bits.
-        load.group, load.together = ShardGroup(0, 1, device, device), False
+        load.group, load.together = core.ShardGroup(0, 1, device, device), False
     return result
 
 
 def _quantize_loaded(
-    original: Original, model: Any, target_name: str, value: Tensor, *args: Any, **kwargs: Any
+    original: Original, model: Any, target_name: str, value: Tensor, *args: object, **kwargs: object
 ) -> None:
     path, _, name = target_name.rpartition(".")
     module = model.get_submodule(path)
@@ -38,14 +36,14 @@ def _quantize_loaded(
     original(model, target_name, value, *args, **kwargs)
 
 
-def _wrap_forward(original: Original, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _wrap_forward(original: Original, quantizer: Any, model: Any, *args: object, **kwargs: object) -> object:
     for module in model.modules():
         if hasattr(module, "expert_states"):
             dequantize_in_forward(module)
     return original(quantizer, model, *args, **kwargs)
 
 
-def _refuse_adapter(original: Original, wrapper: Any, base_layer: Any, *args: Any, **kwargs: Any) -> None:
+def _refuse_adapter(original: Original, wrapper: Any, base_layer: Any, *args: object, **kwargs: object) -> None:
     if getattr(base_layer, "expert_states", None):
         raise UnsupportedSetupError(
             "LoRA cannot target quantized experts. Name only linear layers in target_modules (q_proj, v_proj, ...), "
@@ -55,8 +53,7 @@ def _refuse_adapter(original: Original, wrapper: Any, base_layer: Any, *args: An
 
 
 PATCH = Patch(
-    id="quantize_experts",
-    library="transformers",
+    module=__name__,
     symptom="A 4-bit load leaves fused experts in 16 bits",
     links=("bitsandbytes-foundation/bitsandbytes#1849",),
     needs=("bitsandbytes",),
@@ -66,7 +63,7 @@ PATCH = Patch(
     option="quantize_experts",
     landed="transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer.has_quantized_experts",
     hooks=(
-        *from_pretrained.HOOKS,
+        *from_pretrained.AGREEMENT_HOOKS,
         *v5.HOOKS,
         Hook(from_pretrained.PREPROCESS, _mark_experts),
         Hook(v5.SET_PARAMETER, _quantize_loaded),

@@ -4,14 +4,11 @@ from typing import Any
 
 import torch
 
-from quantshard.core.devices import devices_in, own_device
-from quantshard.engines import fsdp
-from quantshard.engines.zero3 import ZERO3
+from quantshard import core, log, scope
+from quantshard.engines import fsdp, zero3
 from quantshard.errors import UnsupportedSetupError
 from quantshard.loading.from_pretrained import FROM_PRETRAINED
-from quantshard.log import warn_once
 from quantshard.patch import Hook, Original, Patch
-from quantshard.scope import is_disabled
 from quantshard.zero_init import loads_quantized
 
 _QUANTIZERS = (
@@ -23,30 +20,30 @@ _QUANTIZERS = (
 
 
 def _under_engine() -> bool:
-    return not is_disabled() and (ZERO3.is_configured() or fsdp.is_in_use())
+    return not scope.is_disabled() and (zero3.ZERO3.is_configured() or fsdp.is_in_use())
 
 
-def _default_device_map(original: Original, quantizer: Any, device_map: Any) -> Any:
+def _default_device_map(original: Original, quantizer: Any, device_map: Any) -> object:
     if device_map is None and _under_engine():
-        device = own_device()
+        device = core.own_device()
         device_map = {"": device.index if device.type == "cuda" else str(device)}
     return original(quantizer, device_map)
 
 
-def _accept_device_map(original: Original, cls: Any, name: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _accept_device_map(original: Original, cls: Any, name: Any = None, *args: object, **kwargs: object) -> object:
     name = kwargs.pop("pretrained_model_name_or_path", name)
     device_map = kwargs.get("device_map")
     if device_map is None or not _under_engine() or not loads_quantized(cls, name, kwargs):
         return original(cls, name, *args, **kwargs)
-    own, devices = own_device(), devices_in(device_map)
+    own, devices = core.own_device(), core.devices_in(device_map)
     if isinstance(device_map, str) and devices == {device_map}:
-        warn_once(f'under ZeRO-3 or FSDP, device_map="{device_map}" is taken to mean this rank\'s own device.')
-    elif len(devices) > 1 or (devices != {own} and ZERO3.is_configured()):
+        log.warn_once(f'under ZeRO-3 or FSDP, device_map="{device_map}" is taken to mean this rank\'s own device.')
+    elif len(devices) > 1 or (devices != {own} and zero3.ZERO3.is_configured()):
         raise UnsupportedSetupError(
             f"device_map names {', '.join(sorted(map(str, devices)))}, but under ZeRO-3 or FSDP each rank loads onto "
             f"its own device, here {own}. Leave device_map out; to offload, use the engine's settings."
         )
-    if ZERO3.is_configured():  # transformers refuses both arguments there, and sets the second itself.
+    if zero3.ZERO3.is_configured():  # transformers refuses both arguments there, and sets the second itself.
         kwargs = {key: value for key, value in kwargs.items() if key not in ("device_map", "low_cpu_mem_usage")}
     elif isinstance(device_map, str) and devices == {device_map}:
         kwargs["device_map"] = {"": str(own)}
@@ -54,7 +51,7 @@ def _accept_device_map(original: Original, cls: Any, name: Any = None, *args: An
 
 
 def _quantize_8bit_in_place(
-    original: Original, operation: Any, input_dict: dict[str, Any], model: Any = None, **kwargs: Any
+    original: Original, operation: Any, input_dict: dict[str, Any], model: Any = None, **kwargs: object
 ) -> dict[str, torch.Tensor]:
     """`Int8Params.to` quantizes only on the way from the CPU, so transformers sends each weight there and back."""
     from bitsandbytes.nn import Int8Params
@@ -71,8 +68,7 @@ def _quantize_8bit_in_place(
 
 
 PATCH = Patch(
-    id="quantize_on_own_device",
-    library="transformers",
+    module=__name__,
     symptom="ZeRO-3 refuses every device_map, and a rank that has not set its device quantizes on GPU 0",
     links=("huggingface/transformers#30770",),
     landed="transformers.integrations.accelerate:set_rank_device_map",

@@ -6,9 +6,9 @@ Any tensor that cannot be sliced is left to transformers, and cut once it is loa
 import sys
 from typing import Any
 
-from torch.nn import Module
+from torch import nn
 
-from quantshard.core.reader import Reader
+from quantshard import core
 from quantshard.loading.load import sharded_load
 from quantshard.loading.slices import Slices
 from quantshard.loading.v5 import CONVERTERS
@@ -18,11 +18,11 @@ _PIECES_AHEAD = 16
 _SWITCH_SECONDS = 0.0002
 
 
-def _read_ahead(original: Original, model: Module, *args: object, **kwargs: object) -> object:
+def _read_ahead(original: Original, model: nn.Module, *args: object, **kwargs: object) -> object:
     load = sharded_load()
     if load and not load.slices and load.files and all(path.endswith(".safetensors") for path in load.files):
         assert load.group and load.weights
-        load.slices = Slices(Reader(load.group), load.weights, load.stored, load.quantizer)
+        load.slices = Slices(core.Reader(load.group), load.weights, load.stored, load.quantizer)
         load.cleanup.callback(load.slices.reader.pipeline.close)
         # By default a reader waits 5 ms for the interpreter, after each of the many calls that release it.
         load.cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())
@@ -47,8 +47,7 @@ def _convert(original: Original, conversion: object, layer_name: str, *args: obj
 
 
 PATCH = Patch(
-    id="read_own_share",
-    library="transformers",
+    module=__name__,
     symptom="Every rank reads and quantizes the whole checkpoint",
     links=("huggingface/transformers#30770", "huggingface/transformers#30663"),
     needs=("transformers>=5", "bitsandbytes"),

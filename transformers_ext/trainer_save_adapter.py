@@ -7,15 +7,15 @@ on the writing rank alone, gives other nodes' writers nothing, and writes nothin
 from contextlib import ExitStack
 from typing import Any
 
-from quantshard.engines.fsdp1 import REMEMBER_WRAPPER
-from quantshard.ledger import wrapping
+from quantshard import ledger
+from quantshard.engines import fsdp1
 from quantshard.patch import Hook, Original, Patch
 from quantshard.saving import gather as saving
 from quantshard.saving.adapter_state import AdapterState, holds_shards, is_peft_model, unwrapped
 from quantshard.saving.plain_modules import plain_modules
 
 
-def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _save_model(original: Original, trainer: Any, *args: object, **kwargs: object) -> None:
     model = unwrapped(trainer.model)
     engine = trainer.model_wrapped if hasattr(trainer.model_wrapped, "zero_optimization_stage") else None
     under_zero3 = engine is not None and engine.zero_optimization_stage() == 3
@@ -29,17 +29,17 @@ def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
         if trainer.args.should_save:
             stack.enter_context(plain_modules(model, state_dict))
 
-        def gathered(ask: Original, *args: Any, **kwargs: Any) -> Any:
+        def gathered(ask: Original, *args: object, **kwargs: object) -> object:
             return state_dict if trainer.args.should_save else {}
 
-        def after_the_save(push: Original, *args: Any, **kwargs: Any) -> Any:
+        def after_the_save(push: Original, *args: object, **kwargs: object) -> object:
             stack.close()  # The others need not wait for an upload.
             return push(*args, **kwargs)
 
-        stack.enter_context(wrapping(trainer, "push_to_hub", after_the_save))
-        stack.enter_context(wrapping(trainer.accelerator, "get_state_dict", gathered))
+        stack.enter_context(ledger.wrapping(trainer, "push_to_hub", after_the_save))
+        stack.enter_context(ledger.wrapping(trainer.accelerator, "get_state_dict", gathered))
         if under_zero3:
-            stack.enter_context(wrapping(engine, "_zero3_consolidated_16bit_state_dict", gathered))
+            stack.enter_context(ledger.wrapping(engine, "_zero3_consolidated_16bit_state_dict", gathered))
         else:
             plugin = trainer.accelerator.state.fsdp_plugin
             stack.callback(setattr, plugin, "state_dict_type", plugin.state_dict_type)
@@ -48,10 +48,9 @@ def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
 
 
 PATCH = Patch(
-    id="trainer_save_adapter",
-    library="transformers",
+    module=__name__,
     symptom="Trainer saves an adapter without its resized embeddings, and hangs on saving a prompt",
     links=("huggingface/peft#2415", "huggingface/peft#869"),
     needs=("peft", "accelerate"),
-    hooks=(REMEMBER_WRAPPER, Hook("transformers.trainer:Trainer.save_model", _save_model)),
+    hooks=(fsdp1.REMEMBER_WRAPPER, Hook("transformers.trainer:Trainer.save_model", _save_model)),
 )

@@ -3,22 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from quantshard.engines.zero3 import ZERO3
+from quantshard import scope
+from quantshard.engines import zero3
 from quantshard.patch import Hook, Original, Patch
-from quantshard.scope import is_disabled
 from quantshard.zero_init import skip_zero_init
 
 
 @contextmanager
 def _build_empty(original: Original, *args: object, **kwargs: object) -> Iterator[None]:
     # Under ZeRO-3, from_pretrained builds on the meta device only when it is going to quantize.
-    with original(*args, **kwargs), skip_zero_init() if ZERO3.is_configured() and not is_disabled() else nullcontext():
+    with (
+        original(*args, **kwargs),
+        skip_zero_init() if zero3.ZERO3.is_configured() and not scope.is_disabled() else nullcontext(),
+    ):
         yield
 
 
 PATCH = Patch(
-    id="zero3_init_skip",
-    library="transformers",
+    module=__name__,
     symptom="Under ZeRO-3, a quantized composite model fails with 'Cannot copy out of meta tensor'",
     links=("huggingface/transformers#34395", "huggingface/transformers#34378"),
     needs=("deepspeed", "accelerate"),

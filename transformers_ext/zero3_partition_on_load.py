@@ -3,23 +3,21 @@
 import os
 from typing import Any
 
-from torch.nn import Module
+from torch import nn
 
-from quantshard.core.format import prepare_layers
-from quantshard.core.parameter import Sharded, is_share, make_ordinary
-from quantshard.core.rendezvous import meet_before_engine
-from quantshard.core.weights import with_scales
+from quantshard import core, ledger, scope
 from quantshard.engines import zero3, zero3_repeated_init
-from quantshard.ledger import wrapping
-from quantshard.loading.from_pretrained import FROM_PRETRAINED
-from quantshard.loading.hooks import load_for
+from quantshard.loading.from_pretrained import FROM_PRETRAINED, load_for
 from quantshard.patch import Hook, Original, Patch
-from quantshard.scope import is_disabled
 
 
 def _join_ranks(original: Original, *args: object, **kwargs: object) -> object:
     """`zero.Init` would do this later, but a rank that fails early needs the others to tell."""
-    if zero3.ZERO3.is_configured() and not is_disabled() and {"RANK", "LOCAL_RANK", "MASTER_ADDR"} <= set(os.environ):
+    if (
+        zero3.ZERO3.is_configured()
+        and not scope.is_disabled()
+        and {"RANK", "LOCAL_RANK", "MASTER_ADDR"} <= set(os.environ)
+    ):
         import deepspeed
 
         if not deepspeed.comm.is_initialized():
@@ -27,17 +25,18 @@ def _join_ranks(original: Original, *args: object, **kwargs: object) -> object:
     return original(*args, **kwargs)
 
 
-def _configure_model(original: Original, engine: Any, model: Module) -> None:
-    sharded = [parameter for parameter in model.parameters() if isinstance(parameter, Sharded)]
-    if any(map(is_share, sharded)):
-        meet_before_engine()
+def _configure_model(original: Original, engine: Any, model: nn.Module) -> None:
+    sharded = [parameter for parameter in model.parameters() if isinstance(parameter, core.Sharded)]
+    core.meet_before_engine(model)
     if not (sharded and engine.zero_optimization_partition_weights()):
-        make_ordinary(with_scales(sharded), "train without ZeRO-3")
+        core.make_ordinary(core.with_scales(sharded), "train without ZeRO-3")
         return original(engine, model)
     claims = zero3.withdraw_claims(sharded)
-    with wrapping(model, "to", lambda *args, **kwargs: model):  # ZeRO-3 moves what is whole, one tensor at a time.
+    with ledger.wrapping(
+        model, "to", lambda *args, **kwargs: model
+    ):  # ZeRO-3 moves what is whole, one tensor at a time.
         original(engine, model)
-    prepare_layers(model)
+    core.prepare_layers(model)
     zero3.adopt(sharded, claims)
 
 
@@ -45,12 +44,11 @@ def _gathered_parameters(original: Original, context: Any, *args: object, **kwar
     """The first parameter gathers them all, and DeepSpeed's own would not know what to do with a share."""
     original(context, *args, **kwargs)
     if context.enabled:
-        context.params.sort(key=lambda parameter: not isinstance(parameter, Sharded))
+        context.params.sort(key=lambda parameter: not isinstance(parameter, core.Sharded))
 
 
 PATCH = Patch(
-    id="zero3_partition_on_load",
-    library="transformers",
+    module=__name__,
     symptom="Under ZeRO-3, every rank loads the whole quantized model",
     links=("huggingface/transformers#30663", "deepspeedai/DeepSpeed#5575", "huggingface/transformers#30770"),
     needs=("deepspeed", "bitsandbytes"),

@@ -1,1 +1,14 @@
 """Shares, the sharded parameter and agreement among ranks. It knows no format, no engine and no library but torch."""
+
+from quantshard.core.checkpoint import StoredTensor, fuse_experts, index_files, sample
+from quantshard.core.devices import devices_in, own_device
+from quantshard.core.engine import Engine
+from quantshard.core.format import ALIGNMENT, Format, format_for, format_of, is_packed, known_formats, owner_of
+from quantshard.core.layers import key_prefix, packed_layers, prepare_layers, scale_entries, scale_keys
+from quantshard.core.mixins import mix_in
+from quantshard.core.parameter import Sharded, hold, is_share, make_ordinary, make_whole, new_sharded, share_in
+from quantshard.core.reader import Reader
+from quantshard.core.rendezvous import Agreement, current_agreement, is_alone, meet
+from quantshard.core.scales import Scales, ScaleWords
+from quantshard.core.share import ShardGroup, Share, as_bytes, as_words, assemble, copy_from_rank0
+from quantshard.core.weights import cut, cut_rank0s, lend, meet_before_engine, scale_tensors, scales_of, with_scales

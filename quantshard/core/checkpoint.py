@@ -14,24 +14,6 @@ import torch
 from quantshard.core import ranges
 from quantshard.core.share import as_bytes
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "C64": torch.complex64,
-    "U64": torch.uint64,
-    "U32": torch.uint32,
-    "U16": torch.uint16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 _SAMPLED_TENSORS = 2048
 _SAMPLED_VALUES = 128
 
@@ -68,7 +50,13 @@ class StoredTensor:
         return list(self.shape)
 
     def get_dtype(self) -> str:
-        return next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)
+        return next(name for name, dtype in _dtypes().items() if dtype == self.dtype)
+
+
+def _dtypes() -> dict[str, torch.dtype]:
+    from safetensors.torch import _TYPES
+
+    return _TYPES
 
 
 def _read(path: str, offset: int, buffer: memoryview) -> None:
@@ -83,7 +71,7 @@ def _read(path: str, offset: int, buffer: memoryview) -> None:
 
 def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
     """The safetensors library gives no byte offsets, and its slices fault in mapped pages one at a time."""
-    tensors = {}
+    tensors, dtypes = {}, _dtypes()
     for path in paths:
         with open(path, "rb", buffering=0) as file:
             header_length = int.from_bytes(file.read(8), "little")
@@ -93,12 +81,12 @@ def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
             header = json.loads(file.read(header_length))
         header.pop("__metadata__", None)
         for key, entry in header.items():
-            if entry["dtype"] in _DTYPES:
+            if entry["dtype"] in dtypes:
                 start, stop = (8 + header_length + offset for offset in entry["data_offsets"])
                 if stop > size:
                     raise OSError(f"{path} is truncated: {key} ends at byte {stop}, the file at byte {size}")
                 extent = (str(path), range(start, stop))
-                tensors[key] = StoredTensor(_DTYPES[entry["dtype"]], tuple(entry["shape"]), (extent,))
+                tensors[key] = StoredTensor(dtypes[entry["dtype"]], tuple(entry["shape"]), (extent,))
     return tensors
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from torch import Tensor
-from torch.nn import Module
+from torch import Tensor, nn
 
 from quantshard.core.format import Format
 from quantshard.core.parameter import Sharded
@@ -27,7 +26,7 @@ class Engine(Protocol):
         """Called at the end of a load, so that code which looks for this engine's parameters finds them."""
         return None
 
-    def has_sharded(self, model: Module) -> bool:
+    def has_sharded(self, model: nn.Module) -> bool:
         """Whether it has taken parameters of this model."""
 
     def holds(self, tensor: object) -> bool:

@@ -1,11 +1,10 @@
 """What a weight format provides, and the questions that the rest of the code asks about any format's weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 import torch
-from torch import Tensor
-from torch.nn import Module, Parameter
+from torch import Tensor, nn
 
 from quantshard.core.checkpoint import StoredTensor
 from quantshard.core.reader import Reader
@@ -30,15 +29,20 @@ class Format(Protocol):
     def owns(self, parameter: Tensor) -> bool:
         """Whether this is one of the format's weights, packed or still waiting for its values."""
 
-    def is_packed(self, holder: Tensor | Module) -> bool:
+    def is_packed(self, holder: Tensor | nn.Module) -> bool:
         """Whether this weight, or this layer's, holds the format's bytes."""
 
     def footprint(self, shape: torch.Size, settings: Mapping[str, object]) -> tuple[float, float]:
         """The bytes of a packed weight of this shape, and of its scales."""
 
     def read(
-        self, reader: Reader, layer: Module, empty: Parameter, stored: Mapping[str, StoredTensor], dtype: torch.dtype
-    ) -> Parameter | None:
+        self,
+        reader: Reader,
+        layer: nn.Module,
+        empty: nn.Parameter,
+        stored: Mapping[str, StoredTensor],
+        dtype: torch.dtype,
+    ) -> nn.Parameter | None:
         """The sharded parameter that replaces `empty`, from the checkpoint's `weight` and `suffixes`.
 
         With None, transformers loads it whole and it is cut afterwards.
@@ -48,19 +52,19 @@ class Format(Protocol):
         """That of the decoded weight, where transformers does not check it against the layer."""
         return None
 
-    def scales(self, holder: Tensor | Module) -> Scales | None:
+    def scales(self, holder: Tensor | nn.Module) -> Scales | None:
         """The one other tensor of this weight or layer that is large enough to shard."""
         return None
 
-    def prepare(self, layer: Module, plain_weight: bool) -> None:
+    def prepare(self, layer: nn.Module, plain_weight: bool) -> None:
         """Ready a layer for a weight whose data comes and goes, or is replaced by a plain tensor."""
         return None
 
-    def entries(self, layer: Module, scales: Tensor | None) -> dict[str, Tensor]:
+    def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         """What a checkpoint needs beside the layer's weight, by suffix, given its whole scales."""
         return {}
 
-    def restore(self, layer: Module, entries: Mapping[str, Tensor]) -> None:
+    def restore(self, layer: nn.Module, entries: Mapping[str, Tensor]) -> None:
         """The reverse of `entries`."""
         return None
 
@@ -73,7 +77,7 @@ def format_for(settings: Mapping[str, object]) -> Format | None:
     return next((each for each in known_formats if each.handles(settings)), None)
 
 
-def format_of(holder: Tensor | Module | None) -> Format | None:
+def format_of(holder: Tensor | nn.Module | None) -> Format | None:
     """That of a packed weight, or of a layer that has one."""
     return None if holder is None else next((each for each in known_formats if each.is_packed(holder)), None)
 
@@ -82,34 +86,5 @@ def owner_of(parameter: Tensor) -> Format | None:
     return next((each for each in known_formats if each.owns(parameter)), None)
 
 
-def is_packed(holder: Tensor | Module | None) -> bool:
+def is_packed(holder: Tensor | nn.Module | None) -> bool:
     return format_of(holder) is not None
-
-
-def scales_of(holder: Tensor | Module | None) -> Scales | None:
-    return found.scales(holder) if (found := format_of(holder)) else None
-
-
-def prepare_layers(model: Module) -> None:
-    for _, layer, found in packed_layers(model):
-        found.prepare(layer, plain_weight=False)
-
-
-def packed_layers(model: Module) -> Iterator[tuple[str, Module, Format]]:
-    """Each layer with a packed weight, after the prefix of its keys in a state dict."""
-    for path, module in model.named_modules(remove_duplicate=False):
-        if found := format_of(module):
-            yield key_prefix(path), module, found
-
-
-def scale_keys(prefix: str, of: Format) -> list[str]:
-    return [prefix + suffix for suffix in of.suffixes]
-
-
-def scale_entries(prefix: str, layer: Module, of: Format, scales: Tensor | None) -> dict[str, Tensor]:
-    return {prefix + key: value.detach().to("cpu", copy=True) for key, value in of.entries(layer, scales).items()}
-
-
-def key_prefix(path: str) -> str:
-    """FSDP and activation checkpointing put wrappers in a module's path, but not in its keys."""
-    return "".join(f"{part}." for part in path.split(".") if part and not part.endswith("_wrapped_module"))

@@ -11,9 +11,8 @@ from dataclasses import replace
 from typing import Any, SupportsIndex
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch.nn import Parameter
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -37,7 +36,7 @@ class Sharded(Tensor):
 
     def __new__(cls, *args: object, **kwargs: object) -> Tensor:
         """Libraries build a replacement as `type(weight)(data, ...)`."""
-        return (Parameter if cls is Sharded else cls.__bases__[-1])(*args, **kwargs)
+        return (nn.Parameter if cls is Sharded else cls.__bases__[-1])(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return self.engine_attribute(self, name) if self.engine_attribute else object.__getattribute__(self, name)
@@ -96,16 +95,16 @@ class Sharded(Tensor):
         return _ordinary(self).__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:
-        twin = _parameter_like(self, self._values) if isinstance(self, Parameter) else self.data
+        twin = _parameter_like(self, self._values) if isinstance(self, nn.Parameter) else self.data
         twin.__dict__.update(_attributes(self))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """A parameter's copy is a copy of the share. A plain tensor's is whole, like its `clone()`."""
         values = self._values
-        if not isinstance(self, Parameter) and id(values) in memo:
+        if not isinstance(self, nn.Parameter) and id(values) in memo:
             return _view(memo[id(values)], self)
-        if not (isinstance(values.content, Share) and isinstance(self, Parameter)):
+        if not (isinstance(values.content, Share) and isinstance(self, nn.Parameter)):
             return copy.deepcopy(_ordinary(self), memo)
         memo[id(values)] = replace(values, content=replace(values.content, local=values.content.local.clone()))
         twin = memo[id(self)] = _parameter_like(self, memo[id(values)])
@@ -130,17 +129,17 @@ def share_in(tensor: object) -> Share | None:
     return replace(share, shape=tensor.shape, local=share.local.view(tensor.dtype))
 
 
-def new_sharded(share: Share, requires_grad: bool = False) -> Parameter:
-    return hold(Parameter(share.local.new_empty(0), requires_grad), share)
+def new_sharded(share: Share, requires_grad: bool = False) -> nn.Parameter:
+    return hold(nn.Parameter(share.local.new_empty(0), requires_grad), share)
 
 
-def hold(parameter: Parameter, share: Share, is_packed: bool = False) -> Parameter:
+def hold(parameter: nn.Parameter, share: Share, is_packed: bool = False) -> nn.Parameter:
     """Make `parameter`, in place, hold `share` instead of its data."""
     layout = torch.empty(share.shape, dtype=share.local.dtype, device="meta")
     values = Values(share, layout.nbytes, is_packed)
     if not isinstance(parameter, Sharded):
         _watch_assignments()
-        cls = Sharded if type(parameter) is Parameter else combined(Sharded, parameter.__class__)
+        cls = Sharded if type(parameter) is nn.Parameter else combined(Sharded, parameter.__class__)
         _exchange(parameter, _view(values, layout, cls).requires_grad_(parameter.requires_grad))
         parameter._values, parameter._is_param = values, True
         return parameter
@@ -253,7 +252,7 @@ def _parameter_like(parameter: Sharded, values: Values) -> Sharded:
 def _ordinary_class(tensor: Sharded) -> type:
     if type(tensor) is not Sharded:
         return type(tensor).__bases__[-1]
-    return Parameter if isinstance(tensor, Parameter) else Tensor
+    return nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
 
 
 def _attributes(tensor: Sharded) -> dict[str, object]:

@@ -28,8 +28,6 @@ _FAILED = "report a failure"
 _REPORT_SECONDS = 20.0
 _LONGEST_STEP_SECONDS = 1800.0
 _POLL_SECONDS = 0.25
-_HAND_OVER = "hand the model to its engine"
-_HAND_OVER_SECONDS = 10.0
 
 Conclude = Callable[[list[Any]], object]
 
@@ -225,11 +223,6 @@ def meet(purpose: str, payload: object = None, conclude: Conclude = any) -> Any:
     This guards collectives that we add to calls which a script might make on one rank alone.
     """
     return (current_agreement.get() or Agreement(purpose)).exchange(purpose, payload, conclude)
-
-
-def meet_before_engine() -> None:
-    """A rank that waits alone to read a parameter fails now, where the others would enter the engine's collectives."""
-    Agreement(_HAND_OVER).exchange(_HAND_OVER, patience=_HAND_OVER_SECONDS)
 
 
 def meet_over(purpose: str, names: list[str]) -> None:

@@ -1,13 +1,22 @@
 """Cuts a whole parameter down to shares, together with the scales that its format keeps beside it."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
-from torch import Tensor
-from torch.nn import Parameter
+from torch import Tensor, nn
 
-from quantshard.core.format import is_packed, scales_of
-from quantshard.core.parameter import Sharded, hold, is_share, new_sharded, share_in
+from quantshard.core.format import format_of, is_packed
+from quantshard.core.parameter import Sharded, hold, is_share, make_whole, new_sharded, share_in
+from quantshard.core.rendezvous import Agreement
+from quantshard.core.scales import Scales
 from quantshard.core.share import ShardGroup, copy_from_rank0
+
+_HAND_OVER = "hand the model to its engine"
+_HAND_OVER_SECONDS = 10.0
+
+
+def scales_of(weight: Tensor) -> Scales | None:
+    return found.scales(weight) if (found := format_of(weight)) else None
 
 
 def scale_tensors(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -19,7 +28,7 @@ def with_scales(parameters: Iterable[Tensor]) -> list[Tensor]:
     return parameters + scale_tensors(parameters)
 
 
-def cut(parameter: Parameter, group: ShardGroup, cuts_scales: bool, name: str) -> None:
+def cut(parameter: nn.Parameter, group: ShardGroup, cuts_scales: bool, name: str) -> None:
     """Keep only this rank's share of a parameter that is the same on every rank."""
     if not is_share(parameter):
         whole = parameter.data
@@ -37,9 +46,24 @@ def cut(parameter: Parameter, group: ShardGroup, cuts_scales: bool, name: str) -
 
 
 def cut_rank0s(
-    parameter: Parameter, group: ShardGroup, cuts_scales: bool, name: str, purpose: str | None = None
+    parameter: nn.Parameter, group: ShardGroup, cuts_scales: bool, name: str, purpose: str | None = None
 ) -> None:
     """The same, for a parameter that the ranks may have set differently. Rank 0's values count, as in an engine."""
     if not (is_share(parameter) or is_packed(parameter)):
         hold(parameter, group.share_of(copy_from_rank0(parameter.data, group.device, purpose)))
     cut(parameter, group, cuts_scales, name)
+
+
+def lend(parameter: nn.Parameter, purpose: str | None) -> Callable[[nn.Parameter], None]:
+    """Make a parameter and its scales whole. The result cuts it, or its replacement, as it was cut before."""
+    share, cuts_scales = share_in(parameter), any(map(is_share, scale_tensors([parameter])))
+    make_whole(with_scales([parameter]), purpose)
+    if share is None:
+        return lambda current: None
+    return functools.partial(cut_rank0s, group=share.group, cuts_scales=cuts_scales, name=share.name)
+
+
+def meet_before_engine(model: nn.Module) -> None:
+    """A rank that waits alone to read a parameter fails now, where the others would enter the engine's collectives."""
+    if any(map(is_share, model.parameters())):
+        Agreement(_HAND_OVER).exchange(_HAND_OVER, patience=_HAND_OVER_SECONDS)

@@ -7,22 +7,15 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn import Module, Parameter
+from torch import Tensor, nn
 
-from quantshard.core.devices import devices_in, own_device
-from quantshard.core.engine import Engine
-from quantshard.core.format import ALIGNMENT, Format, is_packed, owner_of, scale_keys, scales_of
-from quantshard.core.parameter import hold, make_ordinary, share_in
-from quantshard.core.scales import ScaleWords
-from quantshard.core.share import ShardGroup, Share, as_bytes, as_words
+from quantshard import core, log
 from quantshard.engines.zero3 import ZERO3
 from quantshard.errors import UnsupportedSetupError
-from quantshard.log import warn_once
 
 SCALES_MODULE = "_scales"
 
-Slot = tuple[Module, str, Parameter]
+Slot = tuple[nn.Module, str, nn.Parameter]
 
 
 def _flag(name: str) -> bool:
@@ -35,7 +28,7 @@ def is_in_use() -> bool:
     return _flag("ACCELERATE_USE_FSDP") or "FSDP_CPU_RAM_EFFICIENT_LOADING" in os.environ
 
 
-class Fsdp(Engine):
+class Fsdp(core.Engine):
     """Trainer makes its plugin after the load, so a load serves either version."""
 
     name = "FSDP"
@@ -44,18 +37,20 @@ class Fsdp(Engine):
         """transformers' `is_fsdp_enabled` also wants ACCELERATE_USE_FSDP, which Trainer under torchrun omits."""
         return _flag("FSDP_CPU_RAM_EFFICIENT_LOADING") and not ZERO3.is_configured()
 
-    def accepts(self, weights: Format, device_map: object) -> bool:
+    def accepts(self, weights: core.Format, device_map: object) -> bool:
         if not dist.is_initialized():
-            warn_once("this load is not sharded: create the Accelerator or TrainingArguments before from_pretrained.")
+            log.warn_once(
+                "this load is not sharded: create the Accelerator or TrainingArguments before from_pretrained."
+            )
             return False
         _refuse_unless_plain(
             weights, " For a model that FSDP will not wrap, load it inside `with quantshard.disabled():`."
         )
-        if is_elsewhere := devices_in(device_map or own_device()) != {own_device()}:
-            warn_once("this load is not sharded, as its device is not this rank's own. Leave device_map out.")
+        if is_elsewhere := core.devices_in(device_map or core.own_device()) != {core.own_device()}:
+            log.warn_once("this load is not sharded, as its device is not this rank's own. Leave device_map out.")
         return not is_elsewhere
 
-    def open_group(self) -> ShardGroup:
+    def open_group(self) -> core.ShardGroup:
         """A forecast. If FSDP cuts otherwise, each unit is regrouped."""
         from accelerate.state import AcceleratorState
 
@@ -75,10 +70,10 @@ class Fsdp(Engine):
         else:
             replicas = getattr(parallelism, "dp_replicate_size", os.getenv("PARALLELISM_CONFIG_DP_REPLICATE_SIZE"))
             size = world // int(replicas or 1)
-        device = own_device()
+        device = core.own_device()
         home = torch.device("cpu") if offloads else device
         ranks = None if size in (1, world) else _subgroup(dist.group.WORLD, size)
-        return ShardGroup(dist.get_rank() % size, size, device, home, whole_rows=True, process_group=ranks)
+        return core.ShardGroup(dist.get_rank() % size, size, device, home, whole_rows=True, process_group=ranks)
 
 
 @functools.cache
@@ -86,13 +81,13 @@ def _subgroup(world: dist.ProcessGroup, size: int) -> dist.ProcessGroup:
     return dist.new_subgroups(size)[0]
 
 
-def _refuse_unless_plain(weights: Format, advice: str = "") -> None:
+def _refuse_unless_plain(weights: core.Format, advice: str = "") -> None:
     if not weights.takes_plain_weight:
         way_out = "Use load_in_4bit=True, or DeepSpeed ZeRO-3."
         raise UnsupportedSetupError(f"FSDP cannot shard {weights.name} weights. {way_out}{advice}")
 
 
-def slots(root: Module) -> Iterator[Slot]:
+def slots(root: nn.Module) -> Iterator[Slot]:
     """(module, name, parameter) for the parameters below `root`, outside nested FSDP1 units."""
     for name, parameter in root._parameters.items():
         if parameter is not None and not getattr(parameter, "_fsdp_flattened", False):
@@ -102,23 +97,23 @@ def slots(root: Module) -> Iterator[Slot]:
             yield from slots(child)
 
 
-def uses(*modules: Module) -> Counter[Parameter]:
+def uses(*modules: nn.Module) -> Counter[nn.Parameter]:
     """Under how many names each parameter appears."""
     return Counter(p for module in modules for _, p in module.named_parameters(remove_duplicate=False))
 
 
-def holds_bytes(module: Module, parameter: Tensor) -> bool:
-    return is_packed(parameter) or isinstance(module, ScaleWords)
+def holds_bytes(module: nn.Module, parameter: Tensor) -> bool:
+    return core.is_packed(parameter) or isinstance(module, core.ScaleWords)
 
 
-def has_taken(layer: Module) -> bool:
+def has_taken(layer: nn.Module) -> bool:
     """Whether FSDP of either version has this packed layer."""
     return hasattr(layer, "_wrapped_by_fsdp") or hasattr(layer.weight, "placements")
 
 
-def prepare_layer(module: Module, name: str, parameter: Parameter) -> None:
+def prepare_layer(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     """Refuse what FSDP would get wrong, and ready a packed layer for a weight that is a plain tensor."""
-    if (found := owner_of(parameter)) is None:
+    if (found := core.owner_of(parameter)) is None:
         return
     _refuse_unless_plain(found)
     if not found.is_packed(parameter):
@@ -132,25 +127,25 @@ def prepare_layer(module: Module, name: str, parameter: Parameter) -> None:
         found.prepare(module, plain_weight=True)
 
 
-def _ignore_scales(of: Format, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
+def _ignore_scales(of: core.Format, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
     """A layer saves its scales, but cannot load them."""
-    for key in scale_keys(prefix, of):
+    for key in core.scale_keys(prefix, of):
         state_dict.pop(key, None)
 
 
-def add_scales(weights: list[Slot]) -> list[tuple[Module, str, ScaleWords]]:
+def add_scales(weights: list[Slot]) -> list[tuple[nn.Module, str, core.ScaleWords]]:
     """Give each weight's layer a child module with its scales, so that FSDP shards those too."""
     added = []
     for module, name, weight in weights:
-        scales = scales_of(weight)
+        scales = core.scales_of(weight)
         if scales is None or scales.in_engine:
             continue
-        if share := share_in(scales.tensor):
-            words, own = scales.move_to(torch.empty(0)), as_bytes(share.local)
-            hold(words.words, Share(share.group, torch.Size([len(own) * share.group.size]), own))
+        if share := core.share_in(scales.tensor):
+            words, own = scales.move_to(torch.empty(0)), core.as_bytes(share.local)
+            core.hold(words.words, core.Share(share.group, torch.Size([len(own) * share.group.size]), own))
         else:
-            make_ordinary([scales.tensor], None)
-            words = scales.move_to(as_words(scales.tensor, torch.uint8, ALIGNMENT).to(weight.device))
+            core.make_ordinary([scales.tensor], None)
+            words = scales.move_to(core.as_words(scales.tensor, torch.uint8, core.ALIGNMENT).to(weight.device))
         module.add_module(name + SCALES_MODULE, words)
         added.append((module, name + SCALES_MODULE, words))
     return added

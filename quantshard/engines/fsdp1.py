@@ -7,12 +7,9 @@ import itertools
 import weakref
 
 import torch
-from torch.nn import Module, Parameter
+from torch import nn
 
-from quantshard.core.format import ALIGNMENT, is_packed
-from quantshard.core.parameter import is_share, make_ordinary
-from quantshard.core.share import as_words
-from quantshard.core.weights import scale_tensors
+from quantshard import core
 from quantshard.engines.fsdp import Fsdp, Slot, holds_bytes, prepare_layer, slots
 from quantshard.errors import UnsupportedSetupError
 from quantshard.patch import Hook, Original
@@ -24,18 +21,18 @@ MIXED_UNIT = (
     "own units with peft.utils.other.fsdp_auto_wrap_policy, or use FSDP2."
 )
 
-_wrappers: "weakref.WeakKeyDictionary[Module, weakref.ref[Module]]" = weakref.WeakKeyDictionary()
+_wrappers: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
 
 
 class Fsdp1(Fsdp):
-    def has_sharded(self, model: Module) -> bool:
+    def has_sharded(self, model: nn.Module) -> bool:
         return wrapper_of(model) is not None
 
 
 FSDP1 = Fsdp1()
 
 
-def _remember_wrapper(original: Original, wrapper: Module, *args: object, **kwargs: object) -> None:
+def _remember_wrapper(original: Original, wrapper: nn.Module, *args: object, **kwargs: object) -> None:
     """`wrapper.save_pretrained` is called on the inner model, which cannot give its own state dict."""
     original(wrapper, *args, **kwargs)
     _wrappers[wrapper.module] = weakref.ref(wrapper)
@@ -44,40 +41,46 @@ def _remember_wrapper(original: Original, wrapper: Module, *args: object, **kwar
 REMEMBER_WRAPPER = Hook(WRAPPER, _remember_wrapper)
 
 
-def wrapper_of(model: Module) -> Module | None:
+def wrapper_of(model: nn.Module) -> nn.Module | None:
     return _wrappers[model]() if model in _wrappers else None
 
 
-def own_slots(unit: Module, module: Module) -> list[Slot]:
+def is_summoned(wrapper: nn.Module) -> bool:
+    return bool(wrapper.training_state.name == "SUMMON_FULL_PARAMS")
+
+
+def own_slots(unit: nn.Module, module: nn.Module) -> list[Slot]:
     return [slot for slot in slots(module) if slot[2] not in unit._ignored_params]
 
 
-def adopt(unit: Module, module: Module, sync_module_states: bool) -> bool:
+def adopt(unit: nn.Module, module: nn.Module, sync_module_states: bool) -> bool:
     """Make a unit's parameters whole and of one dtype. Returns whether FSDP must still synchronise them."""
     own = own_slots(unit, module)
     parameters = [parameter for _, _, parameter in own]
     for slot in own:
         prepare_layer(*slot)
-    assembled = set(filter(is_share, parameters))
-    make_ordinary([*parameters, *scale_tensors(parameters)], None)
+    assembled = set(filter(core.is_share, parameters))
+    core.make_ordinary([*parameters, *core.scale_tensors(parameters)], None)
     if raw := [slot for slot in own if holds_bytes(slot[0], slot[2])]:
         dtype = _unit_dtype(unit, [parameter for owner, _, parameter in own if not holds_bytes(owner, parameter)])
         unit._packed_slots = [(owner, name, parameter.dtype, parameter.shape) for owner, name, parameter in raw]
         for _, _, parameter in raw:
-            parameter.data = as_words(parameter, dtype).view(-1, 1)
+            parameter.data = core.as_words(parameter, dtype).view(-1, 1)
     if assembled and sync_module_states:  # What was just assembled is the same everywhere already.
         _sync(module, [parameter for parameter in parameters if parameter not in assembled], assembled.pop().device)
         return False
     return sync_module_states
 
 
-def is_misaligned(parameters: list[Parameter]) -> bool:
+def is_misaligned(parameters: list[nn.Parameter]) -> bool:
     """Whether a packed weight would start off its alignment, with these laid end to end."""
     offsets = itertools.accumulate((parameter.nbytes for parameter in parameters[:-1]), initial=0)
-    return any(at % ALIGNMENT for at, parameter in zip(offsets, parameters, strict=True) if is_packed(parameter))
+    return any(
+        at % core.ALIGNMENT for at, parameter in zip(offsets, parameters, strict=True) if core.is_packed(parameter)
+    )
 
 
-def _unit_dtype(unit: Module, floats: list[Parameter]) -> torch.dtype:
+def _unit_dtype(unit: nn.Module, floats: list[nn.Parameter]) -> torch.dtype:
     dtype = unit.mixed_precision.param_dtype
     if dtype is None:
         return floats[0].dtype if floats else torch.bfloat16
@@ -88,7 +91,7 @@ def _unit_dtype(unit: Module, floats: list[Parameter]) -> torch.dtype:
     return dtype
 
 
-def _sync(module: Module, parameters: list[Parameter], device: torch.device) -> None:
+def _sync(module: nn.Module, parameters: list[nn.Parameter], device: torch.device) -> None:
     from torch.distributed.fsdp._init_utils import _sync_module_params_and_buffers
 
     for tensor in (*parameters, *module.buffers()):

@@ -3,31 +3,27 @@
 import functools
 from contextvars import ContextVar
 
-from torch import Tensor
-from torch.nn import Module
+from torch import Tensor, nn
 
-from quantshard.core.format import format_of, key_prefix, scale_entries, scale_keys
-from quantshard.core.scales import ScaleWords
-from quantshard.core.share import as_bytes, as_words
+from quantshard import core, ledger
 from quantshard.engines.fsdp import SCALES_MODULE
-from quantshard.ledger import is_applied
 
 # Stock FSDP cannot load a state dict that has scales, so accelerate's training state stays without them.
 for_resuming = ContextVar("quantshard_for_resuming", default=False)
 
 
-def install(unit: Module) -> None:
+def install(unit: nn.Module) -> None:
     unit._register_state_dict_hook(_translate)  # After FSDP's own hook, which insists on its keys.
-    unit._packed_slots = [slot for slot in unit._packed_slots if not isinstance(slot[0], ScaleWords)]
+    unit._packed_slots = [slot for slot in unit._packed_slots if not isinstance(slot[0], core.ScaleWords)]
     for module, name, _, _ in unit._packed_slots:
         module._register_load_state_dict_pre_hook(functools.partial(_reinterpret, name), with_module=True)
 
 
-def _translate(unit: Module, state_dict: dict[str, Tensor], prefix: str, metadata: object) -> None:
-    prefixes = {module: prefix + key_prefix(path) for path, module in unit.module.named_modules()}
+def _translate(unit: nn.Module, state_dict: dict[str, Tensor], prefix: str, metadata: object) -> None:
+    prefixes = {module: prefix + core.key_prefix(path) for path, module in unit.module.named_modules()}
     for module, name, dtype, shape in unit._packed_slots:
-        own, found = prefixes[module], format_of(module) if name == "weight" else None
-        keys = scale_keys(own, found) if found else []
+        own, found = prefixes[module], core.format_of(module) if name == "weight" else None
+        keys = core.scale_keys(own, found) if found else []
         words = state_dict.pop(f"{own}{name}{SCALES_MODULE}.words", None)
         value = state_dict.get(own + name)
         is_shard = value is None or hasattr(value, "local_shards") or hasattr(value, "placements")
@@ -37,15 +33,15 @@ def _translate(unit: Module, state_dict: dict[str, Tensor], prefix: str, metadat
             for key in keys if is_shard else [own + name, *keys]:
                 state_dict.pop(key, None)
             continue
-        state_dict[own + name] = as_bytes(value)[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
-        exporting = is_applied("fsdp_save_scales") and not for_resuming.get()
+        state_dict[own + name] = core.as_bytes(value)[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
+        exporting = ledger.is_applied("fsdp_save_scales") and not for_resuming.get()
         if found and (exporting or state_dict.keys() & keys):
             scales = found.scales(module)
             whole = scales and (scales.in_engine.decode(words) if scales.in_engine else scales.tensor)
-            state_dict.update(scale_entries(own, module, found, whole))
+            state_dict.update(core.scale_entries(own, module, found, whole))
 
 
-def _reinterpret(name: str, module: Module, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
+def _reinterpret(name: str, module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
     """`load_state_dict` would cast the saved words to the unit's dtype."""
     if prefix + name in state_dict:
-        state_dict[prefix + name] = as_words(state_dict[prefix + name], getattr(module, name).dtype).view(-1, 1)
+        state_dict[prefix + name] = core.as_words(state_dict[prefix + name], getattr(module, name).dtype).view(-1, 1)

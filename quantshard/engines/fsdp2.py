@@ -9,14 +9,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn import Module, Parameter
+from torch import Tensor, nn
 
-from quantshard.core.format import is_packed
-from quantshard.core.mixins import mix_in
-from quantshard.core.parameter import make_ordinary, share_in
-from quantshard.core.share import ShardGroup, Share
-from quantshard.core.weights import scale_tensors
+from quantshard import core
 from quantshard.engines.fsdp import Fsdp, Slot, holds_bytes, prepare_layer, slots
 
 UNIT = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.__init__"
@@ -24,7 +19,7 @@ PREPARE_MODEL = "accelerate.accelerator:fsdp2_prepare_model"
 
 
 class Fsdp2(Fsdp):
-    def has_sharded(self, model: Module) -> bool:
+    def has_sharded(self, model: nn.Module) -> bool:
         is_unit = any(hasattr(module, "_get_fsdp_state") for module in model.modules())
         return is_unit or any(map(self.holds, model.parameters()))
 
@@ -38,18 +33,18 @@ class Fsdp2(Fsdp):
 FSDP2 = Fsdp2()
 
 
-def own_slots(parameters: list[Parameter], modules: list[Module]) -> list[Slot]:
+def own_slots(parameters: list[nn.Parameter], modules: list[nn.Module]) -> list[Slot]:
     managed = set(parameters)
     return [slot for module in modules for slot in slots(module) if slot[2] in managed]
 
 
-def disguise_as_float(parameter: Parameter) -> None:
-    if is_packed(parameter) and not parameter.is_floating_point():
+def disguise_as_float(parameter: nn.Parameter) -> None:
+    if core.is_packed(parameter) and not parameter.is_floating_point():
         parameter._integer_dtype = parameter.dtype
         parameter.data = parameter.data.view(torch.float8_e5m2)
 
 
-def drop_disguise(parameter: Parameter) -> None:
+def drop_disguise(parameter: nn.Parameter) -> None:
     if dtype := vars(parameter).pop("_integer_dtype", None):
         parameter.data = parameter.data.view(dtype)
 
@@ -58,15 +53,17 @@ def adopt(
     own: list[Slot],
     mesh_info: object,
     device: torch.device,
-    lay_out: Callable[[dict[Parameter, Parameter]], list[Any]],
+    lay_out: Callable[[dict[nn.Parameter, nn.Parameter]], list[Any]],
 ) -> None:
     """`lay_out` builds the unit with some parameters replaced, and returns FSDP2's record of each parameter."""
     for slot in own:
         prepare_layer(*slot)
         drop_disguise(slot[2])
     parameters = [parameter for _, _, parameter in own]
-    fitting = {parameter for parameter in parameters if (share := share_in(parameter)) and _fits(share, mesh_info)}
-    make_ordinary([*(p for p in parameters if p not in fitting), *scale_tensors(parameters)], None)
+    fitting = {
+        parameter for parameter in parameters if (share := core.share_in(parameter)) and _fits(share, mesh_info)
+    }
+    core.make_ordinary([*(p for p in parameters if p not in fitting), *core.scale_tensors(parameters)], None)
 
     raw = {parameter for module, _, parameter in own if holds_bytes(module, parameter)}
     replaced = {
@@ -79,28 +76,30 @@ def adopt(
         if parameter is not None:
             _install_share(record, parameter, device)
             if parameter in raw:
-                mix_in(record, _MovingBytes)
+                core.mix_in(record, _MovingBytes)
 
 
-def _stand_in(parameter: Parameter) -> Parameter:
+def _stand_in(parameter: nn.Parameter) -> nn.Parameter:
     """A float, as some torch releases require. Always the same one, so that torch notices if two units share it."""
-    new = Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
+    new = nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
     return vars(parameter).setdefault("_fsdp_stand_in", new)
 
 
-def _fits(share: Share, mesh_info: object) -> bool:
+def _fits(share: core.Share, mesh_info: object) -> bool:
     if not (hasattr(mesh_info, "shard_process_group") and share.is_cut_as(replace(share.group, whole_rows=True))):
         return False
     first = dist.get_rank() - share.group.rank
     return dist.get_process_group_ranks(mesh_info.shard_process_group) == [*range(first, first + share.group.size)]
 
 
-def _install_share(record: Any, parameter: Parameter, device: torch.device) -> None:
+def _install_share(record: Any, parameter: nn.Parameter, device: torch.device) -> None:
     from torch.distributed.tensor import DTensor
 
     rank, size = getattr(record.mesh_info, "shard_mesh_rank", 0), getattr(record.mesh_info, "shard_mesh_size", 1)
     home = parameter.device if parameter.is_meta else torch.device("cpu") if record.offload_to_cpu else device
-    share = share_in(parameter) or ShardGroup(rank, size, device, home, whole_rows=True).share_of(parameter.data)
+    share = core.share_in(parameter) or core.ShardGroup(rank, size, device, home, whole_rows=True).share_of(
+        parameter.data
+    )
     padded = share.local.to(home, copy=parameter.requires_grad)  # Training must not reach views from before.
     if record.pin_memory:
         padded = padded.pin_memory()
@@ -109,7 +108,7 @@ def _install_share(record: Any, parameter: Parameter, device: torch.device) -> N
     layout = record._sharding_spec
     spec = replace(layout, tensor_meta=layout.tensor_meta._replace(dtype=local.dtype))
     record._sharding_spec, record._sharded_param_data = spec, padded
-    record.sharded_param = Parameter(DTensor(local, spec, requires_grad=False), parameter.requires_grad)
+    record.sharded_param = nn.Parameter(DTensor(local, spec, requires_grad=False), parameter.requires_grad)
     record._setattr_on_modules(record.sharded_param)
 
 

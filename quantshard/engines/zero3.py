@@ -4,25 +4,18 @@ Until then a sharded parameter only answers for one of ZeRO-3's, as far as `Gath
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn import Module, Parameter
+from torch import Tensor, nn
 
-from quantshard.core.engine import Engine
-from quantshard.core.format import Format, scales_of
-from quantshard.core.parameter import Sharded, is_share, make_ordinary, make_whole, release, share_in
-from quantshard.core.rendezvous import meet
-from quantshard.core.share import ShardGroup, Share, as_words
-from quantshard.core.weights import cut_rank0s, scale_tensors, with_scales
+from quantshard import core, ledger, log
+from quantshard.core.parameter import Sharded, is_share, make_ordinary, release, share_in
 from quantshard.engines import zero3_partitions, zero3_scales
 from quantshard.errors import UnsupportedSetupError
-from quantshard.ledger import is_applied
-from quantshard.log import warn_once
 
 CONFIGURE_MODEL = "deepspeed.runtime.engine:DeepSpeedEngine._configure_distributed_model"
 PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
@@ -35,12 +28,12 @@ _LOSSY_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class _Group(ShardGroup):
+class _Group(core.ShardGroup):
     init: Any = None
     """The `zero.Init` that will partition these shares."""
 
 
-class Zero3(Engine):
+class Zero3(core.Engine):
     name = "ZeRO-3"
 
     def is_configured(self) -> bool:
@@ -48,17 +41,19 @@ class Zero3(Engine):
 
         return bool(is_deepspeed_zero3_enabled())
 
-    def accepts(self, weights: Format, device_map: object) -> bool:
+    def accepts(self, weights: core.Format, device_map: object) -> bool:
         if is_mics := int(_config().get("zero_optimization", {}).get("mics_shard_size", 0)) > 0:
-            warn_once("with MiCS every rank loads the whole model. Use zero_hpz_partition_size for a sharded load.")
+            log.warn_once(
+                "with MiCS every rank loads the whole model. Use zero_hpz_partition_size for a sharded load."
+            )
         return dist.is_initialized() and not is_mics
 
-    def open_group(self) -> ShardGroup:
+    def open_group(self) -> core.ShardGroup:
         import deepspeed
 
         refuse_lossy_options(_config().get("zero_optimization", {}))
         # Given a module, Init also switches to the linear layer that does not keep gathered weights for backward.
-        init = deepspeed.zero.Init(module=Module(), config_dict_or_path=_config())
+        init = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=_config())
         device = init.local_device if init.local_device.type != "cpu" else torch.device("cpu")
         home = device if init.remote_device == init.local_device else torch.device("cpu")
         return _Group(init.rank, init.dp_world_size, device, home, init=init)
@@ -68,10 +63,10 @@ class Zero3(Engine):
             share = share_in(parameter)
             assert share and isinstance(share.group, _Group)
             counter = type(share.group.init)
-            parameter.engine_attribute = _Claim(share.group, counter.param_id, share.name)
+            parameter.engine_attribute = _Claim(share.group, counter.param_id)
             counter.param_id += 2  # The second is for its scales.
 
-    def has_sharded(self, model: Module) -> bool:
+    def has_sharded(self, model: nn.Module) -> bool:
         return any(map(self.holds, model.parameters()))
 
     def holds(self, tensor: object) -> bool:
@@ -102,16 +97,15 @@ class _Claim:
 
     group: _Group
     ds_id: int
-    name: str
-    lent: tuple[bool, bool] | None = None
-    """Inside `GatheredParameters`: whether the parameter and its scales were shares before."""
+    cut_again: Callable[[nn.Parameter], None] | None = None
+    """Set inside `GatheredParameters`."""
 
     def __call__(self, parameter: Sharded, name: str) -> object:
         from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
         if not name.startswith(("ds_", "all_gather", "partition", "is_lent")):
             return object.__getattribute__(parameter, name)
-        if not is_applied("zero3_partition_on_load"):  # Nothing would tell us when the engine starts.
+        if not ledger.is_applied("zero3_partition_on_load"):  # Nothing would tell us when the engine starts.
             adopt([parameter])
             return getattr(parameter, name)
         if name == "ds_tensor":
@@ -126,7 +120,7 @@ class _Claim:
             "partition_numel": functools.partial(self.group.chunk_length, parameter.shape),
             "all_gather": lambda param_list=None, **options: _lend(param_list or [parameter]),
             "partition": lambda param_list=None, **options: _take_back(param_list or [parameter], **options),
-            "is_lent": self.lent is not None,
+            "is_lent": self.cut_again is not None,
         }
         return attributes[name] if name in attributes else object.__getattribute__(parameter, name)
 
@@ -135,25 +129,22 @@ def _claim_on(parameter: Tensor) -> _Claim | None:
     return vars(parameter).get("engine_attribute")
 
 
-def _lend(parameters: list[Parameter]) -> None:
-    claims = {parameter: claim for parameter in parameters if (claim := _claim_on(parameter))}
-    shares = {p: (is_share(p), any(map(is_share, scale_tensors([p])))) for p in claims}
-    make_whole(with_scales(claims), "gather a sharded parameter")
-    for parameter, claim in claims.items():
-        claim.lent = claim.lent or shares[parameter]
-    if others := [parameter for parameter in parameters if parameter not in claims]:
-        others[0].all_gather(param_list=others)
+def _lend(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        if (claim := _claim_on(parameter)) is None:
+            parameter.all_gather()
+        elif claim.cut_again is None:
+            claim.cut_again = core.lend(parameter, "gather a sharded parameter")
 
 
-def _take_back(parameters: list[Parameter], **options: object) -> None:
+def _take_back(parameters: list[nn.Parameter], **options: object) -> None:
     """After a stock load `GatheredParameters` does nothing, so an edit inside it needs no `modifier_rank`."""
-    claims = {parameter: claim for parameter in parameters if (claim := _claim_on(parameter))}
-    for parameter, claim in claims.items():
-        (was_share, scales_were), claim.lent = claim.lent or (False, False), None
-        if was_share:
-            cut_rank0s(parameter, claim.group, scales_were, claim.name)
-    if others := [parameter for parameter in parameters if parameter not in claims]:
-        others[0].partition(param_list=others, **options)
+    for parameter in parameters:
+        if (claim := _claim_on(parameter)) is None:
+            parameter.partition(**options)
+        elif claim.cut_again:
+            claim.cut_again(parameter)
+            claim.cut_again = None
 
 
 def withdraw_claims(parameters: Iterable[Sharded]) -> dict[Sharded, _Claim | None]:
@@ -166,13 +157,13 @@ def withdraw_claims(parameters: Iterable[Sharded]) -> dict[Sharded, _Claim | Non
     return claims
 
 
-def adopt(parameters: Iterable[Parameter], claims: Mapping[Sharded, _Claim | None] | None = None) -> None:
+def adopt(parameters: Iterable[nn.Parameter], claims: Mapping[Sharded, _Claim | None] | None = None) -> None:
     """Turn shares into partitions. What is whole becomes ordinary, and DeepSpeed partitions it."""
     for parameter in parameters:
         claim, share = claims[parameter] if claims else _claim_on(parameter), share_in(parameter)
         parameter.__dict__.pop("ds_status", None)
         if not (share and isinstance(share.group, _Group) and share.is_cut_as(share.group)):
-            make_ordinary(with_scales([parameter]), "partition a parameter")
+            make_ordinary(core.with_scales([parameter]), "partition a parameter")
             continue
         counter = type(share.group.init)
         next_id = counter.param_id
@@ -181,18 +172,18 @@ def adopt(parameters: Iterable[Parameter], claims: Mapping[Sharded, _Claim | Non
         counter.param_id = max(next_id, counter.param_id)
 
 
-def _partition(init: Any, parameter: Parameter, share: Share) -> None:
+def _partition(init: Any, parameter: nn.Parameter, share: core.Share) -> None:
     if init.param_swapper is not None or init.zero_param_process_group is not None:
         # NVMe and secondary partitions are DeepSpeed's to lay out, from one whole tensor at a time.
-        make_ordinary(with_scales([parameter]), "partition a parameter")
-        meet("partition a parameter")
+        make_ordinary(core.with_scales([parameter]), "partition a parameter")
+        core.meet("partition a parameter")
         init._zero_init_param(parameter)
         return
     release(parameter, share.local.new_empty((), device=share.group.device).expand(share.shape))
     zero3_partitions.install(init, parameter, share.local.detach())
-    if (scales := scales_of(parameter)) and (own_scales := share_in(scales.tensor)):
-        own = as_words(own_scales.local, parameter.dtype)
+    if (scales := core.scales_of(parameter)) and (own_scales := share_in(scales.tensor)):
+        own = core.as_words(own_scales.local, parameter.dtype)
         stretched = own.new_empty((), device=share.group.device).expand(len(own) * share.group.size)
         zero3_partitions.install(init, zero3_scales.attach(parameter, scales, stretched), own)
-    make_ordinary(scale_tensors([parameter]), "partition a parameter")
+    make_ordinary(core.scale_tensors([parameter]), "partition a parameter")
     zero3_scales.carry_along(init, parameter)

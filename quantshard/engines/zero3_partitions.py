@@ -5,11 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn import Module, Parameter
+from torch import Tensor, nn
 
-from quantshard.core.format import format_of, prepare_layers
-from quantshard.core.share import ShardGroup, Share, copy_from_rank0
+from quantshard import core
 
 
 def is_partitioned(tensor: object) -> bool:
@@ -28,7 +26,7 @@ def as_partition(own: Tensor) -> Tensor:
     return own
 
 
-def install(init: Any, parameter: Parameter, own: Tensor) -> None:
+def install(init: Any, parameter: nn.Parameter, own: Tensor) -> None:
     """`zero.Init` can only cut a partition out of a whole tensor, and we have just the partition."""
     from deepspeed.accelerator import get_accelerator
 
@@ -42,31 +40,31 @@ def install(init: Any, parameter: Parameter, own: Tensor) -> None:
     parameter.ds_status = type(parameter.ds_status).NOT_AVAILABLE
 
 
-def as_share(name: str, tensor: Tensor) -> Share | None:
+def as_share(name: str, tensor: Tensor) -> core.Share | None:
     """None if DeepSpeed must do the reading: from NVMe, from its own quantized form, or within MiCS's groups."""
     if not is_released(tensor):
         return None
     own, ranks = tensor.ds_tensor, tensor.ds_process_group
-    group = ShardGroup(dist.get_rank(ranks), dist.get_world_size(ranks), tensor.device, own.device, False, ranks)
-    share = Share(group, tensor.ds_shape, own.detach(), name)
+    group = core.ShardGroup(dist.get_rank(ranks), dist.get_world_size(ranks), tensor.device, own.device, False, ranks)
+    share = core.Share(group, tensor.ds_shape, own.detach(), name)
     return share if share.is_cut_as(group) and not hasattr(own, "ds_quant_scale") else None
 
 
-def gather(parameter: Parameter) -> Tensor:
+def gather(parameter: nn.Parameter) -> Tensor:
     _fill(parameter)
     whole = parameter.data
     parameter.partition()
     return whole
 
 
-def _fill(parameter: Parameter) -> None:
+def _fill(parameter: nn.Parameter) -> None:
     """A cast of the empty tensor, such as `prepare_model_for_kbit_training` makes, outlives the gather."""
     dtype = parameter.dtype
     parameter.all_gather()
     parameter.data = parameter.data.to(dtype)
 
 
-def store(parameter: Parameter, whole: Tensor) -> None:
+def store(parameter: nn.Parameter, whole: Tensor) -> None:
     """Replace the values with `whole`, which must be the same on all ranks, and release the parameter."""
     parameter.ds_status = type(parameter.ds_status).AVAILABLE
     parameter.data = whole.detach().to(parameter.device, parameter.dtype).view(parameter.ds_shape)
@@ -74,7 +72,7 @@ def store(parameter: Parameter, whole: Tensor) -> None:
 
 
 @contextmanager
-def editing(layer: Module, name: str) -> Iterator[None]:
+def editing(layer: nn.Module, name: str) -> Iterator[None]:
     """Inside the block the layer's parameter is whole, and may be changed or replaced."""
     parameter = layer._parameters[name]
     was_released = is_released(parameter)
@@ -87,13 +85,13 @@ def editing(layer: Module, name: str) -> Iterator[None]:
             parameter.all_gather()
 
 
-def _write_back(layer: Module, name: str, parameter: Parameter) -> None:
+def _write_back(layer: nn.Module, name: str, parameter: nn.Parameter) -> None:
     """The engine knows parameters by identity, so a replacement's values go into the object that it replaced."""
     current = layer._parameters.get(name)
     if current is parameter and is_released(parameter):
         return  # An inner `GatheredParameters` has stored it.
-    if (found := format_of(current)) is None:
-        store(parameter, copy_from_rank0(current, parameter.device))
+    if (found := core.format_of(current)) is None:
+        store(parameter, core.copy_from_rank0(current, parameter.device))
     elif current is parameter:
         parameter.partition()
     else:
@@ -102,4 +100,4 @@ def _write_back(layer: Module, name: str, parameter: Parameter) -> None:
         found.restore(layer, entries)
         store(parameter, current.data)
     layer._parameters[name] = parameter
-    prepare_layers(layer)
+    core.prepare_layers(layer)

@@ -4,22 +4,20 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
-from torch.nn import Parameter
+from torch import Tensor, nn
 
-from quantshard.core.scales import Scales
-from quantshard.core.share import as_words
+from quantshard import core
 from quantshard.engines import zero3_partitions
 from quantshard.patch import Original
 
 
-def attach(weight: Parameter, scales: Scales, words: Tensor) -> Parameter:
+def attach(weight: nn.Parameter, scales: core.Scales, words: Tensor) -> nn.Parameter:
     module = scales.move_to(words)
     module.store, weight._scale_words = _store, module.words
     return module.words
 
 
-def carry_along(init: Any, parameter: Parameter) -> None:
+def carry_along(init: Any, parameter: nn.Parameter) -> None:
     """On the instances, so that a model keeps working after `remove_patches()`. Any parameter may lead a gather."""
     if getattr(parameter.all_gather_coalesced, "func", None) is not _fetch:
         parameter.all_gather_coalesced = functools.partial(_fetch, parameter.all_gather_coalesced)
@@ -28,28 +26,28 @@ def carry_along(init: Any, parameter: Parameter) -> None:
         init._partition = functools.partial(_partition, init._partition)
 
 
-def _store(words: Parameter, values: Tensor) -> None:
-    zero3_partitions.store(words, as_words(values, words.dtype, words.ds_numel))
+def _store(words: nn.Parameter, values: Tensor) -> None:
+    zero3_partitions.store(words, core.as_words(values, words.dtype, words.ds_numel))
 
 
-def _words_of(parameters: Iterable[Parameter], status: str) -> list[Parameter]:
+def _words_of(parameters: Iterable[nn.Parameter], status: str) -> list[nn.Parameter]:
     attached = (vars(parameter).get("_scale_words") for parameter in parameters)
     return [words for words in attached if words is not None and words.ds_status.name == status]
 
 
-def _fetch(gather: Original, params: Iterable[Parameter], *args: object, **kwargs: object) -> object:
+def _fetch(gather: Original, params: Iterable[nn.Parameter], *args: object, **kwargs: object) -> object:
     params = list(params)
     return gather(params + _words_of(params, "NOT_AVAILABLE"), *args, **kwargs)
 
 
-def _gather(gather: Original, params: list[Parameter], *args: object, **kwargs: object) -> object:
+def _gather(gather: Original, params: list[nn.Parameter], *args: object, **kwargs: object) -> object:
     """Given several tensors, older DeepSpeed waits only for the last, and gloo may finish that one first."""
     for words in _words_of(params, "NOT_AVAILABLE"):
         gather([words])
     return gather(params, *args, **kwargs)
 
 
-def _partition(partition: Original, params: list[Parameter], *args: object, **kwargs: object) -> None:
+def _partition(partition: Original, params: list[nn.Parameter], *args: object, **kwargs: object) -> None:
     partition(params, *args, **kwargs)
     if words := _words_of(params, "AVAILABLE"):  # They change only by assignment, which stores them itself.
         partition(words)

@@ -5,16 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import Module, Parameter
+from torch import Tensor, nn
 
+from quantshard import core
 from quantshard.core import ranges
-from quantshard.core.checkpoint import StoredTensor
-from quantshard.core.format import Format
-from quantshard.core.parameter import hold, new_sharded
-from quantshard.core.reader import Reader
-from quantshard.core.scales import Scales
-from quantshard.core.share import ShardGroup, Share, as_bytes
 
 _BLOCK = 64
 _NESTED_BLOCK = 256
@@ -22,13 +16,13 @@ _TABLES = ("quant_map", "nested_absmax", "nested_quant_map")
 _SETTINGS = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
 
 
-def quant_state(holder: Tensor | Module | None) -> Any:
+def quant_state(holder: Tensor | nn.Module | None) -> Any:
     """FSDP swaps a layer's weight for a plain tensor, and then only the layer has the state."""
     own = getattr(holder, "__dict__", {}).get("quant_state")
-    return (quant_state(holder._parameters.get("weight")) or own) if isinstance(holder, Module) else own
+    return (quant_state(holder._parameters.get("weight")) or own) if isinstance(holder, nn.Module) else own
 
 
-class Bnb4Bit(Format):
+class Bnb4Bit(core.Format):
     name = "4-bit bitsandbytes"
     suffixes = tuple(f"weight.{key}" for key in ("absmax", *_TABLES, *_SETTINGS))
 
@@ -39,7 +33,7 @@ class Bnb4Bit(Format):
     def owns(self, parameter: Tensor) -> bool:
         return type(parameter).__name__ == "Params4bit"
 
-    def is_packed(self, holder: Tensor | Module) -> bool:
+    def is_packed(self, holder: Tensor | nn.Module) -> bool:
         return quant_state(holder) is not None
 
     def footprint(self, shape: torch.Size, settings: Mapping[str, object]) -> tuple[float, float]:
@@ -47,8 +41,13 @@ class Bnb4Bit(Format):
         return shape.numel() / 2, shape.numel() / _BLOCK * scale
 
     def read(
-        self, reader: Reader, layer: Module, empty: Parameter, stored: Mapping[str, StoredTensor], dtype: torch.dtype
-    ) -> Parameter | None:
+        self,
+        reader: core.Reader,
+        layer: nn.Module,
+        empty: nn.Parameter,
+        stored: Mapping[str, core.StoredTensor],
+        dtype: torch.dtype,
+    ) -> nn.Parameter | None:
         source = stored["weight"]
         if "weight.absmax" in stored:
             return _read_packed(reader, layer, stored)
@@ -60,10 +59,10 @@ class Bnb4Bit(Format):
     def shape(self, weight: Tensor) -> torch.Size:
         return quant_state(weight).shape
 
-    def scales(self, holder: Tensor | Module) -> Scales:
-        return Scales(quant_state(holder), "absmax")
+    def scales(self, holder: Tensor | nn.Module) -> core.Scales:
+        return core.Scales(quant_state(holder), "absmax")
 
-    def prepare(self, layer: Module, plain_weight: bool) -> None:
+    def prepare(self, layer: nn.Module, plain_weight: bool) -> None:
         # On some CPUs bitsandbytes reorders a weight in place for inference, which the next gather would undo.
         layer.support_avx512bf16_for_cpu = False
         if plain_weight:
@@ -71,11 +70,11 @@ class Bnb4Bit(Format):
             if layer.weight.nbytes % 4:
                 layer.register_forward_pre_hook(functools.partial(_trim_padding, layer.weight.nbytes))
 
-    def entries(self, layer: Module, scales: Tensor | None) -> dict[str, Tensor]:
+    def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         entries = {**quant_state(layer).as_dict(packed=True), "absmax": scales}
         return {f"weight.{key}": value for key, value in entries.items()}
 
-    def restore(self, layer: Module, entries: Mapping[str, Tensor]) -> None:
+    def restore(self, layer: nn.Module, entries: Mapping[str, Tensor]) -> None:
         from bitsandbytes.functional import QuantState
 
         state = layer.quant_state = quant_state(layer)
@@ -83,7 +82,7 @@ class Bnb4Bit(Format):
             setattr(state, name, value)
 
 
-def _quantize(reader: Reader, empty: Parameter, source: StoredTensor, dtype: torch.dtype) -> Parameter:
+def _quantize(reader: core.Reader, empty: nn.Parameter, source: core.StoredTensor, dtype: torch.dtype) -> nn.Parameter:
     from bitsandbytes.functional import QuantState
 
     blocksize, quant_type, storage = empty.blocksize, empty.quant_type, empty.quant_storage
@@ -94,7 +93,7 @@ def _quantize(reader: Reader, empty: Parameter, source: StoredTensor, dtype: tor
     weight = reader.group.empty_share((ranges.ceil_div(source.numel, 2) // storage.itemsize, 1), storage)
     scales = reader.quantize(source, weight, blocksize, blocksize // 2, quantize)
     code = _code(quant_type, reader.group.device).clone()  # safetensors refuses to save shared tensors.
-    state = QuantState(new_sharded(scales), torch.Size(source.shape), code, blocksize, quant_type, dtype)
+    state = QuantState(core.new_sharded(scales), torch.Size(source.shape), code, blocksize, quant_type, dtype)
     if empty.compress_statistics:
         reader.when_whole(scales, functools.partial(_compress_scales, state, reader.group))
     return _parameter(weight, state, empty.compress_statistics, empty.module)
@@ -107,39 +106,39 @@ def _code(quant_type: str, device: torch.device) -> Tensor:
     return get_4bit_type(quant_type, device=device)
 
 
-def _compress_scales(state: Any, group: ShardGroup, absmax: Tensor) -> None:
+def _compress_scales(state: Any, group: core.ShardGroup, absmax: Tensor) -> None:
     """Double quantization subtracts the mean of all of a weight's scales."""
     from bitsandbytes.functional import quantize_blockwise
 
     state.offset, state.nested = absmax.mean(), True
     codes, state.state2 = quantize_blockwise(absmax - state.offset, blocksize=_NESTED_BLOCK)
-    state.absmax = new_sharded(group.share_of(codes, in_words=True))
+    state.absmax = core.new_sharded(group.share_of(codes, in_words=True))
 
 
-def _read_packed(reader: Reader, layer: Module, stored: Mapping[str, StoredTensor]) -> Parameter:
+def _read_packed(reader: core.Reader, layer: nn.Module, stored: Mapping[str, core.StoredTensor]) -> nn.Parameter:
     from bitsandbytes.functional import QuantState
 
     tables = dict(stored)
     weight, absmax = tables.pop("weight"), tables.pop("weight.absmax")
     entries = {key: table[...] for key, table in tables.items()}
     state = QuantState.from_dict({**entries, "absmax": torch.empty(0)}, reader.group.device)
-    state.absmax = new_sharded(reader.copy(absmax, absmax.dtype, in_words=True))
+    state.absmax = core.new_sharded(reader.copy(absmax, absmax.dtype, in_words=True))
     return _parameter(reader.copy(weight, weight.dtype), state, state.nested, layer)
 
 
-def _parameter(weight: Share, state: Any, nested: bool, layer: Module | None) -> Parameter:
+def _parameter(weight: core.Share, state: Any, nested: bool, layer: nn.Module | None) -> nn.Parameter:
     from bitsandbytes.nn import Params4bit
 
     settings = {"blocksize": state.blocksize, "quant_type": state.quant_type, "quant_storage": weight.local.dtype}
     parameter = Params4bit(quant_state=state, compress_statistics=nested, module=layer, bnb_quantized=True, **settings)
     if layer is not None:
         layer.quant_state = state
-    return hold(parameter, weight, is_packed=True)
+    return core.hold(parameter, weight, is_packed=True)
 
 
-def _trim_padding(size: int, layer: Module, args: object) -> None:
+def _trim_padding(size: int, layer: nn.Module, args: object) -> None:
     from bitsandbytes.nn import Params4bit
 
     if layer.weight.nbytes != size:
-        data = as_bytes(layer.weight)[:size].view(-1, 1)
+        data = core.as_bytes(layer.weight)[:size].view(-1, 1)
         layer.weight = Params4bit(data, quant_state=layer.quant_state, bnb_quantized=True)

@@ -4,14 +4,9 @@ import functools
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
-from torch.nn import Module, Parameter
+from torch import Tensor, nn
 
-from quantshard.core.checkpoint import StoredTensor
-from quantshard.core.format import Format
-from quantshard.core.mixins import mix_in
-from quantshard.core.parameter import hold
-from quantshard.core.reader import Reader
+from quantshard import core
 
 
 class _FollowingWeight:
@@ -20,12 +15,12 @@ class _FollowingWeight:
     CB = property(lambda state: state.layer._parameters["weight"].data, lambda state, value: None)
 
 
-def _row_scales(layer: Module) -> Tensor | None:
+def _row_scales(layer: nn.Module) -> Tensor | None:
     """They move from the weight to the layer's state in the first forward pass."""
     return layer.weight.SCB if layer.weight.SCB is not None else layer.state.SCB
 
 
-class Bnb8Bit(Format):
+class Bnb8Bit(core.Format):
     name = "8-bit bitsandbytes"
     suffixes = ("SCB", "weight_format")
     takes_plain_weight = False
@@ -36,16 +31,21 @@ class Bnb8Bit(Format):
     def owns(self, parameter: Tensor) -> bool:
         return type(parameter).__name__ == "Int8Params" and not parameter.has_fp16_weights
 
-    def is_packed(self, holder: Tensor | Module) -> bool:
-        weight = holder._parameters.get("weight") if isinstance(holder, Module) else holder
+    def is_packed(self, holder: Tensor | nn.Module) -> bool:
+        weight = holder._parameters.get("weight") if isinstance(holder, nn.Module) else holder
         return self.owns(weight) and weight.dtype == torch.int8 and (weight is holder or hasattr(holder, "state"))
 
     def footprint(self, shape: torch.Size, settings: Mapping[str, object]) -> tuple[float, float]:
         return shape.numel(), shape[0] * 4
 
     def read(
-        self, reader: Reader, layer: Module, empty: Parameter, stored: Mapping[str, StoredTensor], dtype: torch.dtype
-    ) -> Parameter | None:
+        self,
+        reader: core.Reader,
+        layer: nn.Module,
+        empty: nn.Parameter,
+        stored: Mapping[str, core.StoredTensor],
+        dtype: torch.dtype,
+    ) -> nn.Parameter | None:
         from bitsandbytes.functional import int8_vectorwise_quant
         from bitsandbytes.nn import Int8Params
 
@@ -62,19 +62,19 @@ class Bnb8Bit(Format):
             reader.when_whole(scales, functools.partial(setattr, parameter, "SCB"))
         else:
             return None
-        parameter.CB = hold(parameter, weight, is_packed=True).data
+        parameter.CB = core.hold(parameter, weight, is_packed=True).data
         return parameter
 
     def shape(self, weight: Tensor) -> torch.Size:
         return weight.shape
 
-    def prepare(self, layer: Module, plain_weight: bool) -> None:
+    def prepare(self, layer: nn.Module, plain_weight: bool) -> None:
         layer.state.SCB, layer.weight.CB, layer.state.layer = _row_scales(layer), None, layer
         vars(layer.state).pop("CB", None)
-        mix_in(layer.state, _FollowingWeight)
+        core.mix_in(layer.state, _FollowingWeight)
 
-    def entries(self, layer: Module, scales: Tensor | None) -> dict[str, Tensor]:
+    def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         return {"SCB": _row_scales(layer), "weight_format": torch.tensor(0, dtype=torch.uint8)}
 
-    def restore(self, layer: Module, entries: Mapping[str, Tensor]) -> None:
+    def restore(self, layer: nn.Module, entries: Mapping[str, Tensor]) -> None:
         layer.weight.SCB = layer.state.SCB = entries["SCB"].to(layer.weight.device)

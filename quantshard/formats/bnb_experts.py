@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn import Module
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from quantshard.core.share import as_bytes
+from quantshard import core
 from quantshard.errors import UnsupportedSetupError
 from quantshard.formats.bnb_4bit import quant_state
 from quantshard.patch import Original
@@ -22,7 +22,7 @@ def is_4bit(config: object) -> bool:
     return bool(getattr(config, "load_in_4bit", False))
 
 
-def fused_experts(model: Module, skipped: list[str] | None = None) -> Iterator[tuple[Module, str]]:
+def fused_experts(model: nn.Module, skipped: list[str] | None = None) -> Iterator[tuple[nn.Module, str]]:
     """(module, name) of each weight that stacks one matrix per expert, outside the `skipped` modules."""
     from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -33,7 +33,7 @@ def fused_experts(model: Module, skipped: list[str] | None = None) -> Iterator[t
                     yield module, name
 
 
-def mark_for_quantization(module: Module, name: str, config: Any) -> None:
+def mark_for_quantization(module: nn.Module, name: str, config: Any) -> None:
     from bitsandbytes.nn import Params4bit
 
     if module._parameters[name].numel() >= 2**31:
@@ -50,20 +50,20 @@ def mark_for_quantization(module: Module, name: str, config: Any) -> None:
     )
 
 
-def dequantize_in_forward(module: Module) -> None:
+def dequantize_in_forward(module: nn.Module) -> None:
     # The module keeps the states, because FSDP replaces the parameters.
     states = {name: quant_state(parameter) for name, parameter in module._parameters.items()}
     module.expert_states = {name: state for name, state in states.items() if state is not None}
     module.forward = functools.partial(_forward, module, module.forward)
 
 
-def _forward(module: Module, forward: Original, *args: object, **kwargs: object) -> object:
+def _forward(module: nn.Module, forward: Original, *args: object, **kwargs: object) -> object:
     from bitsandbytes.functional import dequantize_4bit
 
     def run(*args: object) -> object:
         try:
             for name, state in module.expert_states.items():
-                data = as_bytes(getattr(module, name))[: (state.shape.numel() + 1) // 2]
+                data = core.as_bytes(getattr(module, name))[: (state.shape.numel() + 1) // 2]
                 vars(module)[name] = dequantize_4bit(data.view(-1, 1), state)  # Shadows the parameter.
             return forward(*args, **kwargs)
         finally:

@@ -1,29 +1,26 @@
 """Makes a sharded model whole if it runs before an engine has taken it."""
 
 import torch
-from torch.nn import Module
+from torch import nn
 
-from quantshard.core.format import is_packed, prepare_layers
-from quantshard.core.parameter import Sharded, is_share, make_ordinary
-from quantshard.core.weights import with_scales
-from quantshard.log import warn_once
+from quantshard import core, log
 
 
 class _Guard:
     @torch.compiler.disable  # The first call takes the hook off every layer, before dynamo traces those.
-    def __call__(self, module: Module, args: object) -> None:
+    def __call__(self, module: nn.Module, args: object) -> None:
         # Once, not per layer: without an engine, nothing keeps the ranks' forward passes in step.
-        sharded = [parameter for parameter in module.parameters() if isinstance(parameter, Sharded)]
-        if any(map(is_packed, filter(is_share, sharded))):
-            warn_once(
+        sharded = [parameter for parameter in module.parameters() if isinstance(parameter, core.Sharded)]
+        if any(map(core.is_packed, filter(core.is_share, sharded))):
+            log.warn_once(
                 "a sharded model runs without its engine, so every rank holds it whole until one takes it. Hand it to "
                 "the engine first (with TRL's precompute_ref_log_probs, pass a ref_model). If it should stay whole, "
                 "as a reward model may, load it inside `with quantshard.disabled():`."
             )
         free = [parameter for parameter in sharded if not getattr(parameter, "is_lent", False)]
-        make_ordinary(with_scales(free), "run a sharded model without its engine")
+        core.make_ordinary(core.with_scales(free), "run a sharded model without its engine")
         if sharded:
-            prepare_layers(module)
+            core.prepare_layers(module)
         if len(free) < len(sharded):
             return  # The script has gathered these, and will release them again.
         for layer in module.modules():
@@ -38,7 +35,7 @@ class _Guard:
         return getattr, ({}, "get")
 
 
-def install(model: Module) -> None:
+def install(model: nn.Module) -> None:
     guard = _Guard()
     for module in model.modules():
         module.register_forward_pre_hook(guard)

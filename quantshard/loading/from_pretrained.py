@@ -1,20 +1,19 @@
 """Gives each `from_pretrained` call its `Load`, and turns one rank's failure into every rank's."""
 
+import functools
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from torch.nn import Module
+from torch import nn
 
-from quantshard.core.format import format_for
-from quantshard.core.rendezvous import current_agreement
-from quantshard.engines.access import ENGINES
+from quantshard import core, ledger, log, scope
+from quantshard.engines import access
+from quantshard.loading import raw_memory, v4, v5
 from quantshard.loading.load import Load, current_load
-from quantshard.log import warn_once
 from quantshard.patch import Hook, Original
-from quantshard.scope import is_disabled, setting
 
 FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
 PREPROCESS = "transformers.quantizers.base:HfQuantizer.preprocess_model"
@@ -25,7 +24,7 @@ _taking_turns = ContextVar("quantshard_taking_turns", default=False)
 
 def _new_load(kwargs: dict[str, object]) -> Load:
     self_distributed = any(kwargs.get(key) is not None for key in ("distributed_config", "tp_plan", "device_mesh"))
-    configured = any(engine.is_configured() for engine in ENGINES) and not self_distributed
+    configured = any(engine.is_configured() for engine in access.ENGINES) and not self_distributed
     return Load(configured and not _taking_turns.get(), bool(kwargs.get("ignore_mismatched_sizes")))
 
 
@@ -45,11 +44,11 @@ def _sharing_failures(load: Load, kwargs: dict[str, object]) -> Iterator[None]:
 
 
 def _from_pretrained(original: Original, *args: object, **kwargs: object) -> object:
-    load = None if is_disabled() else _new_load(kwargs)
-    with setting(current_load, load):
+    load = None if scope.is_disabled() else _new_load(kwargs)
+    with scope.setting(current_load, load):
         if load is None:
             return original(*args, **kwargs)
-        with setting(current_agreement, load.agreement), _sharing_failures(load, kwargs), load.cleanup:
+        with scope.setting(core.current_agreement, load.agreement), _sharing_failures(load, kwargs), load.cleanup:
             if load.together:
                 _postpone_full_collections(load)
             return original(*args, **kwargs)
@@ -64,17 +63,33 @@ def _postpone_full_collections(load: Load) -> None:
 
 def _auto_from_pretrained(original: Original, *args: object, **kwargs: object) -> object:
     """The Auto classes read the config first, and that can fail on one rank too."""
-    if is_disabled():
+    if scope.is_disabled():
         return original(*args, **kwargs)
     with _sharing_failures(_new_load(kwargs), kwargs):
         return original(*args, **kwargs)
 
 
+def _offer_load(
+    engine: core.Engine, scales_patch: str, original: Original, quantizer: Any, *args: object, **kwargs: object
+) -> object:
+    load = current_load.get()
+    if load and load.together and engine.is_configured():
+        if (weights := core.format_for(vars(quantizer.quantization_config))) is None:
+            method = quantizer.quantization_config.quant_method
+            log.warn_once(
+                f"{getattr(method, 'value', method)} weights are not sharded while loading, so every rank holds the "
+                f"whole model. Only {' and '.join(each.name for each in core.known_formats)} weights are."
+            )
+        elif engine.accepts(weights, kwargs.get("device_map")):
+            load.engine, load.cuts_scales = engine, ledger.is_applied(scales_patch)
+    return original(quantizer, *args, **kwargs)
+
+
 def _preprocess_model(original: Original, quantizer: Any, *args: object, **kwargs: Any) -> object:
     result = original(quantizer, *args, **kwargs)
-    if (load := current_load.get()) and (weights := format_for(vars(quantizer.quantization_config))):
-        if _taking_turns.get() and any(engine.is_configured() for engine in ENGINES):
-            warn_once("a load inside main_process_first() is not sharded, as that takes all ranks. Move it out.")
+    if (load := current_load.get()) and (weights := core.format_for(vars(quantizer.quantization_config))):
+        if _taking_turns.get() and any(engine.is_configured() for engine in access.ENGINES):
+            log.warn_once("a load inside main_process_first() is not sharded, as that takes all ranks. Move it out.")
         load.weights, load.quantizer = weights, quantizer
         load.files = [str(path) for path in kwargs.get("checkpoint_files") or ()]
         load.begin(quantizer.quantization_config.to_dict())
@@ -82,7 +97,7 @@ def _preprocess_model(original: Original, quantizer: Any, *args: object, **kwarg
 
 
 def _postprocess_model(
-    original: Original, quantizer: object, model: Module, *args: object, **kwargs: object
+    original: Original, quantizer: object, model: nn.Module, *args: object, **kwargs: object
 ) -> object:
     result = original(quantizer, model, *args, **kwargs)
     if load := current_load.get():
@@ -91,17 +106,17 @@ def _postprocess_model(
 
 
 def _goes_first(original: Original, *args: object, **kwargs: object) -> Iterator[None]:
-    with setting(_taking_turns, True):
+    with scope.setting(_taking_turns, True):
         yield from original(*args, **kwargs)
 
 
 @contextmanager
 def _main_process_first(original: Original, *args: object, **kwargs: object) -> Iterator[None]:
-    with setting(_taking_turns, True), original(*args, **kwargs):
+    with scope.setting(_taking_turns, True), original(*args, **kwargs):
         yield
 
 
-HOOKS = (
+AGREEMENT_HOOKS = (
     Hook(FROM_PRETRAINED, _from_pretrained),
     Hook("transformers.models.auto.modeling_auto:AutoModel*.from_pretrained", _auto_from_pretrained),
     Hook(PREPROCESS, _preprocess_model, ("model",)),
@@ -109,3 +124,10 @@ HOOKS = (
     Hook("accelerate.state:PartialState._goes_first", _goes_first, when="accelerate"),
     Hook("transformers.training_args:TrainingArguments.main_process_first", _main_process_first),
 )
+"""They go in with any selection of patches, so that ranks with different selections can tell."""
+
+
+def load_for(engine: core.Engine, scales_patch: str) -> tuple[Hook, ...]:
+    """The hooks for a load in shares. `scales_patch` is the patch with which `engine` takes scales as shares too."""
+    offer = Hook(PREPROCESS, functools.partial(_offer_load, engine, scales_patch))
+    return (*AGREEMENT_HOOKS, *v4.HOOKS, *v5.HOOKS, *raw_memory.HOOKS, offer)

@@ -9,19 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn import Module, Parameter
+from torch import nn
 
-from quantshard import ledger
-from quantshard.core.checkpoint import StoredTensor, index_files, sample
-from quantshard.core.engine import Engine
-from quantshard.core.format import Format, format_of, is_packed
-from quantshard.core.parameter import is_share, make_ordinary, share_in
-from quantshard.core.rendezvous import Agreement
-from quantshard.core.share import ShardGroup
-from quantshard.core.weights import cut, cut_rank0s, scale_tensors, with_scales
+from quantshard import core, ledger, log
 from quantshard.loading import forward_guard
 from quantshard.loading.slices import Slices
-from quantshard.log import format_bytes, logger, warn_once
 
 _UNSHARDED_PATIENCE_SECONDS = 10.0
 
@@ -31,15 +23,15 @@ class Load:
     together: bool
     """Whether all ranks make this call at the same time."""
     ignore_mismatched_sizes: bool = False
-    agreement: Agreement = field(default_factory=Agreement)
+    agreement: core.Agreement = field(default_factory=core.Agreement)
     cleanup: ExitStack = field(default_factory=ExitStack)
     started_at: float = field(default_factory=time.perf_counter)
-    weights: Format | None = None
+    weights: core.Format | None = None
     quantizer: object = None
-    engine: Engine | None = None
+    engine: core.Engine | None = None
     """The one that has accepted this load."""
     cuts_scales: bool = False
-    group: ShardGroup | None = None
+    group: core.ShardGroup | None = None
     """Set for as long as the load keeps shares."""
     files: list[str] = field(default_factory=list)
     keys: dict[int, str] = field(default_factory=dict)
@@ -61,49 +53,55 @@ class Load:
                 self._hide_progress_bars()
 
     @functools.cached_property
-    def stored(self) -> dict[str, StoredTensor]:
-        return index_files(path for path in self.files if path.endswith(".safetensors"))
+    def stored(self) -> dict[str, core.StoredTensor]:
+        return core.index_files(path for path in self.files if path.endswith(".safetensors"))
 
-    def check_checkpoint(self, state_dict: Mapping[str, Any], stored: dict[str, StoredTensor]) -> None:
+    def check_checkpoint(self, state_dict: Mapping[str, Any], stored: dict[str, core.StoredTensor]) -> None:
         """Each rank keeps a part of what it reads, so different checkpoints would give a mixture."""
         if self.together:
             read = {key: value for key, value in state_dict.items() if torch.is_tensor(value) and not value.is_meta}
             facts = {key: _describe(value) for key, value in state_dict.items()}
-            facts |= {f"{key}'s sample checksum": value for key, value in sample(stored or read).items()}
+            facts |= {f"{key}'s sample checksum": value for key, value in core.sample(stored or read).items()}
             self.agreement.require_same("checkpoints", facts)
 
-    def keep_share(self, module: Module, name: str, parameter: Parameter | None) -> None:
+    def keep_share(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         """Drop all but this rank's share of a parameter that was just loaded whole."""
         assert self.group is not None
         self.agreement.raise_if_failed()
         if parameter is None or parameter.is_meta:
             return
-        if (weights := format_of(parameter)) and hasattr(module, "in_features") and not self.ignore_mismatched_sizes:
+        if (
+            (weights := core.format_of(parameter))
+            and hasattr(module, "in_features")
+            and not self.ignore_mismatched_sizes
+        ):
             expected = module.out_features, module.in_features
             if (found := tuple(weights.shape(parameter) or expected)) != expected:
                 raise ValueError(f"{name} has shape {found} in the checkpoint, but the model needs {expected}")
-        if not is_share(parameter):
-            cut(parameter, self.group, self.cuts_scales, name)
+        if not core.is_share(parameter):
+            core.cut(parameter, self.group, self.cuts_scales, name)
         parameter._is_hf_initialized = True
 
-    def finish(self, model: Module) -> None:
+    def finish(self, model: nn.Module) -> None:
         group, self.group = self.group, None
         if group and self.engine:
             self._hand_over(model, self.engine, group)
         elif group:
-            make_ordinary(with_scales(model.parameters()), None)
+            core.make_ordinary(core.with_scales(model.parameters()), None)
         self.finished = True
 
-    def _hand_over(self, model: Module, engine: Engine, group: ShardGroup) -> None:
+    def _hand_over(self, model: nn.Module, engine: core.Engine, group: core.ShardGroup) -> None:
         named = {name: value for name, value in model.named_parameters() if not value.is_meta}
         parameters = list(named.values())
         self.agreement.require_same("parameters", {name: _describe(value) for name, value in named.items()})
-        if any(is_packed(parameter) and not is_share(parameter) for parameter in parameters):
-            warn_once("this transformers release loaded weights past our hooks, so each rank briefly held them whole.")
+        if any(core.is_packed(parameter) and not core.is_share(parameter) for parameter in parameters):
+            log.warn_once(
+                "this transformers release loaded weights past our hooks, so each rank briefly held them whole."
+            )
         for name, parameter in named.items():  # Still whole are new heads, and what transformers has changed.
-            cut_rank0s(parameter, group, self.cuts_scales, name, "share a new parameter")
+            core.cut_rank0s(parameter, group, self.cuts_scales, name, "share a new parameter")
         if not self.cuts_scales:
-            make_ordinary(scale_tensors(parameters), "exchange scales")
+            core.make_ordinary(core.scale_tensors(parameters), "exchange scales")
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer if buffer.is_meta else buffer.to(group.device)
@@ -111,13 +109,15 @@ class Load:
         forward_guard.install(model)
         self.agreement.exchange("finish the load")
         if torch.distributed.get_rank() == 0:
-            tensors = with_scales(parameters)
-            logger.info(
+            tensors = core.with_scales(parameters)
+            log.logger.info(
                 "quantshard: loaded %s of %s for %s; this rank holds %s (1 of %d shares); %.2f s",
-                format_bytes(sum(tensor.nbytes for tensor in tensors)),
+                log.format_bytes(sum(tensor.nbytes for tensor in tensors)),
                 type(model).__name__,
                 engine.name,
-                format_bytes(sum(share.local.nbytes if (share := share_in(t)) else t.nbytes for t in tensors)),
+                log.format_bytes(
+                    sum(share.local.nbytes if (share := core.share_in(t)) else t.nbytes for t in tensors)
+                ),
                 group.size,
                 time.perf_counter() - self.started_at,
             )

@@ -7,31 +7,30 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.nn import Module, Parameter
+from torch import nn
 
-from quantshard.core.checkpoint import StoredTensor, fuse_experts
-from quantshard.core.format import Format
-from quantshard.core.parameter import new_sharded
-from quantshard.core.reader import Reader
+from quantshard import core
 
-Started = tuple[Parameter | None, int]
+Started = tuple[nn.Parameter | None, int]
 """The parameter, or None if it cannot be sliced, and how many pieces must arrive before it is complete."""
 
 
 class Slices:
-    def __init__(self, reader: Reader, weights: Format, index: Mapping[str, StoredTensor], quantizer: Any) -> None:
+    def __init__(
+        self, reader: core.Reader, weights: core.Format, index: Mapping[str, core.StoredTensor], quantizer: Any
+    ) -> None:
         self.reader, self._weights, self._index = reader, weights, index
         self._unpacking = [list(map(type, each.operations)) for each in quantizer.get_weight_conversions()]
-        self._started: dict[tuple[StoredTensor, torch.dtype, int], Started] = {}
+        self._started: dict[tuple[core.StoredTensor, torch.dtype, int], Started] = {}
 
-    def read_ahead(self, model: Module) -> None:
+    def read_ahead(self, model: nn.Module) -> None:
         """Start on the tensors that seem to need no renaming, while transformers works out which do."""
         for path, module in model.named_modules():
             for name, empty in module.named_parameters(recurse=False):
                 if source := self._index.get(f"{path}.{name}"):
                     self._start(source, empty.dtype, module, empty)
 
-    def replace(self, conversion: Any, module: Module, name: str) -> Started:
+    def replace(self, conversion: Any, module: nn.Module, name: str) -> Started:
         empty, unread = module._parameters.get(name), conversion.collected_tensors
         tensors = [tensor for group in unread.values() for tensor in group]
         if empty is None or not all(getattr(tensor, "key", None) in self._index for tensor in tensors):
@@ -44,28 +43,32 @@ class Slices:
             parameter = self._weights.read(self.reader, module, empty, parts, parts["weight"].dtype)
             return parameter, self.reader.pipeline.submitted
 
-        source: StoredTensor | None = None
+        source: core.StoredTensor | None = None
         if (unpacks or not operations) and len(tensors) == 1:
             source = self._index[tensors[0].key]
         elif _fuses_experts(operations, len(stored)):
-            source = fuse_experts([stored[pattern] for pattern in conversion.source_patterns if pattern in stored])
+            source = core.fuse_experts(
+                [stored[pattern] for pattern in conversion.source_patterns if pattern in stored]
+            )
         return self._start(source, tensors[0].dtype or source.dtype, module, empty) if source else (None, 0)
 
     def finish(self) -> None:
         self._started.clear()
         self.reader.finish()
 
-    def _start(self, source: StoredTensor, dtype: torch.dtype, module: Module, empty: Parameter) -> Started:
+    def _start(self, source: core.StoredTensor, dtype: torch.dtype, module: nn.Module, empty: nn.Parameter) -> Started:
         request = source, dtype, id(empty)
         if request not in self._started:
             self._started[request] = self._read(source, dtype, module, empty), self.reader.pipeline.submitted
         return self._started[request]
 
-    def _read(self, source: StoredTensor, dtype: torch.dtype, module: Module, empty: Parameter) -> Parameter | None:
+    def _read(
+        self, source: core.StoredTensor, dtype: torch.dtype, module: nn.Module, empty: nn.Parameter
+    ) -> nn.Parameter | None:
         if source.shape != empty.shape or not source.numel:
             return None
-        if type(empty) is Parameter:
-            return new_sharded(self.reader.copy(source, dtype), requires_grad=dtype.is_floating_point)
+        if type(empty) is nn.Parameter:
+            return core.new_sharded(self.reader.copy(source, dtype), requires_grad=dtype.is_floating_point)
         is_transposed = getattr(module, "source_cls", torch.nn.Linear) is not torch.nn.Linear
         if is_transposed or not self._weights.owns(empty):
             return None

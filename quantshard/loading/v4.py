@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from torch.nn import Module
+from torch import nn
 
-from quantshard.core.checkpoint import index_files
+from quantshard import core
 from quantshard.loading.load import sharded_load
 from quantshard.loading.v5 import skip_warmup
 from quantshard.patch import Hook, Original
@@ -17,13 +17,13 @@ _TENSOR_NAME = re.compile(r"(^|\.)(weight\.(\w*absmax|\w*quant_map|quant_state\.
 
 
 def _load_file(
-    original: Original, model: Module, state_dict: dict[str, Any], *args: object, **kwargs: object
+    original: Original, model: nn.Module, state_dict: dict[str, Any], *args: object, **kwargs: object
 ) -> object:
     load = sharded_load()
     if load is None or not state_dict:
         return original(model, state_dict, *args, **kwargs)
     path = str(inspect.signature(original).bind(model, state_dict, *args, **kwargs).arguments.get("shard_file"))
-    load.check_checkpoint(state_dict, index_files([path]) if path.endswith(".safetensors") else {})
+    load.check_checkpoint(state_dict, core.index_files([path]) if path.endswith(".safetensors") else {})
     keys_by_module = defaultdict(list)
     for key in state_dict:
         keys_by_module[_TENSOR_NAME.sub("", key)].append(key)

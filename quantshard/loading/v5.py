@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import Module
+from torch import nn
 
-from quantshard.core.parameter import is_share
+from quantshard import core
 from quantshard.loading.load import sharded_load
 from quantshard.patch import Hook, Original
 
@@ -40,7 +40,7 @@ def _load_files(original: Original, *args: object, **kwargs: object) -> object:
     return original(*call.args, **call.kwargs)
 
 
-def _load_state_dict(original: Original, model: Module, state_dict: Any, *args: object, **kwargs: object) -> object:
+def _load_state_dict(original: Original, model: nn.Module, state_dict: Any, *args: object, **kwargs: object) -> object:
     load = sharded_load()
     if load is None:
         return original(model, state_dict, *args, **kwargs)
@@ -53,11 +53,11 @@ def _load_state_dict(original: Original, model: Module, state_dict: Any, *args: 
     return result
 
 
-def _mark_loaded(module: torch.nn.Module) -> bool:
+def _mark_loaded(module: nn.Module) -> bool:
     """Keep `_init_weights` away from loaded modules: some read a weight before they check its flag."""
     children = [_mark_loaded(child) for child in module.children()]
     parameters = [parameter for parameter in module._parameters.values() if parameter is not None]
-    loaded = all(children) and not module._buffers and all(map(is_share, parameters))
+    loaded = all(children) and not module._buffers and all(map(core.is_share, parameters))
     if loaded and (parameters or children):
         module._is_hf_initialized = True
     return loaded
@@ -93,7 +93,7 @@ def _convert(original: Original, transform: Any, layer_name: str, *args: object,
 
 
 def _set_parameter(
-    original: Original, model: Module, target_name: str, value: Any, *args: object, **kwargs: object
+    original: Original, model: nn.Module, target_name: str, value: Any, *args: object, **kwargs: object
 ) -> None:
     original(model, target_name, value, *args, **kwargs)
     if load := sharded_load():

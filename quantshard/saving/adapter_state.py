@@ -4,41 +4,41 @@ import operator
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn import Module
+from torch import nn
 
-from quantshard.core.parameter import is_share
-from quantshard.core.rendezvous import meet
-from quantshard.engines.access import ENGINES, is_sharded
-from quantshard.engines.fsdp1 import wrapper_of
+from quantshard import core
+from quantshard.engines import access, fsdp1, fsdp2
+from quantshard.patch import Original
 from quantshard.saving import gather as saving
 from quantshard.saving.plain_modules import plain_modules
 
 
-def unwrapped(model: Module) -> Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     while inner := {"_orig_mod", "_fsdp_wrapped_module"} & model._modules.keys():
         model = model._modules[inner.pop()]
     return model
 
 
-def is_peft_model(model: Module) -> bool:
+def is_peft_model(model: nn.Module) -> bool:
     from peft import PeftModel
 
     return isinstance(model, PeftModel)
 
 
-def holds_shards(model: torch.nn.Module) -> bool:
+def holds_shards(model: nn.Module) -> bool:
     """False for a model that transformers has distributed itself, which it and peft know how to save."""
     if getattr(getattr(model, "config", None), "distributed_config", None) or getattr(model, "tp_size", None):
         return False
-    return any(map(is_share, model.parameters())) or any(engine.has_sharded(model) for engine in ENGINES)
+    return any(map(core.is_share, model.parameters())) or any(engine.has_sharded(model) for engine in access.ENGINES)
 
 
 @dataclass
 class AdapterState:
-    model: Module
+    model: nn.Module
     """A `PeftModel`, or a transformers model that holds adapters itself."""
     names: Collection[str]
     save_embedding_layers: bool | str = "auto"
@@ -61,46 +61,57 @@ class AdapterState:
     def _owns(self, key: str) -> bool:
         return any(part in self.names for part in key.split("."))
 
-    def refuse_empty_tensors(self, given: Mapping[str, torch.Tensor]) -> None:
-        saving.refuse_empty_tensors({key: given[key] for key in filter(self._owns, given)}, self.model)
-        saving.refuse_empty_tensors(self.read_from(given), self.model)
+    def save(self, directory: str, is_main: bool, as_called: Mapping[str, object], write: Original) -> None:
+        """What `save_pretrained` does on one rank. `write` takes whole tensors, or None to find them itself."""
+        given: Any = as_called.get("state_dict")
 
-    def needs_all_ranks(self, given: Mapping[str, torch.Tensor] | None) -> bool:
+        def write_plainly(whole: Mapping[str, torch.Tensor]) -> None:
+            with plain_modules(self.model, whole):
+                write(whole)
+
+        if self._needs_all_ranks(given):
+            saving.refuse_missing_state_dict(as_called)
+            saving.write_gathered(directory, is_main, lambda keep: self.gather(keep, given), write_plainly)
+        elif not given:
+            write(given)
+        elif is_main:
+            saving.refuse_empty_tensors({key: given[key] for key in filter(self._owns, given)}, self.model)
+            saving.refuse_empty_tensors(self.read_from(given), self.model)
+            write_plainly(given)
+
+    def _needs_all_ranks(self, given: Mapping[str, torch.Tensor] | None) -> bool:
         if given is not None:
-            return any(hasattr(t, "placements") for t in given.values()) or any(
-                map(is_share, self.read_from(given).values())
+            return any(map(fsdp2.FSDP2.holds, given.values())) or any(
+                map(core.is_share, self.read_from(given).values())
             )
-        if (wrapper := wrapper_of(self.model)) is not None:
-            return bool(wrapper.training_state.name != "SUMMON_FULL_PARAMS")
-        return any(map(is_sharded, self.read_from(self.model.state_dict(keep_vars=True)).values()))
+        if (wrapper := fsdp1.wrapper_of(self.model)) is not None:
+            return not fsdp1.is_summoned(wrapper)
+        return any(map(access.is_sharded, self.read_from(self.model.state_dict(keep_vars=True)).values()))
 
     def gather(self, keep: bool, given: Mapping[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
         """What saving reads and whatever is trained, whole where `keep` is set. Call it in `saving.together()`."""
-        if given is None and (wrapper := wrapper_of(self.model)) is not None:
+        if given is None and (wrapper := fsdp1.wrapper_of(self.model)) is not None:
             return self._gather_fsdp1(wrapper, keep)
         tensors = self.model.state_dict(keep_vars=True) if given is None else given
         trained = {key: tensor for key, tensor in tensors.items() if getattr(tensor, "requires_grad", False)}
+        is_rank0 = not dist.is_initialized() or dist.get_rank() == 0
         # peft may ask the hub whether the embeddings were resized, and ranks could get different answers.
-        keys = meet(saving.SAVE, list(self.read_from(tensors)) if _is_rank0() else None, operator.itemgetter(0))
+        keys = core.meet(saving.SAVE, list(self.read_from(tensors)) if is_rank0 else None, operator.itemgetter(0))
         return saving.gather(self.model, {key: tensors[key] for key in keys} | trained, keep)
 
-    def _gather_fsdp1(self, wrapper: Module, keep: bool) -> dict[str, torch.Tensor]:
+    def _gather_fsdp1(self, wrapper: nn.Module, keep: bool) -> dict[str, torch.Tensor]:
         """FSDP1 gives all or nothing, so only rank 0 takes it all."""
         from torch.distributed.fsdp import FullStateDictConfig, StateDictType
 
         on_rank0 = FullStateDictConfig(offload_to_cpu=wrapper.compute_device.type != "cpu", rank0_only=True)
         with wrapper.state_dict_type(wrapper, StateDictType.FULL_STATE_DICT, on_rank0):
             state_dict = wrapper.state_dict()
-        if not meet(saving.SAVE, keep and dist.get_rank() != 0):
+        if not core.meet(saving.SAVE, keep and dist.get_rank() != 0):
             return state_dict
         message = [self.read_from(state_dict) if dist.get_rank() == 0 else None]
-        meet(saving.SAVE)
+        core.meet(saving.SAVE)
         dist.broadcast_object_list(message, device=wrapper.compute_device)
         return message[0] or {}
-
-
-def _is_rank0() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def _stand_in(tensor: object) -> object:

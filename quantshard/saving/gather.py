@@ -8,13 +8,10 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from quantshard.core.format import packed_layers, scale_keys
-from quantshard.core.parameter import is_share
-from quantshard.core.rendezvous import Agreement, current_agreement, is_alone, meet
-from quantshard.engines.access import read_all, read_scale_entries
-from quantshard.engines.zero3_partitions import is_partitioned
+from quantshard import core, scope
+from quantshard.engines import access, zero3_partitions
 from quantshard.errors import UnsupportedSetupError
-from quantshard.scope import setting
+from quantshard.patch import Original
 
 SAVE = "save a sharded model"
 TORCH_STATE_DICT = "torch.distributed.checkpoint.state_dict:_get_model_state_dict"
@@ -23,9 +20,9 @@ TORCH_STATE_DICT = "torch.distributed.checkpoint.state_dict:_get_model_state_dic
 @contextmanager
 def together() -> Iterator[None]:
     """All ranks enter the block, and leave it when the files are complete. If one raises, all do."""
-    agreement = Agreement(SAVE)
+    agreement = core.Agreement(SAVE)
     agreement.exchange(SAVE)
-    with setting(current_agreement, agreement):
+    with scope.setting(core.current_agreement, agreement):
         try:
             yield
             agreement.exchange("finish the save")
@@ -34,35 +31,39 @@ def together() -> Iterator[None]:
             raise
 
 
-def elect_writer(directory: str | os.PathLike[str], is_main_process: bool) -> bool:
-    """Whether this rank writes: of those that name one folder, only the first does."""
+def write_gathered(directory: str, is_main_process: bool, collect: Original, write: Original) -> None:
+    """All ranks call `collect(keep)`. Of those that name one folder, only the first keeps the result and writes it."""
 
     def first_of_each(destinations: list[str | None]) -> list[int]:
         return [destinations.index(destination) for destination in set(destinations) - {None}]
 
     destination = f"{socket.gethostname()}:{os.path.abspath(directory)}" if is_main_process else None
-    return (0 if is_alone() else dist.get_rank()) in meet(SAVE, destination, first_of_each)
+    with together():
+        writes = (0 if core.is_alone() else dist.get_rank()) in core.meet(SAVE, destination, first_of_each)
+        whole = collect(writes)
+        if writes:
+            write(whole)
 
 
 def gather(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], keep: bool) -> dict[str, torch.Tensor]:
     """These entries of `model`'s state dict, whole and with their scales, in RAM. Without `keep`, only the keys."""
-    layers = {prefix: found for prefix, _, found in packed_layers(model) if f"{prefix}weight" in tensors}
-    beside = {key for prefix, found in layers.items() for key in scale_keys(prefix, found)}
+    layers = {prefix: found for prefix, _, found in core.packed_layers(model) if f"{prefix}weight" in tensors}
+    beside = {key for prefix, found in layers.items() for key in core.scale_keys(prefix, found)}
     first_keys: dict[object, str] = {}  # Tied weights must stay one tensor.
     for key, tensor in tensors.items():
         if key not in beside:
             first_keys.setdefault(_identity(tensor), key)
     distinct = {key: tensors[key] for key in first_keys.values()}
     whole = {}
-    for key, value in zip(distinct, read_all(distinct, SAVE), strict=True):
+    for key, value in zip(distinct, access.read_all(distinct, SAVE), strict=True):
         if keep:
             whole[_identity(tensors[key])] = value.cpu() if isinstance(value, torch.Tensor) else value
-    scales = read_scale_entries(model, keep, {prefix: prefix for prefix in layers}, SAVE)
+    scales = access.read_scale_entries(model, keep, {prefix: prefix for prefix in layers}, SAVE)
     return {key: whole.get(_identity(tensor)) for key, tensor in tensors.items()} | scales
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    return (tensor.data_ptr(), tensor.shape) if is_share(tensor) else id(tensor)
+    return (tensor.data_ptr(), tensor.shape) if core.is_share(tensor) else id(tensor)
 
 
 def leaves_it_to_rank0(kwargs: Mapping[str, object]) -> bool:
@@ -72,7 +73,7 @@ def leaves_it_to_rank0(kwargs: Mapping[str, object]) -> bool:
 
 def refuse_missing_state_dict(kwargs: Mapping[str, object]) -> None:
     """Given None, the other ranks have left already, so rank 0 cannot gather."""
-    if kwargs.get("state_dict", ()) is None and not is_alone():
+    if kwargs.get("state_dict", ()) is None and not core.is_alone():
         raise UnsupportedSetupError(
             "state_dict=None means that rank 0 has the whole state dict, but it got None too. To gather a sharded "
             "model, call save_pretrained on all ranks without that argument."
@@ -80,7 +81,7 @@ def refuse_missing_state_dict(kwargs: Mapping[str, object]) -> None:
 
 
 def refuse_empty_tensors(state_dict: Mapping[str, torch.Tensor], model: torch.nn.Module) -> None:
-    if not any(is_partitioned(parameter) for parameter in model.parameters()):
+    if not any(zero3_partitions.is_partitioned(parameter) for parameter in model.parameters()):
         return
     truly_empty = any(getattr(parameter, "ds_numel", None) == 0 for parameter in model.parameters())
     for key, value in state_dict.items():
@@ -91,14 +92,17 @@ def refuse_empty_tensors(state_dict: Mapping[str, torch.Tensor], model: torch.nn
             )
 
 
-def refuse_missing_scales(state_dict: Mapping[str, torch.Tensor], model: torch.nn.Module) -> None:
-    for prefix, _, found in packed_layers(model):
-        weight = state_dict.get(f"{prefix}weight")
-        if weight is not None and found.suffixes and not state_dict.keys() & scale_keys(prefix, found):
-            raise UnsupportedSetupError(
-                f"The given state_dict has the packed {prefix}weight without its scales, so the file would be of no "
-                "use. Pass state_dict=accelerator.get_state_dict(model)."
-            )
+def refuse_missing_scales(state_dict: Mapping[str, torch.Tensor] | None, model: torch.nn.Module) -> None:
+    way_out = "Pass state_dict=accelerator.get_state_dict(model)."
+    if state_dict is None:
+        raise UnsupportedSetupError(f"FSDP has sharded this model's packed weights. {way_out}")
+    for prefix, _, found in core.packed_layers(model):
+        if (
+            f"{prefix}weight" in state_dict
+            and found.suffixes
+            and not state_dict.keys() & core.scale_keys(prefix, found)
+        ):
+            raise UnsupportedSetupError(f"The given state_dict has {prefix}weight without its scales. {way_out}")
 
 
 def refuse_quantized_experts(model: torch.nn.Module) -> None:
