@@ -8,23 +8,23 @@ from torch import nn
 
 from quantshard import core, ledger
 from quantshard.engines import fsdp2
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
-def _prepare_model(original: Original, accelerator: object, model: nn.Module) -> object:
+def _prepare_model(proceed: Proceed, model: nn.Module) -> object:
     """accelerate leaves integer weights unsharded, so it gets to see them as one-byte floats."""
     core.meet_before_engine(model)
     for parameter in model.parameters():
         fsdp2.disguise_as_float(parameter)
     try:
         with ledger.wrapping(model, "to", functools.partial(_cast_numbers_only, model)):
-            return original(accelerator, model)
+            return proceed()
     finally:
         for parameter in model.parameters():  # Those of ignored modules.
             fsdp2.drop_disguise(parameter)
 
 
-def _cast_numbers_only(model: nn.Module, to: Original, *args: object, **kwargs: object) -> object:
+def _cast_numbers_only(model: nn.Module, to: Proceed, *args: object, **kwargs: object) -> object:
     """For mixed precision, some releases upcast the whole sharded model."""
     weights = {layer.weight for _, layer, _ in core.packed_layers(model)}
     if not weights or args != (torch.float32,):
@@ -33,31 +33,29 @@ def _cast_numbers_only(model: nn.Module, to: Original, *args: object, **kwargs: 
 
 
 def _make_unit(
-    original: Original, unit: Any, params: list[nn.Parameter], modules: list[nn.Module], *args: object
+    proceed: Proceed,
+    self: Any,
+    params: list[nn.Parameter],
+    modules: list[nn.Module],
+    mesh_info: object,
+    device: torch.device,
+    shard_placement_fn: object,
 ) -> None:
-    mesh_info, _, device, shard_placement_fn = args[:4]
-
     def lay_out(stand_ins: dict[nn.Parameter, nn.Parameter]) -> list[object]:
-        original(unit, [stand_ins.get(parameter, parameter) for parameter in params], modules, *args)
-        return unit.fsdp_params
+        proceed(params=[stand_ins.get(parameter, parameter) for parameter in params])
+        return self.fsdp_params
 
     fsdp2.adopt(fsdp2.own_slots(params, modules), None if shard_placement_fn else mesh_info, device, lay_out)
 
 
-_FSDP_PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam"
+_USED = ("init_dtype_attrs", "all_gather_inputs", "init_all_gather_outputs", "_setattr_on_modules")
 
 PATCH = Patch(
     module=__name__,
     symptom="FSDP2 corrupts 4-bit weights in float storage, and does not shard those in uint8",
     links=("bitsandbytes-foundation/bitsandbytes#1945", "huggingface/accelerate#3983"),
     needs=("bitsandbytes", "torch"),
-    uses=tuple(
-        f"{_FSDP_PARAM}.{name}"
-        for name in ("init_dtype_attrs", "all_gather_inputs", "init_all_gather_outputs", "_setattr_on_modules")
-    ),
+    uses=tuple(f"torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.{name}" for name in _USED),
     landed="accelerate.utils.fsdp_4bit:fsdp2_restore",
-    hooks=(
-        Hook(fsdp2.UNIT, _make_unit, ("params", "modules", "mesh_info", "device", "shard_placement_fn")),
-        Hook(fsdp2.PREPARE_MODEL, _prepare_model, ("accelerator", "model"), "accelerate>=1.6"),
-    ),
+    hooks=(Hook(fsdp2.UNIT, _make_unit), Hook(fsdp2.PREPARE_MODEL, _prepare_model, "accelerate>=1.6")),
 )

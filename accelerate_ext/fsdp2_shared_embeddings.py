@@ -10,19 +10,19 @@ import torch
 
 from quantshard import core, ledger
 from quantshard.engines import fsdp, fsdp2
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 _GETTERS = ("get_input_embeddings", "get_output_embeddings")
 
 
-def _embeddings(model: Any) -> list[torch.nn.Module]:
+def _embeddings(model: torch.nn.Module) -> list[torch.nn.Module]:
     try:
         return [layer for name in _GETTERS if (layer := getattr(model, name)()) is not None]
     except (AttributeError, NotImplementedError):
         return []
 
 
-def _can_be_carved_out(model: Any, layers: list[torch.nn.Module], is_unit: Original) -> bool:
+def _can_be_carved_out(model: torch.nn.Module, layers: list[torch.nn.Module], is_unit: Proceed) -> bool:
     own, everywhere = fsdp.uses(*layers), fsdp.uses(model)
     weights = {getattr(layer, "weight", None) for layer in layers}
     is_tied_apart = len(weights) > 1 and len(own) < sum(len(fsdp.uses(layer)) for layer in layers)
@@ -33,29 +33,28 @@ def _can_be_carved_out(model: Any, layers: list[torch.nn.Module], is_unit: Origi
     return bool(layers) and not is_nested and not is_tied_apart and all(own[p] == everywhere[p] for p in own)
 
 
-def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module) -> object:
+def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -> object:
     from accelerate.utils import fsdp_utils
 
     if not any(map(core.is_packed, model.parameters())):
-        return original(accelerator, model)
+        return proceed()
     plugin, layers = accelerator.state.fsdp_plugin, _embeddings(model)
     plugin.set_auto_wrap_policy(model)
     is_unit = fsdp_utils.fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
     if _can_be_carved_out(model, layers, is_unit):
-        return original(accelerator, model)
+        return proceed()
     everywhere, embeddings = fsdp.uses(model), fsdp.uses(*layers)
 
     def keeps_ties(module: torch.nn.Module) -> bool:
-        return is_unit(module) and all(
-            count == everywhere[p] for p, count in fsdp.uses(module).items() if p in embeddings
-        )
+        own = fsdp.uses(module)
+        return is_unit(module) and all(own[p] == everywhere[p] for p in own if p in embeddings)
 
     with ExitStack() as stack:
         stack.enter_context(ledger.wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties))
         for name in _GETTERS:
             if hasattr(model, name):
                 stack.enter_context(ledger.wrapping(model, name, lambda get: None))
-        return original(accelerator, model)
+        return proceed()
 
 
 PATCH = Patch(
@@ -64,5 +63,5 @@ PATCH = Patch(
     needs=("bitsandbytes",),
     fixed_in="accelerate<1.14",
     uses=("accelerate.utils.fsdp_utils:fsdp2_prepare_auto_wrap_policy",),
-    hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model, ("accelerator", "model")),),
+    hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model),),
 )

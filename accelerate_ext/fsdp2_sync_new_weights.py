@@ -10,20 +10,19 @@ import torch
 from quantshard import core
 from quantshard.engines import access, fsdp2
 from quantshard.errors import UnsupportedSetupError
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 _BUCKET_BYTES = 2**24
 
 
-def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module) -> object:
+def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -> object:
     plugin = accelerator.state.fsdp_plugin
     if not (plugin.cpu_ram_efficient_loading and any(map(core.is_packed, model.parameters()))):
-        return original(accelerator, model)
+        return proceed()
     core.meet_before_engine(model)
     _refuse_missing_weights(model, accelerator.device)
-    tensors = [
-        t.data for t in (*model.parameters(), *model.buffers()) if not (access.is_sharded(t) or core.is_packed(t))
-    ]
+    tensors = [*model.parameters(), *model.buffers()]
+    tensors = [tensor.data for tensor in tensors if not (access.is_sharded(tensor) or core.is_packed(tensor))]
     moved = [tensor.to(accelerator.device) for tensor in tensors]
     torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, moved, _BUCKET_BYTES, 0)
     for tensor, received in zip(tensors, moved, strict=True):
@@ -31,7 +30,7 @@ def _prepare_model(original: Original, accelerator: Any, model: torch.nn.Module)
     # Older releases would now broadcast the state dict, and rank 0 alone fails on its scales.
     plugin.cpu_ram_efficient_loading = False
     try:
-        return original(accelerator, model)
+        return proceed()
     finally:
         plugin.cpu_ram_efficient_loading = True
 
@@ -52,5 +51,5 @@ PATCH = Patch(
     needs=("bitsandbytes",),
     fixed_in="accelerate<1.6",
     landed="accelerate.utils.fsdp_4bit:broadcast_unquantized",
-    hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model, ("accelerator", "model")),),
+    hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model),),
 )

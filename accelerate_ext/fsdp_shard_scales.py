@@ -3,19 +3,17 @@
 from torch import nn
 
 from quantshard.engines import fsdp, fsdp1, fsdp2
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
-def _make_fsdp1_unit(original: Original, unit: nn.Module, module: nn.Module, *args: object) -> object:
-    fsdp.add_scales(fsdp1.own_slots(unit, module))
-    return original(unit, module, *args)
+def _make_fsdp1_unit(proceed: Proceed, state: nn.Module, fully_sharded_module: nn.Module) -> object:
+    fsdp.add_scales(fsdp1.own_slots(state, fully_sharded_module))
+    return proceed()
 
 
-def _make_fsdp2_unit(
-    original: Original, unit: object, params: list[nn.Parameter], modules: list[nn.Module], *args: object
-) -> None:
+def _make_fsdp2_unit(proceed: Proceed, params: list[nn.Parameter], modules: list[nn.Module]) -> None:
     added = fsdp.add_scales(fsdp2.own_slots(params, modules))
-    original(unit, [*params, *(scales.words for _, _, scales in added)], modules, *args)
+    proceed(params=[*params, *(scales.words for _, _, scales in added)])
     # FSDP2 keeps its own reference. Out of the module tree, the scales add no parameter and no key.
     for module, name, _ in added:
         delattr(module, name)

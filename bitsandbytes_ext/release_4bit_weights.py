@@ -4,13 +4,11 @@ import torch
 
 from quantshard import log
 from quantshard.engines import zero3_partitions
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
-def _matmul_4bit(
-    original: Original, A: torch.Tensor, B: torch.Tensor, *args: object, **kwargs: object
-) -> torch.Tensor:
-    output = original(A, B, *args, **kwargs)
+def _matmul_4bit(proceed: Proceed, A: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
+    output = proceed()
     if zero3_partitions.is_partitioned(B) and output.grad_fn is not None:
         # The graph node of an autograd.Function is its ctx. ZeRO-3 gathers into the parameter again before backward.
         kept = getattr(output.grad_fn, "tensors", None)
@@ -25,5 +23,5 @@ PATCH = Patch(
     module=__name__,
     symptom="Under ZeRO-3, every gathered 4-bit weight stays in memory until backward",
     landed="bitsandbytes.autograd._functions:MatMul4Bit._saved_weight",
-    hooks=(Hook("bitsandbytes:matmul_4bit", _matmul_4bit, ("A", "B", "quant_state")),),
+    hooks=(Hook("bitsandbytes:matmul_4bit", _matmul_4bit),),
 )

@@ -4,13 +4,13 @@ import torch
 
 from quantshard import core
 from quantshard.engines import zero3_partitions
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
-def _forward(original: Original, layer: torch.nn.Module, *args: object, **kwargs: object) -> torch.Tensor:
-    if zero3_partitions.is_partitioned(layer.weight) and (found := core.format_of(layer)):
-        found.prepare(layer, plain_weight=False)
-    return original(layer, *args, **kwargs)
+def _forward(proceed: Proceed, self: torch.nn.Module) -> torch.Tensor:
+    if zero3_partitions.is_partitioned(self.weight):
+        core.prepare_layers(self)
+    return proceed()
 
 
 PATCH = Patch(

@@ -4,34 +4,32 @@ It does so today when no parameter is partitioned yet, just before ZeRO-3 moves,
 one at a time anyway.
 """
 
-from typing import Any
-
 import torch
 
 from quantshard import core, ledger
 from quantshard.engines import zero3, zero3_partitions
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
-def _configure_model(original: Original, engine: Any, model: torch.nn.Module) -> None:
+def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module) -> None:
     parameters = list(model.parameters())
     # Expert- and tensor-parallel parameters are broadcast within groups of their own.
     has_own_groups = any(hasattr(p, "allreduce") or hasattr(p, "tensor_model_parallel") for p in parameters)
     if (
-        not engine.zero_optimization_partition_weights()
+        not self.zero_optimization_partition_weights()
         or any(map(zero3_partitions.is_partitioned, parameters))
         or has_own_groups
     ):
-        return original(engine, model)
+        return proceed()
 
-    stays_in_place, engine.dont_change_device = engine.dont_change_device, True
+    stays_in_place, self.dont_change_device = self.dont_change_device, True
     try:
-        with ledger.wrapping(engine, "_broadcast_model", lambda broadcast: None):
-            original(engine, model)
+        with ledger.wrapping(self, "_broadcast_model", lambda broadcast: None):
+            proceed()
     finally:
-        engine.dont_change_device = stays_in_place
+        self.dont_change_device = stays_in_place
     if not stays_in_place:
-        _move_all_but_parameters(model, engine.device)
+        _move_all_but_parameters(model, self.device)
 
 
 def _move_all_but_parameters(model: torch.nn.Module, device: torch.device) -> None:
@@ -52,5 +50,5 @@ PATCH = Patch(
     links=("deepspeedai/DeepSpeed#5575", "deepspeedai/DeepSpeed#5631", "deepspeedai/DeepSpeed#5660"),
     uses=("deepspeed.runtime.engine:DeepSpeedEngine._broadcast_model",),
     landed="deepspeed.runtime.engine:DeepSpeedEngine._zero3_can_place_params",
-    hooks=(Hook(zero3.CONFIGURE_MODEL, _configure_model, ("model",)),),
+    hooks=(Hook(zero3.CONFIGURE_MODEL, _configure_model),),
 )

@@ -1,33 +1,32 @@
 """The engine's cast to bf16 or fp16 leaves packed 4-bit weights alone, whatever dtype stores them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from quantshard import core
 from quantshard.engines import zero3
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
-def _configure_model(original: Original, engine: Any, model: torch.nn.Module) -> None:
+def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module) -> None:
     weights = [parameter for parameter in model.parameters() if core.is_packed(parameter)]
-    if weights and engine.zero_optimization_partition_weights():
-        zero3.refuse_lossy_options(vars(engine._config.zero_config))
+    if weights and self.zero_optimization_partition_weights():
+        zero3.refuse_lossy_options(vars(self._config.zero_config))
         core.prepare_layers(model)
     # Casts skip integer tensors.
     storage = {weight: weight.dtype for weight in weights if weight.is_floating_point()}
     for weight in storage:
         weight.data = weight.data.view(torch.uint8)
     try:
-        original(engine, model)
+        proceed()
     finally:
         for weight, dtype in storage.items():
             weight.data = weight.data.view(dtype) if weight.numel() else weight.data.new_empty(0, dtype=dtype)
 
 
-def _tensors_to_keep_in_fp32(original: Original, *args: object, **kwargs: object) -> Iterator[object]:
-    return (entry for entry in original(*args, **kwargs) if not core.is_packed(entry[1]))
+def _tensors_to_keep_in_fp32(proceed: Proceed) -> Iterator[object]:
+    return (entry for entry in proceed() if not core.is_packed(entry[1]))
 
 
 PATCH = Patch(
@@ -36,11 +35,7 @@ PATCH = Patch(
     links=("huggingface/transformers#30770",),
     landed="deepspeed.runtime.engine:DeepSpeedEngine._validate_zero3_packed_weights",
     hooks=(
-        Hook(zero3.CONFIGURE_MODEL, _configure_model, ("model",)),
-        Hook(
-            "deepspeed.runtime.keep_in_fp32:tensors_to_keep_in_fp32",
-            _tensors_to_keep_in_fp32,
-            when="deepspeed>=0.20.3",
-        ),
+        Hook(zero3.CONFIGURE_MODEL, _configure_model),
+        Hook("deepspeed.runtime.keep_in_fp32:tensors_to_keep_in_fp32", _tensors_to_keep_in_fp32, "deepspeed>=0.20.3"),
     ),
 )

@@ -7,7 +7,7 @@ import torch
 from quantshard import core
 from quantshard.core import ranges
 from quantshard.engines.zero3_repeated_init import SWAPPER
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
 def _buffer_length(swapper: Any, param: torch.Tensor, numel: int) -> int:
@@ -18,21 +18,21 @@ def _as_partition(buffer: torch.Tensor, param: torch.Tensor, numel: int) -> torc
     return buffer.view(torch.uint8)[: numel * param.element_size()].view(param.dtype)
 
 
-def _get_buffer(original: Original, swapper: Any, param: torch.Tensor, numel: int) -> object:
+def _get_buffer(proceed: Proceed, self: Any, param: torch.Tensor, numel: int) -> object:
     if not core.is_packed(param):
-        return original(swapper, param, numel)
-    return _as_partition(original(swapper, param, _buffer_length(swapper, param, numel)), param, numel)
+        return proceed()
+    return _as_partition(proceed(numel=_buffer_length(self, param, numel)), param, numel)
 
 
-def _track_numel(original: Original, swapper: Any, params: list[Any]) -> None:
-    original(swapper, params)
+def _track_numel(proceed: Proceed, self: Any, params: list[torch.Tensor]) -> None:
+    proceed()
     for param in filter(core.is_packed, params):
-        swapper.param_id_to_numel[param.ds_id] = _buffer_length(swapper, param, param.ds_tensor.ds_numel)
+        self.param_id_to_numel[param.ds_id] = _buffer_length(self, param, param.ds_tensor.ds_numel)
 
 
-def _synchronize_reads(original: Original, swapper: Any) -> None:
-    arriving = list(filter(core.is_packed, swapper.inflight_params))
-    original(swapper)
+def _synchronize_reads(proceed: Proceed, self: Any) -> None:
+    arriving = list(filter(core.is_packed, self.inflight_params))
+    proceed()
     for param in arriving:
         param.ds_tensor.data = _as_partition(param.ds_tensor.data, param, param.ds_tensor.ds_numel)
 
@@ -42,8 +42,8 @@ PATCH = Patch(
     symptom="NVMe offload casts packed weights to the engine's dtype",
     needs=("bitsandbytes",),
     hooks=(
-        Hook(f"{SWAPPER}.get_buffer", _get_buffer, ("param", "numel")),
-        Hook(f"{SWAPPER}._track_numel", _track_numel, ("params",)),
+        Hook(f"{SWAPPER}.get_buffer", _get_buffer),
+        Hook(f"{SWAPPER}._track_numel", _track_numel),
         Hook(f"{SWAPPER}.synchronize_reads", _synchronize_reads),
     ),
 )

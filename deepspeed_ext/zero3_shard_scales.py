@@ -9,40 +9,36 @@ from torch import nn
 
 from quantshard import core
 from quantshard.engines import access, zero3, zero3_scales
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 _INIT = f"{zero3.PARTITIONING}:Init"
 
 
-def _convert_parameter(original: Original, init: object, param: nn.Parameter) -> None:
-    original(init, param)
-    zero3_scales.carry_along(init, param)
+def _convert_parameter(proceed: Proceed, self: object, param: nn.Parameter) -> None:
+    proceed()
+    zero3_scales.carry_along(self, param)
 
 
-def _partition_new_parameter(original: Original, init: Any, param: nn.Parameter) -> None:
-    original(init, param)
+def _partition_new_parameter(proceed: Proceed, self: Any, param: nn.Parameter) -> None:
+    proceed()
     scales = core.scales_of(param)
-    if scales is None or scales.in_engine or hasattr(init, "mics_comm_groups"):  # MiCS has a gather of its own.
+    if scales is None or scales.in_engine or hasattr(self, "mics_comm_groups"):  # MiCS has a gather of its own.
         return
-    words = core.as_words(scales.tensor.to(param.device), param.dtype, 4 * init.dp_world_size)
-    home = init.remote_device
-    init.remote_device = "cpu" if home == "nvme" else home  # They would take as many swap buffers as the weights.
+    words = core.as_words(scales.tensor.to(param.device), param.dtype, 4 * self.dp_world_size)
+    home = self.remote_device
+    self.remote_device = "cpu" if home == "nvme" else home  # They would take as many swap buffers as the weights.
     try:
-        original(init, zero3_scales.attach(param, scales, words))
+        proceed(param=zero3_scales.attach(param, scales, words))
     finally:
-        init.remote_device = home
+        self.remote_device = home
 
 
-def _module_state_dict(original: Original, engine: Any, *args: object, **kwargs: object) -> object:
+def _module_state_dict(proceed: Proceed, self: nn.Module) -> object:
     """Each rank's checkpoint file has the whole scales, as it does unpatched."""
-    state_dict = original(engine, *args, **kwargs)
-    if getattr(engine, "_curr_ckpt_path", None) is not None:  # Only then is every rank known to be here.
-        saved = [
-            prefix
-            for prefix, _, found in core.packed_layers(engine.module)
-            if state_dict.keys() & core.scale_keys(prefix, found)
-        ]
-        state_dict.update(access.read_scale_entries(engine.module, True, {prefix: prefix for prefix in saved}))
+    state_dict = proceed()
+    if getattr(self, "_curr_ckpt_path", None) is not None:  # Only then is every rank known to be here.
+        saved = [layer for layer in core.packed_layers(self.module) if state_dict.keys() & layer.scale_keys]
+        state_dict.update(access.read_scale_entries(saved, keep=True))
     return state_dict
 
 
@@ -54,8 +50,8 @@ PATCH = Patch(
     uses=(f"{_INIT}._all_gather", f"{_INIT}._partition"),
     landed="deepspeed.runtime.zero.partition_parameters:Init.partition_quant_state",
     hooks=(
-        Hook(f"{_INIT}._convert_to_deepspeed_param", _convert_parameter, ("param",)),
-        Hook(f"{_INIT}._zero_init_param", _partition_new_parameter, ("param",)),
+        Hook(f"{_INIT}._convert_to_deepspeed_param", _convert_parameter),
+        Hook(f"{_INIT}._zero_init_param", _partition_new_parameter),
         Hook("deepspeed.runtime.engine:DeepSpeedEngine.module_state_dict", _module_state_dict),
     ),
 )

@@ -2,14 +2,16 @@
 
 import functools
 from contextlib import ExitStack
-from typing import Any
+
+from torch import nn
 
 from quantshard import core, ledger, log
 from quantshard.core.rendezvous import Agreement, chosen_patience
 from quantshard.engines import access, fsdp, zero3_partitions
 from quantshard.errors import UnsupportedSetupError
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
+_TUNER = "peft.tuners.tuners_utils:BaseTuner"
 _PURPOSE = "merge an adapter into a sharded model"
 _GATHERED_PATIENCE_SECONDS = 45.0
 _RECIPE = (
@@ -19,35 +21,33 @@ _RECIPE = (
 )
 
 
-def _merge(original: Original, tuner: Any, *args: object, **kwargs: object) -> object:
+def _merge(proceed: Proceed, self: nn.Module) -> object:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    layers = [module for module in tuner.modules() if isinstance(module, BaseTunerLayer)]
-    quantized = [base for layer in layers for _, base, _ in core.packed_layers(layer)]
-    if any(map(fsdp.has_taken, quantized)):
+    layers = [module for module in self.modules() if isinstance(module, BaseTunerLayer)]
+    quantized = any(map(core.packed_layers, layers))
+    if any(map(fsdp.taken_layers, layers)):
         raise UnsupportedSetupError(f"An adapter cannot be merged into packed weights that FSDP shards; {_RECIPE}")
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     released = any(map(access.is_released, parameters))
     if not released and not (quantized and any(map(zero3_partitions.is_partitioned, parameters))):
-        return original(tuner, *args, **kwargs)
+        return proceed()
     patience = 0 if released else chosen_patience() or _GATHERED_PATIENCE_SECONDS
     if not Agreement(_PURPOSE).exchange(_PURPOSE, True, patience=patience):
-        return original(tuner, *args, **kwargs)  # The script has gathered the model, and merges on this rank alone.
+        return proceed()  # The script has gathered the model, and merges on this rank alone.
     if quantized:
         log.warn_once(f"quantizing again after a merge can erase a small adapter. To keep it, {_RECIPE}")
     with ExitStack() as stack:
         for layer in layers:
             for method in ("merge", "unmerge"):
                 stack.enter_context(ledger.wrapping(layer, method, functools.partial(_gathered, layer)))
-        return original(tuner, *args, **kwargs)
+        return proceed()
 
 
-def _gathered(layer: Any, method: Original, *args: object, **kwargs: object) -> object:
+def _gathered(layer: nn.Module, method: Proceed, *args: object, **kwargs: object) -> object:
     with access.editable(layer):
         return method(*args, **kwargs)
 
-
-_TUNER = "peft.tuners.tuners_utils:BaseTuner"
 
 PATCH = Patch(
     module=__name__,
@@ -57,7 +57,7 @@ PATCH = Patch(
     hooks=(
         Hook(f"{_TUNER}.merge_adapter", _merge),
         Hook(f"{_TUNER}.unmerge_adapter", _merge),
-        Hook(f"{_TUNER}.merge_and_unload", _merge, when="peft>=0.18"),
-        Hook("peft.tuners:*Model.merge_and_unload", _merge, when="peft<0.18"),
+        Hook(f"{_TUNER}.merge_and_unload", _merge, "peft>=0.18"),
+        Hook("peft.tuners:*Model.merge_and_unload", _merge, "peft<0.18"),
     ),
 )

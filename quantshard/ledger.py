@@ -6,9 +6,9 @@ import importlib
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
-from quantshard.patch import Hook, Original
+from quantshard.patch import Hook, Proceed
 
 
 class TargetMovedError(LookupError):
@@ -55,8 +55,9 @@ def check(hook: Hook) -> None:
         if not inspect.isfunction(function):
             raise TargetMovedError(f"{hook.target} is not a function")
         present = inspect.signature(function).parameters
-        if missing := [parameter for parameter in hook.parameters if parameter not in present]:
-            raise TargetMovedError(f"{hook.target} has no parameter {missing[0]!r}")
+        for wanted in _wanted_by(hook.wrapper):
+            if wanted.kind is not wanted.VAR_KEYWORD and wanted.default is wanted.empty and wanted.name not in present:
+                raise TargetMovedError(f"{hook.target} has no parameter {wanted.name!r}")
 
 
 def install(hooks: Iterable[Hook]) -> list[Hook]:
@@ -80,8 +81,8 @@ def uninstall_all() -> None:
 
 
 @contextmanager
-def wrapping(instance: object, name: str, wrapper: Original) -> Iterator[None]:
-    """Wrap one object's method for a block: the way to reach a method that every subclass overrides."""
+def wrapping(instance: object, name: str, wrapper: Proceed) -> Iterator[None]:
+    """For a block, call `wrapper(method, *args, **kwargs)` in place of one object's method."""
     own = vars(instance).get(name)
     vars(instance)[name] = functools.partial(wrapper, getattr(instance, name))
     try:
@@ -93,18 +94,49 @@ def wrapping(instance: object, name: str, wrapper: Original) -> Iterator[None]:
             vars(instance)[name] = own
 
 
-def _function_of(attribute: Any) -> Original:
+def _wanted_by(wrapper: Proceed) -> list[inspect.Parameter]:
+    return list(inspect.signature(wrapper).parameters.values())[1:]
+
+
+def mix_in(instance: object, mixin: type) -> None:
+    """Give one object more behaviour for good, in place, since others already refer to it."""
+    if not isinstance(instance, mixin):
+        instance.__class__ = combined(mixin, cast(type, type(instance)))
+
+
+@functools.cache
+def combined(mixin: type, base: type) -> type:
+    # The name stays, because peft and accelerate recognise quantized weights by it.
+    return type(base.__name__, (mixin, base), {})
+
+
+def _function_of(attribute: Any) -> Proceed:
     return attribute.__func__ if isinstance(attribute, classmethod | staticmethod) else attribute
 
 
 @contextmanager
-def _wrapped(owner: object, name: str, wrapper: Original) -> Iterator[None]:
+def _wrapped(owner: object, name: str, wrapper: Proceed) -> Iterator[None]:
     original, inherited, active = inspect.getattr_static(owner, name), name not in vars(owner), True
     function = _function_of(original)
 
+    formals = inspect.signature(function).parameters
+    positional = [key for key, formal in formals.items() if formal.kind <= formal.POSITIONAL_OR_KEYWORD]
+    named = [formals.get(each.name, each) for each in _wanted_by(wrapper) if each.kind is not each.VAR_KEYWORD]
+    defaults = {each.name: None if each.default is each.empty else each.default for each in named}
+    takes_all = len(named) < len(_wanted_by(wrapper))
+
     @functools.wraps(function)
     def patched(*args: object, **kwargs: object) -> object:
-        return wrapper(function, *args, **kwargs) if active else function(*args, **kwargs)
+        def proceed(**changes: object) -> object:
+            leading = [changes.pop(key, value) for key, value in zip(positional, args, strict=False)]
+            return function(*leading, *args[len(leading) :], **{**kwargs, **changes})
+
+        given = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
+        return (
+            wrapper(proceed, **(given if takes_all else {key: given[key] for key in defaults}))
+            if active
+            else proceed()
+        )
 
     replacement = patched if function is original else type(original)(patched)
     setattr(owner, name, replacement)

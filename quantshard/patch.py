@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-Original = Callable[..., Any]
+Proceed = Callable[..., Any]
+"""Goes on to the wrapped function."""
 
 LIBRARIES = ("bitsandbytes", "deepspeed", "accelerate", "transformers", "peft")
 """Where two patches wrap one function, the wrapper of the later library is the outer."""
@@ -12,13 +13,16 @@ LIBRARIES = ("bitsandbytes", "deepspeed", "accelerate", "transformers", "peft")
 
 @dataclass(frozen=True)
 class Hook:
-    """One function to wrap. `wrapper` is called as `wrapper(original, *args, **kwargs)`."""
+    """One function to wrap.
+
+    `wrapper` takes `proceed`, then whichever arguments of the call it names; with `**options`, the others too.
+    `proceed()` makes the original call, and `proceed(name=value)` makes it with an argument replaced.
+    The target must have each parameter that the wrapper names without a default.
+    """
 
     target: str
     """`module:function` or `module:Class.method`; the function's or class's name may hold a `*`."""
-    wrapper: Original
-    parameters: tuple[str, ...] = ()
-    """Parameter names that the target must have for the wrapper's assumptions to hold."""
+    wrapper: Callable[..., object]
     when: str = ""
     """A requirement such as `transformers>=5`, for a target that only some releases have."""
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from quantshard import ledger
-from quantshard.patch import Hook, Original
+from quantshard.patch import Hook, Proceed
 from quantshard.scope import setting
 
 _PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
@@ -34,38 +34,35 @@ def skip_zero_init() -> Iterator[None]:
         yield
 
 
-def _enter_or_exit(original: Original, *args: object) -> object:
-    return None if _skipping.get() else original(*args)
+def _enter_or_exit(proceed: Proceed) -> object:
+    return None if _skipping.get() else proceed()
 
 
-def _build(original: Original, *args: object, **kwargs: object) -> object:
+def _build(proceed: Proceed) -> object:
     """With ZeRO-3 configured, transformers fills in weights on rank 0 alone, and counts on a gather to share them."""
     from transformers.integrations import deepspeed
 
     config = deepspeed._hf_deepspeed_config_weak_ref
     deepspeed._hf_deepspeed_config_weak_ref = None if _skipping.get() else config
     try:
-        return original(*args, **kwargs)
+        return proceed()
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = config
 
 
-def _load(original: Original, cls: type, name: object = None, *args: object, **kwargs: object) -> object:
-    name = kwargs.pop("pretrained_model_name_or_path", name)
-    if loads_quantized(cls, name, kwargs):  # That never enters `zero.Init`.
-        return original(cls, name, *args, **kwargs)
-    return _build(original, cls, name, *args, **kwargs)
+def _load(proceed: Proceed, **options: object) -> object:
+    return proceed() if loads_quantized(options) else _build(proceed)  # A quantized load never enters `zero.Init`.
 
 
-def loads_quantized(cls: Any, name: object, kwargs: Mapping[str, object]) -> bool:
-    """Whether `cls.from_pretrained(name, **kwargs)` gives a quantized model."""
+def loads_quantized(kwargs: Mapping[str, Any]) -> bool:
+    """Whether `from_pretrained` gives a quantized model, given all its arguments."""
     if any(kwargs.get(key) for key in ("quantization_config", "load_in_4bit", "load_in_8bit")):
         return True
-    config = kwargs.get("config") or name
+    config = kwargs.get("config") or kwargs.get("pretrained_model_name_or_path")
     if hasattr(config, "to_dict"):
         return getattr(config, "quantization_config", None) is not None
-    options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
-    return config is not None and "quantization_config" in cls.config_class.get_config_dict(config, **options)[0]
+    hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+    return config is not None and "quantization_config" in kwargs["cls"].config_class.get_config_dict(config, **hub)[0]
 
 
 _HOOKS = (

@@ -18,7 +18,7 @@ LIFTED = [patch for patch in PATCHES.values() if patch.landed and releases.rule_
 
 def test_each_module_is_named_after_its_patch_and_has_a_regression_test():
     modules = {f"{path.parent.name}.{path.stem}" for path in ROOT.glob("*_ext/[!_]*.py")}
-    assert modules == {f"{patch.library}_ext.{patch.id}" for patch in PATCHES.values()} == set(catalogue.MODULES)
+    assert modules == {f"{patch.library}_ext.{patch.id}" for patch in PATCHES.values()}
     tests = "".join(path.read_text() for path in ROOT.glob("tests/issues/*.py"))
     assert set(re.findall(r'shows_fault\(way, "(\w+)"\)', tests)) == set(PATCHES)
 

@@ -67,7 +67,7 @@ def test_removal_leaves_a_later_wrapper_in_place_and_disarms_ours(monkeypatch):
 
     calls = []
     monkeypatch.setattr(target, "for_this_test", lambda: "stock", raising=False)
-    ledger.install([Hook("transformers.modeling_utils:for_this_test", lambda original: calls.append(1))])
+    ledger.install([Hook("transformers.modeling_utils:for_this_test", lambda proceed: calls.append(1))])
     ours = target.for_this_test
     theirs = target.for_this_test = lambda: ours()
     quantshard.remove_patches()
@@ -98,15 +98,12 @@ def test_an_unknown_id_is_an_error():
         quantshard.apply_patches(skip=["typo"])
 
 
-@pytest.mark.parametrize(
-    ("target", "parameters"),
-    [("peft.moved:f", ()), ("peft:PeftModel.moved", ()), ("peft:PeftModel.save_pretrained", ("renamed",))],
-)
-def test_a_moved_target_gives_one_warning_and_stock_behaviour(monkeypatch, target, parameters):
+@pytest.mark.parametrize("target", ["peft.moved:f", "peft:PeftModel.moved", "peft:PeftModel.save_pretrained"])
+def test_a_moved_target_gives_one_warning_and_stock_behaviour(monkeypatch, target):
     import peft
 
     module = importlib.import_module("peft_ext.save_gathered_adapter")
-    hooks = (*module.PATCH.hooks, Hook(target, print, parameters))
+    hooks = (*module.PATCH.hooks, Hook(target, lambda proceed, renamed: proceed()))
     monkeypatch.setattr(module, "PATCH", dataclasses.replace(module.PATCH, hooks=hooks))
     stock = peft.PeftModel.save_pretrained
     with pytest.raises(quantshard.IncompatiblePatchError, match=r"moved|renamed"):

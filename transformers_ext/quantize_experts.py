@@ -9,47 +9,45 @@ from quantshard.errors import UnsupportedSetupError
 from quantshard.formats.bnb_experts import dequantize_in_forward, fused_experts, is_4bit, mark_for_quantization
 from quantshard.loading import from_pretrained, v5
 from quantshard.loading.load import current_load
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
-def _mark_experts(original: Original, quantizer: Any, model: nn.Module, *args: object, **kwargs: object) -> object:
-    load, config = current_load.get(), quantizer.quantization_config
+def _mark_experts(proceed: Proceed, self: Any, model: nn.Module, device_map: object = None) -> object:
+    load, config = current_load.get(), self.quantization_config
     experts = list(fused_experts(model, config.llm_int8_skip_modules)) if load and is_4bit(config) else []
-    result = original(quantizer, model, *args, **kwargs)
+    result = proceed()
     for module, name in experts:
         mark_for_quantization(module, name, config)
-    devices = core.devices_in(kwargs.get("device_map") or "cpu")
+    devices = core.devices_in(device_map or "cpu")
     if load and experts and not load.group and len(devices) == 1 and not isinstance(device := devices.pop(), str):
         # One share that is the whole: read in pieces, no layer's experts are ever there in 16 bits.
         load.group, load.together = core.ShardGroup(0, 1, device, device), False
     return result
 
 
-def _quantize_loaded(
-    original: Original, model: Any, target_name: str, value: Tensor, *args: object, **kwargs: object
-) -> None:
+def _quantize_loaded(proceed: Proceed, model: nn.Module, target_name: str, param_value: Tensor) -> None:
     path, _, name = target_name.rpartition(".")
     module = model.get_submodule(path)
-    template = module._parameters.get(name)
+    template, value = module._parameters.get(name), param_value
     if hasattr(module, "expert_states") and hasattr(template, "quant_type") and value.shape == template.shape:
         value = module._parameters[name] = type(template)(value, **vars(template)).to(value.device)
-    original(model, target_name, value, *args, **kwargs)
+    proceed(param_value=value)
 
 
-def _wrap_forward(original: Original, quantizer: Any, model: Any, *args: object, **kwargs: object) -> object:
+def _wrap_forward(proceed: Proceed, model: nn.Module) -> object:
     for module in model.modules():
         if hasattr(module, "expert_states"):
             dequantize_in_forward(module)
-    return original(quantizer, model, *args, **kwargs)
+    return proceed()
 
 
-def _refuse_adapter(original: Original, wrapper: Any, base_layer: Any, *args: object, **kwargs: object) -> None:
+def _refuse_adapter(proceed: Proceed, base_layer: nn.Module) -> None:
     if getattr(base_layer, "expert_states", None):
         raise UnsupportedSetupError(
             "LoRA cannot target quantized experts. Name only linear layers in target_modules (q_proj, v_proj, ...), "
             "or load the model without quantize_experts."
         )
-    original(wrapper, base_layer, *args, **kwargs)
+    proceed()
 
 
 PATCH = Patch(
@@ -68,6 +66,6 @@ PATCH = Patch(
         Hook(from_pretrained.PREPROCESS, _mark_experts),
         Hook(v5.SET_PARAMETER, _quantize_loaded),
         Hook(from_pretrained.POSTPROCESS, _wrap_forward),
-        Hook("peft.tuners.lora.layer:ParamWrapper.__init__", _refuse_adapter, ("base_layer",), "peft>=0.17"),
+        Hook("peft.tuners.lora.layer:ParamWrapper.__init__", _refuse_adapter, "peft>=0.17"),
     ),
 )

@@ -8,7 +8,8 @@ from quantshard import core, log, scope
 from quantshard.engines import fsdp, zero3
 from quantshard.errors import UnsupportedSetupError
 from quantshard.loading.from_pretrained import FROM_PRETRAINED
-from quantshard.patch import Hook, Original, Patch
+from quantshard.loading.v5 import V5
+from quantshard.patch import Hook, Patch, Proceed
 from quantshard.zero_init import loads_quantized
 
 _QUANTIZERS = (
@@ -23,20 +24,18 @@ def _under_engine() -> bool:
     return not scope.is_disabled() and (zero3.ZERO3.is_configured() or fsdp.is_in_use())
 
 
-def _default_device_map(original: Original, quantizer: Any, device_map: Any) -> object:
+def _default_device_map(proceed: Proceed, device_map: object) -> object:
     if device_map is None and _under_engine():
         device = core.own_device()
         device_map = {"": device.index if device.type == "cuda" else str(device)}
-    return original(quantizer, device_map)
+    return proceed(device_map=device_map)
 
 
-def _accept_device_map(original: Original, cls: Any, name: Any = None, *args: object, **kwargs: object) -> object:
-    name = kwargs.pop("pretrained_model_name_or_path", name)
-    device_map = kwargs.get("device_map")
-    if device_map is None or not _under_engine() or not loads_quantized(cls, name, kwargs):
-        return original(cls, name, *args, **kwargs)
+def _accept_device_map(proceed: Proceed, **options: object) -> object:
+    if (device_map := options.get("device_map")) is None or not _under_engine() or not loads_quantized(options):
+        return proceed()
     own, devices = core.own_device(), core.devices_in(device_map)
-    if isinstance(device_map, str) and devices == {device_map}:
+    if is_automatic := isinstance(device_map, str) and devices == {device_map}:
         log.warn_once(f'under ZeRO-3 or FSDP, device_map="{device_map}" is taken to mean this rank\'s own device.')
     elif len(devices) > 1 or (devices != {own} and zero3.ZERO3.is_configured()):
         raise UnsupportedSetupError(
@@ -44,20 +43,18 @@ def _accept_device_map(original: Original, cls: Any, name: Any = None, *args: ob
             f"its own device, here {own}. Leave device_map out; to offload, use the engine's settings."
         )
     if zero3.ZERO3.is_configured():  # transformers refuses both arguments there, and sets the second itself.
-        kwargs = {key: value for key, value in kwargs.items() if key not in ("device_map", "low_cpu_mem_usage")}
-    elif isinstance(device_map, str) and devices == {device_map}:
-        kwargs["device_map"] = {"": str(own)}
-    return original(cls, name, *args, **kwargs)
+        return proceed(**dict.fromkeys(options.keys() & {"device_map", "low_cpu_mem_usage"}))
+    return proceed(device_map={"": str(own)} if is_automatic else device_map)
 
 
 def _quantize_8bit_in_place(
-    original: Original, operation: Any, input_dict: dict[str, Any], model: Any = None, **kwargs: object
-) -> dict[str, torch.Tensor]:
+    proceed: Proceed, self: Any, input_dict: dict[str, torch.Tensor], model: torch.nn.Module
+) -> object:
     """`Int8Params.to` quantizes only on the way from the CPU, so transformers sends each weight there and back."""
     from bitsandbytes.nn import Int8Params
 
-    if not _under_engine() or operation.hf_quantizer.quantization_config.llm_int8_has_fp16_weight:
-        return original(operation, input_dict, model=model, **kwargs)
+    if not _under_engine() or self.hf_quantizer.quantization_config.llm_int8_has_fp16_weight:
+        return proceed()
     result = {}
     for name, value in input_dict.items():
         weight = value[0] if isinstance(value, list) else value
@@ -74,12 +71,7 @@ PATCH = Patch(
     landed="transformers.integrations.accelerate:set_rank_device_map",
     hooks=(
         *(Hook(f"transformers.quantizers.{name}.update_device_map", _default_device_map) for name in _QUANTIZERS),
-        Hook(FROM_PRETRAINED, _accept_device_map, ("pretrained_model_name_or_path",)),
-        Hook(
-            "transformers.integrations.bitsandbytes:Bnb8bitQuantize.convert",
-            _quantize_8bit_in_place,
-            ("input_dict", "model"),
-            "transformers>=5",
-        ),
+        Hook(FROM_PRETRAINED, _accept_device_map),
+        Hook("transformers.integrations.bitsandbytes:Bnb8bitQuantize.convert", _quantize_8bit_in_place, V5),
     ),
 )

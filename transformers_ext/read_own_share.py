@@ -12,13 +12,13 @@ from quantshard import core
 from quantshard.loading.load import sharded_load
 from quantshard.loading.slices import Slices
 from quantshard.loading.v5 import CONVERTERS
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 _PIECES_AHEAD = 16
 _SWITCH_SECONDS = 0.0002
 
 
-def _read_ahead(original: Original, model: nn.Module, *args: object, **kwargs: object) -> object:
+def _read_ahead(proceed: Proceed, model: nn.Module) -> object:
     load = sharded_load()
     if load and not load.slices and load.files and all(path.endswith(".safetensors") for path in load.files):
         assert load.group and load.weights
@@ -28,22 +28,22 @@ def _read_ahead(original: Original, model: nn.Module, *args: object, **kwargs: o
         load.cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
         load.slices.read_ahead(model)
-    return original(model, *args, **kwargs)
+    return proceed()
 
 
-def _convert(original: Original, conversion: object, layer_name: str, *args: object, **kwargs: Any) -> object:
+def _convert(proceed: Proceed, self: object, layer_name: str, model: nn.Module, loading_info: Any) -> object:
     load = sharded_load()
     if load and load.slices:
         path, _, name = layer_name.rpartition(".")
-        module = kwargs["model"].get_submodule(path)
-        parameter, pieces = load.slices.replace(conversion, module, name)
+        module = model.get_submodule(path)
+        parameter, pieces = load.slices.replace(self, module, name)
         if parameter is not None:
             load.slices.reader.pipeline.wait_for(pieces - _PIECES_AHEAD)  # Keeps the progress bar true.
             load.keep_share(module, layer_name, parameter)
             setattr(module, name, parameter)
-            kwargs["loading_info"].missing_keys.discard(layer_name)
+            loading_info.missing_keys.discard(layer_name)
             return {}
-    return original(conversion, layer_name, *args, **kwargs)
+    return proceed()
 
 
 PATCH = Patch(
@@ -54,7 +54,7 @@ PATCH = Patch(
     extends=("zero3_partition_on_load", "fsdp_shard_on_load", "quantize_experts"),
     landed="transformers.integrations.sharded_loading:ShardReader",
     hooks=(
-        Hook("transformers.modeling_utils:get_model_conversion_mapping", _read_ahead, ("model",)),
-        *(Hook(target, _convert, ("layer_name", "model", "loading_info")) for target in CONVERTERS),
+        Hook("transformers.modeling_utils:get_model_conversion_mapping", _read_ahead),
+        *(Hook(target, _convert) for target in CONVERTERS),
     ),
 )

@@ -9,42 +9,42 @@ from typing import Any
 
 from quantshard import ledger
 from quantshard.engines import fsdp1
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 from quantshard.saving import gather as saving
 from quantshard.saving.adapter_state import AdapterState, holds_shards, is_peft_model, unwrapped
 from quantshard.saving.plain_modules import plain_modules
 
 
-def _save_model(original: Original, trainer: Any, *args: object, **kwargs: object) -> None:
-    model = unwrapped(trainer.model)
-    engine = trainer.model_wrapped if hasattr(trainer.model_wrapped, "zero_optimization_stage") else None
+def _save_model(proceed: Proceed, self: Any) -> None:
+    model = unwrapped(self.model)
+    engine = self.model_wrapped if hasattr(self.model_wrapped, "zero_optimization_stage") else None
     under_zero3 = engine is not None and engine.zero_optimization_stage() == 3
     has_adapter = is_peft_model(model) or vars(model).get("_hf_peft_config_loaded")
-    if not (has_adapter and (under_zero3 or (trainer.is_fsdp_enabled and holds_shards(model)))):
-        return original(trainer, *args, **kwargs)
+    if not (has_adapter and (under_zero3 or (self.is_fsdp_enabled and holds_shards(model)))):
+        return proceed()
 
     with ExitStack() as stack:
         stack.enter_context(saving.together())
-        state_dict = AdapterState(model, list(model.peft_config)).gather(trainer.args.should_save)
-        if trainer.args.should_save:
+        state_dict = AdapterState(model, list(model.peft_config)).gather(self.args.should_save)
+        if self.args.should_save:
             stack.enter_context(plain_modules(model, state_dict))
 
-        def gathered(ask: Original, *args: object, **kwargs: object) -> object:
-            return state_dict if trainer.args.should_save else {}
+        def gathered(ask: Proceed, *args: object, **kwargs: object) -> object:
+            return state_dict if self.args.should_save else {}
 
-        def after_the_save(push: Original, *args: object, **kwargs: object) -> object:
+        def after_the_save(push: Proceed, *args: object, **kwargs: object) -> object:
             stack.close()  # The others need not wait for an upload.
             return push(*args, **kwargs)
 
-        stack.enter_context(ledger.wrapping(trainer, "push_to_hub", after_the_save))
-        stack.enter_context(ledger.wrapping(trainer.accelerator, "get_state_dict", gathered))
+        stack.enter_context(ledger.wrapping(self, "push_to_hub", after_the_save))
+        stack.enter_context(ledger.wrapping(self.accelerator, "get_state_dict", gathered))
         if under_zero3:
             stack.enter_context(ledger.wrapping(engine, "_zero3_consolidated_16bit_state_dict", gathered))
         else:
-            plugin = trainer.accelerator.state.fsdp_plugin
+            plugin = self.accelerator.state.fsdp_plugin
             stack.callback(setattr, plugin, "state_dict_type", plugin.state_dict_type)
             plugin.state_dict_type = type(plugin.state_dict_type).FULL_STATE_DICT
-        original(trainer, *args, **kwargs)
+        proceed()
 
 
 PATCH = Patch(

@@ -2,20 +2,17 @@
 
 from typing import Any
 
+from torch import nn
+
 from quantshard import core, ledger, log, scope
 from quantshard.formats.bnb_experts import fused_experts, is_4bit
 from quantshard.loading.from_pretrained import PREPROCESS
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
-def _warn(original: Original, quantizer: Any, model: Any, *args: object, **kwargs: object) -> object:
-    result = original(quantizer, model, *args, **kwargs)
-    if (
-        is_4bit(quantizer.quantization_config)
-        and not scope.is_disabled()
-        and not ledger.is_applied("quantize_experts")
-        and any(fused_experts(model))
-    ):
+def _warn(proceed: Proceed, self: Any, model: nn.Module) -> object:
+    result, is_chosen = proceed(), scope.is_disabled() or ledger.is_applied("quantize_experts")
+    if is_4bit(self.quantization_config) and not is_chosen and any(fused_experts(model)):
         quantized = sum(p.numel() / 2 for p in model.parameters() if core.owner_of(p))
         left = sum(p.nbytes for p in model.parameters() if not core.owner_of(p))
         if left > quantized:
@@ -34,5 +31,5 @@ PATCH = Patch(
     fixed_in="transformers<5",
     uses=("transformers.quantizers.quantizers_utils:should_convert_module",),
     landed="transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer._warn_about_unquantized_experts",
-    hooks=(Hook(PREPROCESS, _warn, ("model",)),),
+    hooks=(Hook(PREPROCESS, _warn),),
 )

@@ -5,17 +5,14 @@ from contextlib import contextmanager, nullcontext
 
 from quantshard import scope
 from quantshard.engines import zero3
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 from quantshard.zero_init import skip_zero_init
 
 
 @contextmanager
-def _build_empty(original: Original, *args: object, **kwargs: object) -> Iterator[None]:
+def _build_empty(proceed: Proceed) -> Iterator[None]:
     # Under ZeRO-3, from_pretrained builds on the meta device only when it is going to quantize.
-    with (
-        original(*args, **kwargs),
-        skip_zero_init() if zero3.ZERO3.is_configured() and not scope.is_disabled() else nullcontext(),
-    ):
+    with proceed(), skip_zero_init() if zero3.ZERO3.is_configured() and not scope.is_disabled() else nullcontext():
         yield
 
 

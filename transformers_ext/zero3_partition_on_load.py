@@ -8,43 +8,40 @@ from torch import nn
 from quantshard import core, ledger, scope
 from quantshard.engines import zero3, zero3_repeated_init
 from quantshard.loading.from_pretrained import FROM_PRETRAINED, load_for
-from quantshard.patch import Hook, Original, Patch
+from quantshard.patch import Hook, Patch, Proceed
 
 
-def _join_ranks(original: Original, *args: object, **kwargs: object) -> object:
+def _join_ranks(proceed: Proceed) -> object:
     """`zero.Init` would do this later, but a rank that fails early needs the others to tell."""
-    if (
-        zero3.ZERO3.is_configured()
-        and not scope.is_disabled()
-        and {"RANK", "LOCAL_RANK", "MASTER_ADDR"} <= set(os.environ)
-    ):
+    is_launched = {"RANK", "LOCAL_RANK", "MASTER_ADDR"} <= set(os.environ)
+    if is_launched and zero3.ZERO3.is_configured() and not scope.is_disabled():
         import deepspeed
 
         if not deepspeed.comm.is_initialized():
             deepspeed.init_distributed()
-    return original(*args, **kwargs)
+    return proceed()
 
 
-def _configure_model(original: Original, engine: Any, model: nn.Module) -> None:
+def _configure_model(proceed: Proceed, self: nn.Module, model: nn.Module) -> None:
     sharded = [parameter for parameter in model.parameters() if isinstance(parameter, core.Sharded)]
     core.meet_before_engine(model)
-    if not (sharded and engine.zero_optimization_partition_weights()):
+    if not (sharded and self.zero_optimization_partition_weights()):
         core.make_ordinary(core.with_scales(sharded), "train without ZeRO-3")
-        return original(engine, model)
-    claims = zero3.withdraw_claims(sharded)
+        return proceed()
+    zero3.withdraw_claims(sharded)
     with ledger.wrapping(
         model, "to", lambda *args, **kwargs: model
     ):  # ZeRO-3 moves what is whole, one tensor at a time.
-        original(engine, model)
+        proceed()
     core.prepare_layers(model)
-    zero3.adopt(sharded, claims)
+    zero3.adopt(sharded)
 
 
-def _gathered_parameters(original: Original, context: Any, *args: object, **kwargs: object) -> None:
+def _gathered_parameters(proceed: Proceed, self: Any) -> None:
     """The first parameter gathers them all, and DeepSpeed's own would not know what to do with a share."""
-    original(context, *args, **kwargs)
-    if context.enabled:
-        context.params.sort(key=lambda parameter: not isinstance(parameter, core.Sharded))
+    proceed()
+    if self.enabled:
+        self.params.sort(key=lambda parameter: not isinstance(parameter, core.Sharded))
 
 
 PATCH = Patch(
@@ -62,7 +59,7 @@ PATCH = Patch(
         *load_for(zero3.ZERO3, scales_patch="zero3_shard_scales"),
         *zero3_repeated_init.HOOKS,
         Hook(FROM_PRETRAINED, _join_ranks),
-        Hook(zero3.CONFIGURE_MODEL, _configure_model, ("model",)),
-        Hook(f"{zero3.PARTITIONING}:GatheredParameters.__init__", _gathered_parameters, ("params",)),
+        Hook(zero3.CONFIGURE_MODEL, _configure_model),
+        Hook(f"{zero3.PARTITIONING}:GatheredParameters.__init__", _gathered_parameters),
     ),
 )

@@ -22,7 +22,7 @@ class Engine(Protocol):
     def open_group(self) -> ShardGroup:
         """The ranks among which it will divide the model. All ranks call this."""
 
-    def announce(self, parameters: Sequence[Sharded]) -> None:
+    def announce(self, parameters: Sequence[Sharded], group: ShardGroup) -> None:
         """Called at the end of a load, so that code which looks for this engine's parameters finds them."""
         return None
 

@@ -88,3 +88,7 @@ def owner_of(parameter: Tensor) -> Format | None:
 
 def is_packed(holder: Tensor | nn.Module | None) -> bool:
     return format_of(holder) is not None
+
+
+def format_names() -> str:
+    return " and ".join(each.name for each in known_formats)

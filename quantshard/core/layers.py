@@ -1,30 +1,38 @@
 """A model's packed layers, and the keys that they have in a state dict."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from quantshard.core.format import Format, format_of
 
 
+class PackedLayer(NamedTuple):
+    prefix: str
+    module: nn.Module
+    format: Format
+
+    @property
+    def weight_key(self) -> str:
+        return f"{self.prefix}weight"
+
+    @property
+    def scale_keys(self) -> list[str]:
+        return [self.prefix + suffix for suffix in self.format.suffixes]
+
+    def scale_entries(self, scales: Tensor | None) -> dict[str, Tensor]:
+        entries = self.format.entries(self.module, scales)
+        return {self.prefix + suffix: value.detach().to("cpu", copy=True) for suffix, value in entries.items()}
+
+
+def packed_layers(model: nn.Module) -> list[PackedLayer]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [PackedLayer(key_prefix(path), module, found) for path, module in modules if (found := format_of(module))]
+
+
 def prepare_layers(model: nn.Module) -> None:
-    for _, layer, found in packed_layers(model):
-        found.prepare(layer, plain_weight=False)
-
-
-def packed_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Format]]:
-    """Each layer with a packed weight, after the prefix of its keys in a state dict."""
-    for path, module in model.named_modules(remove_duplicate=False):
-        if found := format_of(module):
-            yield key_prefix(path), module, found
-
-
-def scale_keys(prefix: str, of: Format) -> list[str]:
-    return [prefix + suffix for suffix in of.suffixes]
-
-
-def scale_entries(prefix: str, layer: nn.Module, of: Format, scales: Tensor | None) -> dict[str, Tensor]:
-    return {prefix + key: value.detach().to("cpu", copy=True) for key, value in of.entries(layer, scales).items()}
+    for layer in packed_layers(model):
+        layer.format.prepare(layer.module, plain_weight=False)
 
 
 def key_prefix(path: str) -> str:

@@ -16,10 +16,10 @@ from torch._ops import OpOverload
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from quantshard.core.mixins import combined
 from quantshard.core.operations import Kind, kind_of, written_by
 from quantshard.core.share import Share
 from quantshard.core.values import Values, fill
+from quantshard.ledger import combined
 from quantshard.log import warn_once
 
 _set_data = torch._C.TensorBase.data.__set__

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantshard.core.mixins import mix_in
 from quantshard.core.share import as_bytes
 from quantshard.errors import UnsupportedSetupError
+from quantshard.ledger import mix_in
 
 
 class ScaleWords(torch.nn.Module):
@@ -58,6 +58,14 @@ class Scales:
     @property
     def in_engine(self) -> ScaleWords | None:
         return vars(self.owner).get("_scale_words")
+
+    @property
+    def stored(self) -> Tensor:
+        return self.in_engine.words if self.in_engine else self.tensor
+
+    def decode(self, whole: Tensor) -> Tensor:
+        """The scales, given all of `stored`."""
+        return self.in_engine.decode(whole) if self.in_engine else whole
 
     def move_to(self, words: Tensor) -> ScaleWords:
         """From now on the attribute reads `words`, which an engine is about to take."""

@@ -34,29 +34,18 @@ def read_all(tensors: Mapping[str, Tensor], purpose: str | None) -> Iterator[Ten
             yield tensor.data if isinstance(tensor, Tensor) else tensor
 
 
-def read_scale_entries(
-    model: nn.Module, keep: bool, prefixes: Mapping[str, str] | None = None, purpose: str | None = None
-) -> dict[str, Tensor]:
-    """What a checkpoint needs beside the packed weights. Empty without `keep`.
-
-    `prefixes` picks layers, and gives each the prefix of its entries.
-    """
-    layers = [entry for entry in core.packed_layers(model) if prefixes is None or entry[0] in prefixes]
-    places = {prefix: found.scales(layer) for prefix, layer, found in layers}
-    stored = {
-        f"{prefix}weight's scales": scales and (scales.in_engine.words if scales.in_engine else scales.tensor)
-        for prefix, scales in places.items()
-    }
+def read_scale_entries(layers: list[core.PackedLayer], keep: bool, purpose: str | None = None) -> dict[str, Tensor]:
+    """What a checkpoint needs beside these layers' weights. Empty without `keep`."""
+    places = {f"{layer.weight_key}'s scales": layer.format.scales(layer.module) for layer in layers}
+    wholes = read_all({name: scales and scales.stored for name, scales in places.items()}, purpose)
     entries = {}
-    for (prefix, layer, found), whole in zip(layers, read_all(stored, purpose), strict=True):
-        if (scales := places[prefix]) and scales.in_engine:
-            whole = scales.in_engine.decode(whole)
-        elif scales and hasattr(layer.weight, "ds_scales") and is_released(layer.weight):
-            layer.weight.all_gather()  # A DeepSpeed that has our diff shows the scales only with their weight.
+    for layer, scales, whole in zip(layers, places.values(), wholes, strict=True):
+        if scales and hasattr(weight := layer.module.weight, "ds_scales") and is_released(weight):
+            weight.all_gather()  # A DeepSpeed that has our diff shows the scales only with their weight.
             whole = scales.tensor
-            layer.weight.partition()
+            weight.partition()
         if keep:
-            entries.update(core.scale_entries(prefixes[prefix] if prefixes else prefix, layer, found, whole))
+            entries.update(layer.scale_entries(scales and scales.decode(whole)))
     return entries
 
 

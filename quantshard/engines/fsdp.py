@@ -106,9 +106,12 @@ def holds_bytes(module: nn.Module, parameter: Tensor) -> bool:
     return core.is_packed(parameter) or isinstance(module, core.ScaleWords)
 
 
-def has_taken(layer: nn.Module) -> bool:
-    """Whether FSDP of either version has this packed layer."""
-    return hasattr(layer, "_wrapped_by_fsdp") or hasattr(layer.weight, "placements")
+def taken_layers(model: nn.Module) -> list[core.PackedLayer]:
+    """The packed layers that FSDP of either version has."""
+    layers = core.packed_layers(model)
+    return [
+        each for each in layers if "_wrapped_by_fsdp" in vars(each.module) or hasattr(each.module.weight, "placements")
+    ]
 
 
 def prepare_layer(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -129,8 +132,8 @@ def prepare_layer(module: nn.Module, name: str, parameter: nn.Parameter) -> None
 
 def _ignore_scales(of: core.Format, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
     """A layer saves its scales, but cannot load them."""
-    for key in core.scale_keys(prefix, of):
-        state_dict.pop(key, None)
+    for suffix in of.suffixes:
+        state_dict.pop(prefix + suffix, None)
 
 
 def add_scales(weights: list[Slot]) -> list[tuple[nn.Module, str, core.ScaleWords]]:

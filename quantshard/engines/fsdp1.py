@@ -12,7 +12,7 @@ from torch import nn
 from quantshard import core
 from quantshard.engines.fsdp import Fsdp, Slot, holds_bytes, prepare_layer, slots
 from quantshard.errors import UnsupportedSetupError
-from quantshard.patch import Hook, Original
+from quantshard.patch import Hook, Proceed
 
 UNIT = "torch.distributed.fsdp.fully_sharded_data_parallel:_init_param_handle_from_module"
 WRAPPER = "torch.distributed.fsdp:FullyShardedDataParallel.__init__"
@@ -32,10 +32,10 @@ class Fsdp1(Fsdp):
 FSDP1 = Fsdp1()
 
 
-def _remember_wrapper(original: Original, wrapper: nn.Module, *args: object, **kwargs: object) -> None:
+def _remember_wrapper(proceed: Proceed, self: nn.Module) -> None:
     """`wrapper.save_pretrained` is called on the inner model, which cannot give its own state dict."""
-    original(wrapper, *args, **kwargs)
-    _wrappers[wrapper.module] = weakref.ref(wrapper)
+    proceed()
+    _wrappers[self.module] = weakref.ref(self)
 
 
 REMEMBER_WRAPPER = Hook(WRAPPER, _remember_wrapper)

@@ -22,23 +22,21 @@ def install(unit: nn.Module) -> None:
 def _translate(unit: nn.Module, state_dict: dict[str, Tensor], prefix: str, metadata: object) -> None:
     prefixes = {module: prefix + core.key_prefix(path) for path, module in unit.module.named_modules()}
     for module, name, dtype, shape in unit._packed_slots:
-        own, found = prefixes[module], core.format_of(module) if name == "weight" else None
-        keys = core.scale_keys(own, found) if found else []
-        words = state_dict.pop(f"{own}{name}{SCALES_MODULE}.words", None)
-        value = state_dict.get(own + name)
-        is_shard = value is None or hasattr(value, "local_shards") or hasattr(value, "placements")
-        # A freed view from a forward pass, on a rank that gets no weights.
-        is_freed = not is_shard and not state_dict[own + name].untyped_storage().nbytes()
-        if is_shard or is_freed:
-            for key in keys if is_shard else [own + name, *keys]:
-                state_dict.pop(key, None)
+        key, found = prefixes[module] + name, core.format_of(module) if name == "weight" else None
+        layer = found and core.PackedLayer(prefixes[module], module, found)
+        words, value = state_dict.pop(f"{key}{SCALES_MODULE}.words", None), state_dict.get(key)
+        had_scales = [state_dict.pop(each) for each in (layer.scale_keys if layer else ()) if each in state_dict]
+        if value is None or hasattr(value, "local_shards") or hasattr(value, "placements"):
             continue
-        state_dict[own + name] = core.as_bytes(value)[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
-        exporting = ledger.is_applied("fsdp_save_scales") and not for_resuming.get()
-        if found and (exporting or state_dict.keys() & keys):
-            scales = found.scales(module)
-            whole = scales and (scales.in_engine.decode(words) if scales.in_engine else scales.tensor)
-            state_dict.update(core.scale_entries(own, module, found, whole))
+        if not value.untyped_storage().nbytes():  # A freed view from a forward pass, on a rank that gets no weights.
+            del state_dict[key]
+            continue
+        state_dict[key] = core.as_bytes(value)[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
+        if layer and (had_scales or (ledger.is_applied("fsdp_save_scales") and not for_resuming.get())):
+            scales = layer.format.scales(module)
+            state_dict.update(
+                layer.scale_entries(scales and scales.decode(words if scales.in_engine else scales.tensor))
+            )
 
 
 def _reinterpret(name: str, module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:

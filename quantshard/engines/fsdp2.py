@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from quantshard import core
+from quantshard import core, ledger
 from quantshard.engines.fsdp import Fsdp, Slot, holds_bytes, prepare_layer, slots
 
 UNIT = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.__init__"
@@ -76,7 +76,7 @@ def adopt(
         if parameter is not None:
             _install_share(record, parameter, device)
             if parameter in raw:
-                core.mix_in(record, _MovingBytes)
+                ledger.mix_in(record, _MovingBytes)
 
 
 def _stand_in(parameter: nn.Parameter) -> nn.Parameter:

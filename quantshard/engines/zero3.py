@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from quantshard import core, ledger, log
-from quantshard.core.parameter import Sharded, is_share, make_ordinary, release, share_in
 from quantshard.engines import zero3_partitions, zero3_scales
 from quantshard.errors import UnsupportedSetupError
 
 CONFIGURE_MODEL = "deepspeed.runtime.engine:DeepSpeedEngine._configure_distributed_model"
 PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
+_PARTITION = "partition a parameter"
 _LOSSY_OPTIONS = (
     "zero_quantized_weights",
     "zero_quantized_nontrainable_weights",
@@ -44,7 +44,7 @@ class Zero3(core.Engine):
     def accepts(self, weights: core.Format, device_map: object) -> bool:
         if is_mics := int(_config().get("zero_optimization", {}).get("mics_shard_size", 0)) > 0:
             log.warn_once(
-                "with MiCS every rank loads the whole model. Use zero_hpz_partition_size for a sharded load."
+                "with MiCS every rank loads the whole model. To shard the load, use zero_hpz_partition_size."
             )
         return dist.is_initialized() and not is_mics
 
@@ -58,13 +58,10 @@ class Zero3(core.Engine):
         home = device if init.remote_device == init.local_device else torch.device("cpu")
         return _Group(init.rank, init.dp_world_size, device, home, init=init)
 
-    def announce(self, parameters: Sequence[Sharded]) -> None:
+    def announce(self, parameters: Sequence[core.Sharded], group: Any) -> None:
         for parameter in parameters:
-            share = share_in(parameter)
-            assert share and isinstance(share.group, _Group)
-            counter = type(share.group.init)
-            parameter.engine_attribute = _Claim(share.group, counter.param_id)
-            counter.param_id += 2  # The second is for its scales.
+            parameter.engine_attribute = _Claim(group, type(group.init).param_id)
+            type(group.init).param_id += 2  # The second is for its scales.
 
     def has_sharded(self, model: nn.Module) -> bool:
         return any(map(self.holds, model.parameters()))
@@ -99,22 +96,25 @@ class _Claim:
     ds_id: int
     cut_again: Callable[[nn.Parameter], None] | None = None
     """Set inside `GatheredParameters`."""
+    is_withdrawn: bool = False
 
-    def __call__(self, parameter: Sharded, name: str) -> object:
+    def __call__(self, parameter: core.Sharded, name: str) -> object:
         from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
-        if not name.startswith(("ds_", "all_gather", "partition", "is_lent")):
+        if not name.startswith("ds_status" if self.is_withdrawn else ("ds_", "all_gather", "partition", "is_lent")):
             return object.__getattribute__(parameter, name)
         if not ledger.is_applied("zero3_partition_on_load"):  # Nothing would tell us when the engine starts.
             adopt([parameter])
             return getattr(parameter, name)
         if name == "ds_tensor":
-            return zero3_partitions.as_partition((share_in(parameter) or self.group.share_of(parameter.data)).local)
+            return zero3_partitions.as_partition(
+                (core.share_in(parameter) or self.group.share_of(parameter.data)).local
+            )
         attributes = {
             "ds_id": self.ds_id,
             "ds_shape": parameter.shape,
             "ds_numel": parameter.numel(),
-            "ds_status": ZeroParamStatus.NOT_AVAILABLE if is_share(parameter) else ZeroParamStatus.AVAILABLE,
+            "ds_status": ZeroParamStatus.NOT_AVAILABLE if core.is_share(parameter) else ZeroParamStatus.AVAILABLE,
             "ds_persist": False,
             "ds_process_group": self.group.init.ds_process_group,
             "partition_numel": functools.partial(self.group.chunk_length, parameter.shape),
@@ -147,43 +147,37 @@ def _take_back(parameters: list[nn.Parameter], **options: object) -> None:
             claim.cut_again = None
 
 
-def withdraw_claims(parameters: Iterable[Sharded]) -> dict[Sharded, _Claim | None]:
-    """The engine must cast these parameters, as it does after a stock load, but not broadcast the shares."""
-    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-
-    claims = {parameter: parameter.__dict__.pop("engine_attribute", None) for parameter in parameters}
-    for parameter in filter(is_share, claims):
-        parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
-    return claims
+def withdraw_claims(parameters: Iterable[nn.Parameter]) -> None:
+    """The engine then casts them, as it does after a stock load. Their status keeps it from broadcasting shares."""
+    for claim in filter(None, map(_claim_on, parameters)):
+        claim.is_withdrawn = True
 
 
-def adopt(parameters: Iterable[nn.Parameter], claims: Mapping[Sharded, _Claim | None] | None = None) -> None:
+def adopt(parameters: Iterable[nn.Parameter]) -> None:
     """Turn shares into partitions. What is whole becomes ordinary, and DeepSpeed partitions it."""
     for parameter in parameters:
-        claim, share = claims[parameter] if claims else _claim_on(parameter), share_in(parameter)
-        parameter.__dict__.pop("ds_status", None)
-        if not (share and isinstance(share.group, _Group) and share.is_cut_as(share.group)):
-            make_ordinary(core.with_scales([parameter]), "partition a parameter")
-            continue
-        counter = type(share.group.init)
-        next_id = counter.param_id
-        counter.param_id = claim.ds_id if claim else next_id
-        _partition(share.group.init, parameter, share)
-        counter.param_id = max(next_id, counter.param_id)
+        claim, share = _claim_on(parameter), core.share_in(parameter)
+        if share and isinstance(share.group, _Group) and share.is_cut_as(share.group):
+            counter, next_id = type(share.group.init), share.group.init.param_id
+            counter.param_id = claim.ds_id if claim else next_id
+            _partition(share.group.init, parameter, share)
+            counter.param_id = max(next_id, counter.param_id)
+        else:
+            core.make_ordinary(core.with_scales([parameter]), _PARTITION)
 
 
 def _partition(init: Any, parameter: nn.Parameter, share: core.Share) -> None:
     if init.param_swapper is not None or init.zero_param_process_group is not None:
         # NVMe and secondary partitions are DeepSpeed's to lay out, from one whole tensor at a time.
-        make_ordinary(core.with_scales([parameter]), "partition a parameter")
-        core.meet("partition a parameter")
+        core.make_ordinary(core.with_scales([parameter]), _PARTITION)
+        core.meet(_PARTITION)
         init._zero_init_param(parameter)
         return
-    release(parameter, share.local.new_empty((), device=share.group.device).expand(share.shape))
+    core.release(parameter, share.local.new_empty((), device=share.group.device).expand(share.shape))
     zero3_partitions.install(init, parameter, share.local.detach())
-    if (scales := core.scales_of(parameter)) and (own_scales := share_in(scales.tensor)):
+    if (scales := core.scales_of(parameter)) and (own_scales := core.share_in(scales.tensor)):
         own = core.as_words(own_scales.local, parameter.dtype)
         stretched = own.new_empty((), device=share.group.device).expand(len(own) * share.group.size)
         zero3_partitions.install(init, zero3_scales.attach(parameter, scales, stretched), own)
-    make_ordinary(core.scale_tensors([parameter]), "partition a parameter")
+    core.make_ordinary(core.scale_tensors([parameter]), _PARTITION)
     zero3_scales.carry_along(init, parameter)

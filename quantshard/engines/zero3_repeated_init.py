@@ -5,34 +5,34 @@ import os
 import weakref
 from typing import Any
 
-from quantshard.patch import Hook, Original
+from quantshard.patch import Hook, Proceed
 
 SWAPPER = "deepspeed.runtime.swap_tensor.partitioned_param_swapper:AsyncPartitionedParameterSwapper"
 
-_folder_numbers: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_folder_numbers: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDictionary()
 
 
-def _create_hpz_group(original: Original, group_size: int) -> None:
+def _create_hpz_group(proceed: Proceed) -> None:
     from deepspeed.utils import groups
 
     if groups._get_zero_param_intra_parallel_group() is None:
-        original(group_size)
+        proceed()
 
 
-def _configure_swapper(original: Original, swapper: Any, ds_config: Any) -> None:
+def _configure_swapper(proceed: Proceed, self: object, ds_config: Any) -> None:
     """A new swapper empties its folder, so it must not get one in which a model still lives."""
     taken = set(_folder_numbers.values())
-    number = _folder_numbers[swapper] = next(number for number in itertools.count() if number not in taken)
+    number = _folder_numbers[self] = next(number for number in itertools.count() if number not in taken)
     offload = ds_config.zero_config.offload_param
     path = offload.nvme_path
     offload.nvme_path = os.path.join(path, f"model{number}") if number else path
     try:
-        original(swapper, ds_config)
+        proceed()
     finally:
         offload.nvme_path = path
 
 
 HOOKS = (
-    Hook("deepspeed.utils.groups:_create_zero_param_parallel_group", _create_hpz_group, ("group_size",)),
-    Hook(f"{SWAPPER}._configure_aio", _configure_swapper, ("ds_config",)),
+    Hook("deepspeed.utils.groups:_create_zero_param_parallel_group", _create_hpz_group),
+    Hook(f"{SWAPPER}._configure_aio", _configure_swapper),
 )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantshard import core
 from quantshard.engines import zero3_partitions
-from quantshard.patch import Original
+from quantshard.patch import Proceed
 
 
 def attach(weight: nn.Parameter, scales: core.Scales, words: Tensor) -> nn.Parameter:
@@ -35,19 +35,19 @@ def _words_of(parameters: Iterable[nn.Parameter], status: str) -> list[nn.Parame
     return [words for words in attached if words is not None and words.ds_status.name == status]
 
 
-def _fetch(gather: Original, params: Iterable[nn.Parameter], *args: object, **kwargs: object) -> object:
+def _fetch(gather: Proceed, params: Iterable[nn.Parameter], *args: object, **kwargs: object) -> object:
     params = list(params)
     return gather(params + _words_of(params, "NOT_AVAILABLE"), *args, **kwargs)
 
 
-def _gather(gather: Original, params: list[nn.Parameter], *args: object, **kwargs: object) -> object:
+def _gather(gather: Proceed, params: list[nn.Parameter], *args: object, **kwargs: object) -> object:
     """Given several tensors, older DeepSpeed waits only for the last, and gloo may finish that one first."""
     for words in _words_of(params, "NOT_AVAILABLE"):
         gather([words])
     return gather(params, *args, **kwargs)
 
 
-def _partition(partition: Original, params: list[nn.Parameter], *args: object, **kwargs: object) -> None:
+def _partition(partition: Proceed, params: list[nn.Parameter], *args: object, **kwargs: object) -> None:
     partition(params, *args, **kwargs)
     if words := _words_of(params, "AVAILABLE"):  # They change only by assignment, which stores them itself.
         partition(words)

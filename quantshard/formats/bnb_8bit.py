@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from quantshard import core
+from quantshard import core, ledger
 
 
 class _FollowingWeight:
@@ -71,7 +71,7 @@ class Bnb8Bit(core.Format):
     def prepare(self, layer: nn.Module, plain_weight: bool) -> None:
         layer.state.SCB, layer.weight.CB, layer.state.layer = _row_scales(layer), None, layer
         vars(layer.state).pop("CB", None)
-        core.mix_in(layer.state, _FollowingWeight)
+        ledger.mix_in(layer.state, _FollowingWeight)
 
     def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         return {"SCB": _row_scales(layer), "weight_format": torch.tensor(0, dtype=torch.uint8)}

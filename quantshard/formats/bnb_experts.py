@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from quantshard import core
 from quantshard.errors import UnsupportedSetupError
 from quantshard.formats.bnb_4bit import quant_state
-from quantshard.patch import Original
+from quantshard.patch import Proceed
 
 
 def is_4bit(config: object) -> bool:
@@ -57,7 +57,7 @@ def dequantize_in_forward(module: nn.Module) -> None:
     module.forward = functools.partial(_forward, module, module.forward)
 
 
-def _forward(module: nn.Module, forward: Original, *args: object, **kwargs: object) -> object:
+def _forward(module: nn.Module, forward: Proceed, *args: object, **kwargs: object) -> object:
     from bitsandbytes.functional import dequantize_4bit
 
     def run(*args: object) -> object:

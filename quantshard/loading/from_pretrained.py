@@ -3,7 +3,7 @@
 import functools
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,7 +13,7 @@ from quantshard import core, ledger, log, scope
 from quantshard.engines import access
 from quantshard.loading import raw_memory, v4, v5
 from quantshard.loading.load import Load, current_load
-from quantshard.patch import Hook, Original
+from quantshard.patch import Hook, Proceed
 
 FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
 PREPROCESS = "transformers.quantizers.base:HfQuantizer.preprocess_model"
@@ -43,84 +43,73 @@ def _sharing_failures(load: Load, kwargs: dict[str, object]) -> Iterator[None]:
         raise reported from error
 
 
-def _from_pretrained(original: Original, *args: object, **kwargs: object) -> object:
-    load = None if scope.is_disabled() else _new_load(kwargs)
+def _from_pretrained(proceed: Proceed, **options: object) -> object:
+    load = None if scope.is_disabled() else _new_load(options)
     with scope.setting(current_load, load):
         if load is None:
-            return original(*args, **kwargs)
-        with scope.setting(core.current_agreement, load.agreement), _sharing_failures(load, kwargs), load.cleanup:
+            return proceed()
+        with scope.setting(core.current_agreement, load.agreement), _sharing_failures(load, options), load.cleanup:
             if load.together:
-                _postpone_full_collections(load)
-            return original(*args, **kwargs)
+                # A full collection walks every imported library, and stalls the readers for as long as they read.
+                load.cleanup.callback(gc.set_threshold, *gc.get_threshold())
+                gc.set_threshold(*gc.get_threshold()[:2], 2**30)
+            return proceed()
 
 
-def _postpone_full_collections(load: Load) -> None:
-    """One walks every object of every imported library, and stalls the readers for about as long as they read."""
-    thresholds = gc.get_threshold()
-    load.cleanup.callback(gc.set_threshold, *thresholds)
-    gc.set_threshold(*thresholds[:2], 2**30)
-
-
-def _auto_from_pretrained(original: Original, *args: object, **kwargs: object) -> object:
+def _auto_from_pretrained(proceed: Proceed, **options: object) -> object:
     """The Auto classes read the config first, and that can fail on one rank too."""
-    if scope.is_disabled():
-        return original(*args, **kwargs)
-    with _sharing_failures(_new_load(kwargs), kwargs):
-        return original(*args, **kwargs)
+    with nullcontext() if scope.is_disabled() else _sharing_failures(_new_load(options), options):
+        return proceed()
 
 
 def _offer_load(
-    engine: core.Engine, scales_patch: str, original: Original, quantizer: Any, *args: object, **kwargs: object
+    engine: core.Engine, scales_patch: str, proceed: Proceed, self: Any, device_map: object = None
 ) -> object:
-    load = current_load.get()
+    load, config = current_load.get(), self.quantization_config
     if load and load.together and engine.is_configured():
-        if (weights := core.format_for(vars(quantizer.quantization_config))) is None:
-            method = quantizer.quantization_config.quant_method
+        if (weights := core.format_for(vars(config))) is None:
             log.warn_once(
-                f"{getattr(method, 'value', method)} weights are not sharded while loading, so every rank holds the "
-                f"whole model. Only {' and '.join(each.name for each in core.known_formats)} weights are."
+                f"{getattr(config.quant_method, 'value', config.quant_method)} weights are not sharded while loading, "
+                f"so every rank holds the whole model. Only {core.format_names()} weights are."
             )
-        elif engine.accepts(weights, kwargs.get("device_map")):
+        elif engine.accepts(weights, device_map):
             load.engine, load.cuts_scales = engine, ledger.is_applied(scales_patch)
-    return original(quantizer, *args, **kwargs)
+    return proceed()
 
 
-def _preprocess_model(original: Original, quantizer: Any, *args: object, **kwargs: Any) -> object:
-    result = original(quantizer, *args, **kwargs)
-    if (load := current_load.get()) and (weights := core.format_for(vars(quantizer.quantization_config))):
+def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] | None = None) -> object:
+    result = proceed()
+    if (load := current_load.get()) and (weights := core.format_for(vars(self.quantization_config))):
         if _taking_turns.get() and any(engine.is_configured() for engine in access.ENGINES):
             log.warn_once("a load inside main_process_first() is not sharded, as that takes all ranks. Move it out.")
-        load.weights, load.quantizer = weights, quantizer
-        load.files = [str(path) for path in kwargs.get("checkpoint_files") or ()]
-        load.begin(quantizer.quantization_config.to_dict())
+        load.weights, load.quantizer, load.files = weights, self, list(map(str, checkpoint_files or ()))
+        load.begin(self.quantization_config.to_dict())
     return result
 
 
-def _postprocess_model(
-    original: Original, quantizer: object, model: nn.Module, *args: object, **kwargs: object
-) -> object:
-    result = original(quantizer, model, *args, **kwargs)
+def _postprocess_model(proceed: Proceed, model: nn.Module) -> object:
+    result = proceed()
     if load := current_load.get():
         load.finish(model)
     return result
 
 
-def _goes_first(original: Original, *args: object, **kwargs: object) -> Iterator[None]:
+def _goes_first(proceed: Proceed) -> Iterator[None]:
     with scope.setting(_taking_turns, True):
-        yield from original(*args, **kwargs)
+        yield from proceed()
 
 
 @contextmanager
-def _main_process_first(original: Original, *args: object, **kwargs: object) -> Iterator[None]:
-    with scope.setting(_taking_turns, True), original(*args, **kwargs):
+def _main_process_first(proceed: Proceed) -> Iterator[None]:
+    with scope.setting(_taking_turns, True), proceed():
         yield
 
 
 AGREEMENT_HOOKS = (
     Hook(FROM_PRETRAINED, _from_pretrained),
     Hook("transformers.models.auto.modeling_auto:AutoModel*.from_pretrained", _auto_from_pretrained),
-    Hook(PREPROCESS, _preprocess_model, ("model",)),
-    Hook(POSTPROCESS, _postprocess_model, ("model",)),
+    Hook(PREPROCESS, _preprocess_model),
+    Hook(POSTPROCESS, _postprocess_model),
     Hook("accelerate.state:PartialState._goes_first", _goes_first, when="accelerate"),
     Hook("transformers.training_args:TrainingArguments.main_process_first", _main_process_first),
 )

@@ -105,7 +105,7 @@ class Load:
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer if buffer.is_meta else buffer.to(group.device)
-        engine.announce(parameters)
+        engine.announce(parameters, group)
         forward_guard.install(model)
         self.agreement.exchange("finish the load")
         if torch.distributed.get_rank() == 0:

@@ -1,29 +1,25 @@
 """Adapter for transformers 4's loader, which takes a whole file per call: we feed it one module at a time."""
 
-import inspect
 import re
 from collections import defaultdict
-from typing import Any
 
 from torch import nn
 
 from quantshard import core
 from quantshard.loading.load import sharded_load
-from quantshard.loading.v5 import skip_warmup
-from quantshard.patch import Hook, Original
+from quantshard.patch import Hook, Proceed
 
 # A pre-quantized weight's scales have keys below the weight's own, and must stay with it.
 _TENSOR_NAME = re.compile(r"(^|\.)(weight\.(\w*absmax|\w*quant_map|quant_state\.\w+)|[^.]+)$")
 
 
-def _load_file(
-    original: Original, model: nn.Module, state_dict: dict[str, Any], *args: object, **kwargs: object
-) -> object:
+def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object], shard_file: str = "") -> object:
     load = sharded_load()
     if load is None or not state_dict:
-        return original(model, state_dict, *args, **kwargs)
-    path = str(inspect.signature(original).bind(model, state_dict, *args, **kwargs).arguments.get("shard_file"))
-    load.check_checkpoint(state_dict, core.index_files([path]) if path.endswith(".safetensors") else {})
+        return proceed()
+    load.check_checkpoint(
+        state_dict, core.index_files([shard_file]) if str(shard_file).endswith(".safetensors") else {}
+    )
     keys_by_module = defaultdict(list)
     for key in state_dict:
         keys_by_module[_TENSOR_NAME.sub("", key)].append(key)
@@ -31,19 +27,11 @@ def _load_file(
     for path, keys in keys_by_module.items():
         module = modules.get(path, modules.get(path.removeprefix(model.base_model_prefix).removeprefix(".")))
         before = dict(module._parameters) if module is not None else {}
-        result = original(model, {key: state_dict[key] for key in keys}, *args, **kwargs)
+        result = proceed(state_dict={key: state_dict[key] for key in keys})
         for name, parameter in before.items():
             if module is not None and (loaded := module._parameters[name]) is not parameter:
                 load.keep_share(module, f"{path}.{name}", loaded)
     return result
 
 
-HOOKS = (
-    Hook(
-        "transformers.modeling_utils:_load_state_dict_into_meta_model",
-        _load_file,
-        ("model", "state_dict"),
-        "transformers<5",
-    ),
-    Hook("transformers.modeling_utils:caching_allocator_warmup", skip_warmup, when="transformers>=4.50,<5"),
-)
+HOOKS = (Hook("transformers.modeling_utils:_load_state_dict_into_meta_model", _load_file, "transformers<5"),)

@@ -1,15 +1,13 @@
 """Adapter for transformers 5's loader: one tensor at a time, each cut down to a share as it is set."""
 
-import inspect
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
 from quantshard import core
 from quantshard.loading.load import sharded_load
-from quantshard.patch import Hook, Original
+from quantshard.patch import Hook, Proceed
 
 V5 = "transformers>=5"
 SET_PARAMETER = "transformers.core_model_loading:set_param_for_module"
@@ -20,7 +18,7 @@ CONVERTERS = tuple(f"transformers.core_model_loading:{name}.convert" for name in
 class UnreadTensor:
     """A checkpoint tensor that is read when called, and says what it is before that."""
 
-    read: Original
+    read: Proceed
     key: str | None
     dtype: torch.dtype | None
 
@@ -28,25 +26,25 @@ class UnreadTensor:
         return self.read()
 
 
-def _load_files(original: Original, *args: object, **kwargs: object) -> object:
+def _load_files(proceed: Proceed, state_dict: object, load_config: object = None) -> object:
     """Where it must not map the files, transformers would read all of them into RAM."""
     from transformers import modeling_utils
 
-    load, call = sharded_load(), inspect.signature(original).bind(*args, **kwargs)
-    if load and load.stored and call.arguments["state_dict"] is None:
-        on_mount = getattr(modeling_utils, "_is_on_hf_mount", lambda path: False)
-        if getattr(call.arguments.get("load_config"), "disable_mmap", False) or any(map(on_mount, load.files)):
-            call.arguments["state_dict"] = dict(load.stored)
-    return original(*call.args, **call.kwargs)
+    load, on_mount = sharded_load(), getattr(modeling_utils, "_is_on_hf_mount", lambda path: False)
+    cannot_map = load and (getattr(load_config, "disable_mmap", False) or any(map(on_mount, load.files)))
+    return (
+        proceed(state_dict=dict(load.stored))
+        if load and cannot_map and load.stored and state_dict is None
+        else proceed()
+    )
 
 
-def _load_state_dict(original: Original, model: nn.Module, state_dict: Any, *args: object, **kwargs: object) -> object:
-    load = sharded_load()
-    if load is None:
-        return original(model, state_dict, *args, **kwargs)
+def _load_state_dict(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]) -> object:
+    if (load := sharded_load()) is None:
+        return proceed()
     load.check_checkpoint(state_dict, load.stored)
     load.keys = {id(tensor): key for key, tensor in state_dict.items()}
-    result = original(model, state_dict, *args, **kwargs)
+    result = proceed()
     if load.slices is not None:
         load.slices.finish()
     _mark_loaded(model)
@@ -63,28 +61,17 @@ def _mark_loaded(module: nn.Module) -> bool:
     return loaded
 
 
-def _spawn(
-    original: Original,
-    thread_pool: Any,
-    tensor: Any,
-    device: Any = None,
-    dtype: Any = None,
-    *args: object,
-    **kwargs: object,
-) -> object:
-    load = sharded_load()
-    if load is None:
-        return original(thread_pool, tensor, device, dtype, *args, **kwargs)
-    # The pool would read ahead without bound, up to the whole checkpoint.
-    return UnreadTensor(original(None, tensor, device, dtype, *args, **kwargs), load.keys.get(id(tensor)), dtype)
+def _spawn(proceed: Proceed, thread_pool: object, tensor: object, dtype: torch.dtype | None) -> object:
+    load = sharded_load()  # The pool would read ahead without bound, up to the whole checkpoint.
+    return UnreadTensor(proceed(thread_pool=None), load.keys.get(id(tensor)), dtype) if load else proceed()
 
 
-def _convert(original: Original, transform: Any, layer_name: str, *args: object, **kwargs: object) -> object:
+def _convert(proceed: Proceed, layer_name: str) -> object:
     """transformers notes a failed conversion and goes on, while the other ranks need the cause now."""
     from transformers.core_model_loading import SkipParameters
 
     try:
-        return original(transform, layer_name, *args, **kwargs)
+        return proceed()
     except SkipParameters as skip:
         if sharded_load() is None:
             raise
@@ -92,32 +79,24 @@ def _convert(original: Original, transform: Any, layer_name: str, *args: object,
         raise RuntimeError(f"{layer_name} could not be converted: {type(cause).__name__}: {cause}") from cause
 
 
-def _set_parameter(
-    original: Original, model: nn.Module, target_name: str, value: Any, *args: object, **kwargs: object
-) -> None:
-    original(model, target_name, value, *args, **kwargs)
+def _set_parameter(proceed: Proceed, model: nn.Module, target_name: str) -> None:
+    proceed()
     if load := sharded_load():
         path, _, name = target_name.rpartition(".")
-        module = model.get_submodule(path)
-        load.keep_share(module, target_name, module._parameters.get(name))
+        load.keep_share(module := model.get_submodule(path), target_name, module._parameters.get(name))
 
 
-def skip_warmup(original: Original, *args: object, **kwargs: object) -> None:
+def _skip_warmup(proceed: Proceed) -> None:
     """The warm-up reserves room for the whole model."""
     if sharded_load() is None:
-        original(*args, **kwargs)
+        proceed()
 
 
 HOOKS = (
-    Hook("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _load_files, ("state_dict",), V5),
-    Hook(
-        "transformers.modeling_utils:convert_and_load_state_dict_in_model",
-        _load_state_dict,
-        ("model", "state_dict"),
-        V5,
-    ),
-    Hook("transformers.core_model_loading:spawn_materialize", _spawn, ("thread_pool", "tensor", "dtype"), V5),
-    *(Hook(target, _convert, ("layer_name",), V5) for target in CONVERTERS),
-    Hook(SET_PARAMETER, _set_parameter, ("model", "target_name"), V5),
-    Hook("transformers.modeling_utils:caching_allocator_warmup", skip_warmup, when=V5),
+    Hook("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _load_files, V5),
+    Hook("transformers.modeling_utils:convert_and_load_state_dict_in_model", _load_state_dict, V5),
+    Hook("transformers.core_model_loading:spawn_materialize", _spawn, V5),
+    *(Hook(target, _convert, V5) for target in CONVERTERS),
+    Hook(SET_PARAMETER, _set_parameter, V5),
+    Hook("transformers.modeling_utils:caching_allocator_warmup", _skip_warmup, "transformers>=4.50"),
 )

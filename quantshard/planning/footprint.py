@@ -75,13 +75,12 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool) -> F
 
 def _settings_in(config: object, chosen: Quantization) -> tuple[Quantization, Callable[..., tuple[float, float]]]:
     """A pre-quantized checkpoint's own settings win, as they do in `from_pretrained`. With the size of a weight."""
-    from quantshard.core.format import format_for
-    from quantshard.formats import known_formats
+    from quantshard import core, formats  # noqa: F401
 
     saved = getattr(config, "quantization_config", None)
     settings = saved or {"load_in_8bit": chosen.bits == 8, "bnb_4bit_use_double_quant": chosen.double_quant}
-    if (weights := format_for(settings)) is None:
-        names = " and ".join(each.name for each in known_formats)
+    if (weights := core.format_for(settings)) is None:
+        names = core.format_names()
         raise PlanError(f"this model is quantized with {settings['quant_method']}; only {names} weights are sharded")
     if saved:
         double_quant, storage = saved.get("bnb_4bit_use_double_quant"), saved.get("bnb_4bit_quant_storage", "uint8")

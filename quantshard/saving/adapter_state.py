@@ -12,7 +12,7 @@ from torch import nn
 
 from quantshard import core
 from quantshard.engines import access, fsdp1, fsdp2
-from quantshard.patch import Original
+from quantshard.patch import Proceed
 from quantshard.saving import gather as saving
 from quantshard.saving.plain_modules import plain_modules
 
@@ -61,19 +61,21 @@ class AdapterState:
     def _owns(self, key: str) -> bool:
         return any(part in self.names for part in key.split("."))
 
-    def save(self, directory: str, is_main: bool, as_called: Mapping[str, object], write: Original) -> None:
-        """What `save_pretrained` does on one rank. `write` takes whole tensors, or None to find them itself."""
+    def save(self, is_main: bool, as_called: Mapping[str, object], write: Proceed) -> None:
+        """What `save_pretrained` does on one rank. `write(state_dict=...)` is the library's own save."""
         given: Any = as_called.get("state_dict")
 
         def write_plainly(whole: Mapping[str, torch.Tensor]) -> None:
             with plain_modules(self.model, whole):
-                write(whole)
+                write(state_dict=whole)
 
         if self._needs_all_ranks(given):
             saving.refuse_missing_state_dict(as_called)
-            saving.write_gathered(directory, is_main, lambda keep: self.gather(keep, given), write_plainly)
+            saving.write_gathered(
+                str(as_called["save_directory"]), is_main, lambda keep: self.gather(keep, given), write_plainly
+            )
         elif not given:
-            write(given)
+            write(state_dict=given)
         elif is_main:
             saving.refuse_empty_tensors({key: given[key] for key in filter(self._owns, given)}, self.model)
             saving.refuse_empty_tensors(self.read_from(given), self.model)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from quantshard import core, scope
 from quantshard.engines import access, zero3_partitions
 from quantshard.errors import UnsupportedSetupError
-from quantshard.patch import Original
+from quantshard.patch import Proceed
 
 SAVE = "save a sharded model"
 TORCH_STATE_DICT = "torch.distributed.checkpoint.state_dict:_get_model_state_dict"
@@ -31,7 +31,7 @@ def together() -> Iterator[None]:
             raise
 
 
-def write_gathered(directory: str, is_main_process: bool, collect: Original, write: Original) -> None:
+def write_gathered(directory: str, is_main_process: bool, collect: Proceed, write: Proceed) -> None:
     """All ranks call `collect(keep)`. Of those that name one folder, only the first keeps the result and writes it."""
 
     def first_of_each(destinations: list[str | None]) -> list[int]:
@@ -47,8 +47,8 @@ def write_gathered(directory: str, is_main_process: bool, collect: Original, wri
 
 def gather(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], keep: bool) -> dict[str, torch.Tensor]:
     """These entries of `model`'s state dict, whole and with their scales, in RAM. Without `keep`, only the keys."""
-    layers = {prefix: found for prefix, _, found in core.packed_layers(model) if f"{prefix}weight" in tensors}
-    beside = {key for prefix, found in layers.items() for key in core.scale_keys(prefix, found)}
+    layers = [layer for layer in core.packed_layers(model) if layer.weight_key in tensors]
+    beside = {key for layer in layers for key in layer.scale_keys}
     first_keys: dict[object, str] = {}  # Tied weights must stay one tensor.
     for key, tensor in tensors.items():
         if key not in beside:
@@ -58,7 +58,7 @@ def gather(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], keep: bo
     for key, value in zip(distinct, access.read_all(distinct, SAVE), strict=True):
         if keep:
             whole[_identity(tensors[key])] = value.cpu() if isinstance(value, torch.Tensor) else value
-    scales = access.read_scale_entries(model, keep, {prefix: prefix for prefix in layers}, SAVE)
+    scales = access.read_scale_entries(layers, keep, SAVE)
     return {key: whole.get(_identity(tensor)) for key, tensor in tensors.items()} | scales
 
 
@@ -96,13 +96,9 @@ def refuse_missing_scales(state_dict: Mapping[str, torch.Tensor] | None, model: 
     way_out = "Pass state_dict=accelerator.get_state_dict(model)."
     if state_dict is None:
         raise UnsupportedSetupError(f"FSDP has sharded this model's packed weights. {way_out}")
-    for prefix, _, found in core.packed_layers(model):
-        if (
-            f"{prefix}weight" in state_dict
-            and found.suffixes
-            and not state_dict.keys() & core.scale_keys(prefix, found)
-        ):
-            raise UnsupportedSetupError(f"The given state_dict has {prefix}weight without its scales. {way_out}")
+    for layer in core.packed_layers(model):
+        if layer.weight_key in state_dict and layer.scale_keys and not state_dict.keys() & layer.scale_keys:
+            raise UnsupportedSetupError(f"The given state_dict has {layer.weight_key} without its scales. {way_out}")
 
 
 def refuse_quantized_experts(model: torch.nn.Module) -> None:
