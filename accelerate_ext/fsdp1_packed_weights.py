@@ -14,15 +14,13 @@ from quantshard.patch import Hook, Patch, Proceed
 _HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
 
 
-def _wrap(
-    proceed: Proceed, self: nn.Module, module: nn.Module, auto_wrap_policy: object, mixed_precision: object
-) -> None:
+def _wrap(proceed: Proceed, self: object, module: nn.Module, auto_wrap_policy: object, **options: object) -> None:
     if policy := auto_wrap_policy:  # Only such a call sees the whole model.
         core.meet_before_engine(module)
         for parameter, uses in fsdp.uses(module).items():
             if uses == 1 and core.is_share(parameter):  # A tied parameter may be needed by a later unit.
                 parameter._free_once_flattened = True
-    casts = getattr(mixed_precision, "param_dtype", None)
+    casts = getattr(options.get("mixed_precision"), "param_dtype", None)
     if callable(policy) and casts and any(map(core.is_packed, module.parameters())):
         policy = functools.partial(_or_trainable_leaf, policy)
     proceed(auto_wrap_policy=policy)
@@ -36,9 +34,7 @@ def _or_trainable_leaf(policy: Proceed, module: nn.Module, recurse: bool, nonwra
     return recurse or is_trainable_leaf or policy(module=module, recurse=recurse, nonwrapped_numel=nonwrapped_numel)
 
 
-def _make_unit(
-    proceed: Proceed, state: nn.Module, fully_sharded_module: nn.Module, sync_module_states: bool
-) -> object:
+def _make_unit(proceed: Proceed, state: object, fully_sharded_module: nn.Module, sync_module_states: bool) -> object:
     return proceed(sync_module_states=fsdp1.adopt(state, fully_sharded_module, sync_module_states))
 
 
@@ -76,10 +72,7 @@ PATCH = Patch(
         "huggingface/trl#1723",
     ),
     needs=("bitsandbytes", "torch"),
-    uses=(
-        "torch.distributed.fsdp._init_utils:_sync_module_params_and_buffers",
-        f"{_HANDLE}._init_get_unflat_views_fn",
-    ),
+    uses=(fsdp1.SYNC, f"{_HANDLE}._init_get_unflat_views_fn"),
     landed="accelerate.utils.fsdp_4bit:fsdp1_prepare_units",
     hooks=(
         Hook(fsdp1.UNIT, _make_unit),

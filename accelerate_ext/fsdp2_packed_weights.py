@@ -38,14 +38,14 @@ def _make_unit(
     params: list[nn.Parameter],
     modules: list[nn.Module],
     mesh_info: object,
-    device: torch.device,
-    shard_placement_fn: object,
+    **unit: object,
 ) -> None:
     def lay_out(stand_ins: dict[nn.Parameter, nn.Parameter]) -> list[object]:
         proceed(params=[stand_ins.get(parameter, parameter) for parameter in params])
         return self.fsdp_params
 
-    fsdp2.adopt(fsdp2.own_slots(params, modules), None if shard_placement_fn else mesh_info, device, lay_out)
+    cuts = None if unit.get("shard_placement_fn") else mesh_info
+    fsdp2.adopt(fsdp2.own_slots(params, modules), cuts, unit["device"], lay_out)
 
 
 _USED = ("init_dtype_attrs", "all_gather_inputs", "init_all_gather_outputs", "_setattr_on_modules")

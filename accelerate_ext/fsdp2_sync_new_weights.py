@@ -20,7 +20,13 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
     if not (plugin.cpu_ram_efficient_loading and any(map(core.is_packed, model.parameters()))):
         return proceed()
     core.meet_before_engine(model)
-    _refuse_missing_weights(model, accelerator.device)
+    missing = torch.tensor(sum(parameter.is_meta for parameter in model.parameters()), device=accelerator.device)
+    torch.distributed.all_reduce(missing)
+    if missing:
+        raise UnsupportedSetupError(
+            "Some ranks have this 4-bit model on the meta device, as transformers 4 leaves it, and FSDP2 cannot fill "
+            "it in. Upgrade to transformers 5, use FSDP1, or turn cpu_ram_efficient_loading off."
+        )
     tensors = [*model.parameters(), *model.buffers()]
     tensors = [tensor.data for tensor in tensors if not (access.is_sharded(tensor) or core.is_packed(tensor))]
     moved = [tensor.to(accelerator.device) for tensor in tensors]
@@ -33,16 +39,6 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
         return proceed()
     finally:
         plugin.cpu_ram_efficient_loading = True
-
-
-def _refuse_missing_weights(model: torch.nn.Module, device: torch.device) -> None:
-    missing = torch.tensor(sum(parameter.is_meta for parameter in model.parameters()), device=device)
-    torch.distributed.all_reduce(missing)
-    if missing:
-        raise UnsupportedSetupError(
-            "Some ranks have this 4-bit model on the meta device, as transformers 4 leaves it, and FSDP2 cannot fill "
-            "it in. Upgrade to transformers 5, use FSDP1, or turn cpu_ram_efficient_loading off."
-        )
 
 
 PATCH = Patch(

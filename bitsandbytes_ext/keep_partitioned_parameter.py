@@ -3,7 +3,7 @@
 import torch
 
 from quantshard import core
-from quantshard.engines import zero3_partitions
+from quantshard.engines import partitions
 from quantshard.patch import Hook, Patch, Proceed
 
 
@@ -11,7 +11,7 @@ def _to(proceed: Proceed, self: torch.Tensor) -> torch.Tensor:
     moved = proceed()
     unchanged = (moved.device, moved.dtype) == (self.device, self.dtype)
     # A new object would lack the attributes by which ZeRO-3 gathers it.
-    return self if unchanged and zero3_partitions.is_partitioned(self) and core.is_packed(self) else moved
+    return self if unchanged and partitions.is_partitioned(self) and core.is_packed(self) else moved
 
 
 PATCH = Patch(

@@ -3,13 +3,13 @@
 import torch
 
 from quantshard import log
-from quantshard.engines import zero3_partitions
+from quantshard.engines import partitions
 from quantshard.patch import Hook, Patch, Proceed
 
 
 def _matmul_4bit(proceed: Proceed, A: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
     output = proceed()
-    if zero3_partitions.is_partitioned(B) and output.grad_fn is not None:
+    if partitions.is_partitioned(B) and output.grad_fn is not None:
         # The graph node of an autograd.Function is its ctx. ZeRO-3 gathers into the parameter again before backward.
         kept = getattr(output.grad_fn, "tensors", None)
         if kept is not None and kept[1] is not None:

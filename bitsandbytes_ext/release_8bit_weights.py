@@ -3,12 +3,12 @@
 import torch
 
 from quantshard import core
-from quantshard.engines import zero3_partitions
+from quantshard.engines import partitions
 from quantshard.patch import Hook, Patch, Proceed
 
 
 def _forward(proceed: Proceed, self: torch.nn.Module) -> torch.Tensor:
-    if zero3_partitions.is_partitioned(self.weight):
+    if partitions.is_partitioned(self.weight):
         core.prepare_layers(self)
     return proceed()
 

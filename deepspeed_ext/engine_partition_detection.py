@@ -7,7 +7,7 @@ one at a time anyway.
 import torch
 
 from quantshard import core, ledger
-from quantshard.engines import zero3, zero3_partitions
+from quantshard.engines import partitions, zero3
 from quantshard.patch import Hook, Patch, Proceed
 
 
@@ -15,11 +15,8 @@ def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Mo
     parameters = list(model.parameters())
     # Expert- and tensor-parallel parameters are broadcast within groups of their own.
     has_own_groups = any(hasattr(p, "allreduce") or hasattr(p, "tensor_model_parallel") for p in parameters)
-    if (
-        not self.zero_optimization_partition_weights()
-        or any(map(zero3_partitions.is_partitioned, parameters))
-        or has_own_groups
-    ):
+    is_partitioned = any(map(partitions.is_partitioned, parameters))
+    if not self.zero_optimization_partition_weights() or is_partitioned or has_own_groups:
         return proceed()
 
     stays_in_place, self.dont_change_device = self.dont_change_device, True

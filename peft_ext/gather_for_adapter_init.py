@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from quantshard import core, ledger
-from quantshard.engines import access, zero3_partitions
+from quantshard.engines import access, partitions
 from quantshard.patch import Hook, Patch, Proceed
 
 
@@ -17,7 +17,7 @@ def _reads_base_weights(config: Any) -> bool:
 
 
 def _inject_adapter(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module, adapter_name: str) -> object:
-    ours = (core.is_share(p) or (zero3_partitions.is_partitioned(p) and core.is_packed(p)) for p in model.parameters())
+    ours = (core.is_share(p) or (partitions.is_partitioned(p) and core.is_packed(p)) for p in model.parameters())
     if not (_reads_base_weights(self.peft_config[adapter_name]) and any(ours)):
         return proceed()
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from quantshard import core, ledger, log
 from quantshard.core.rendezvous import Agreement, chosen_patience
-from quantshard.engines import access, fsdp, zero3_partitions
+from quantshard.engines import access, fsdp, partitions
 from quantshard.errors import UnsupportedSetupError
 from quantshard.patch import Hook, Patch, Proceed
 
@@ -30,7 +30,7 @@ def _merge(proceed: Proceed, self: nn.Module) -> object:
         raise UnsupportedSetupError(f"An adapter cannot be merged into packed weights that FSDP shards; {_RECIPE}")
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     released = any(map(access.is_released, parameters))
-    if not released and not (quantized and any(map(zero3_partitions.is_partitioned, parameters))):
+    if not released and not (quantized and any(map(partitions.is_partitioned, parameters))):
         return proceed()
     patience = 0 if released else chosen_patience() or _GATHERED_PATIENCE_SECONDS
     if not Agreement(_PURPOSE).exchange(_PURPOSE, True, patience=patience):

@@ -12,8 +12,7 @@ def _save_pretrained(
     proceed: Proceed,
     self: nn.Module,
     selected_adapters: list[str] | None,
-    save_embedding_layers: bool | str,
-    is_main_process: bool,
+    save_embedding_layers: bool,
     **options: object,
 ) -> None:
     if not holds_shards(self):
@@ -25,7 +24,7 @@ def _save_pretrained(
             options["state_dict"] = wrapper.state_dict()
     if not saving.leaves_it_to_rank0(options):
         names = [name for name in selected_adapters or self.peft_config if name in self.peft_config]
-        AdapterState(self, names, save_embedding_layers).save(is_main_process, options, proceed)
+        AdapterState(self, names, save_embedding_layers).save(options, proceed)
 
 
 PATCH = Patch(

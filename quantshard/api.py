@@ -40,9 +40,10 @@ def apply_patches(
     named = set() if only is None else _known_ids(only, patches)
     skipped = _known_ids(skip, patches)
     wanted = {patch.id for patch in patches.values() if not patch.option} if only is None else set()
-    if quantize_experts:
-        wanted.add("quantize_experts")
-    wanted = _with_dependencies(wanted | named, patches)
+    wanted |= named | ({"quantize_experts"} if quantize_experts else set())
+    for patch in reversed(patches.values()):  # Those that it depends on come along.
+        if patch.id in wanted:
+            wanted.update(other for other in (*patch.requires, *patch.extends) if not patches[other].option)
 
     decided: dict[str, PatchStatus] = {}
     for patch in patches.values():
@@ -61,7 +62,7 @@ def apply_patches(
             raise IncompatiblePatchError(f"{patch_id} cannot be applied: {decided[patch_id].reason}")
 
     log.show_log()
-    with suppress(ledger.TargetMovedError):  # The patches that need these hooks report it.
+    with suppress(Exception):  # The patches that need these hooks report it.
         if any(entry.state == "applied" for entry in decided.values()):
             ledger.install(_hooks_for(AGREEMENT_HOOKS, versions))
     for entry in decided.values():
@@ -77,7 +78,7 @@ def apply_patches(
 def remove_patches() -> None:
     """Give the libraries their own functions back. Models that are already sharded stay sharded."""
     ledger.uninstall_all()
-    log.forget_warnings()
+    log.warn_once.cache_clear()
     _decided.clear()
 
 
@@ -100,24 +101,11 @@ def _known_ids(ids: Iterable[str], patches: dict[str, Patch]) -> set[str]:
     return chosen
 
 
-def _with_dependencies(ids: set[str], patches: dict[str, Patch]) -> set[str]:
-    closed = set(ids)
-    for patch in reversed(patches.values()):
-        if patch.id in closed:
-            closed.update(other for other in (*patch.requires, *patch.extends) if not patches[other].option)
-    return closed
-
-
 def _hooks_for(hooks: Iterable[Hook], versions: Versions) -> list[Hook]:
     """The hooks that these releases take, each checked against its target."""
     chosen = [hook for hook in hooks if not hook.when or satisfied(hook.when, versions)]
     for hook in chosen:
-        try:
-            ledger.check(hook)
-        except ledger.TargetMovedError:
-            raise
-        except Exception as error:
-            raise ledger.TargetMovedError(f"{hook.target} fails to import: {error}") from error
+        ledger.check(hook)
     return chosen
 
 
@@ -134,7 +122,7 @@ def _obstacle(patch: Patch, versions: Versions) -> tuple[State, str] | None:
         _hooks_for(patch.hooks, versions)
         for target in patch.uses:
             ledger.locate(target)
-    except ledger.TargetMovedError as error:
+    except Exception as error:  # transformers imports lazily, so looking for a name can raise anything.
         return "incompatible", str(error)
     return None
 

@@ -95,15 +95,12 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _plan(options: argparse.Namespace) -> None:
-    quantization = Quantization(
-        options.bits, options.double_quant, options.storage, options.dtype, options.quantize_experts
-    )
+    quantization = Quantization(*(getattr(options, field.name) for field in dataclasses.fields(Quantization)))
     cluster = Cluster(options.engine, options.gpus, options.gpus_per_node, options.gpu_memory)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            plan = report.build(
-                options.model, measure(options.model, quantization, options.trust_remote_code), cluster
-            )
+            model = measure(options.model, quantization, options.trust_remote_code)
+        plan = report.build(options.model, model, cluster)
     except PlanError as error:
         _fail(str(error))
     print(json.dumps(plan, indent=2) if options.json else report.render(plan))

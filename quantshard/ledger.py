@@ -118,7 +118,6 @@ def _function_of(attribute: Any) -> Proceed:
 def _wrapped(owner: object, name: str, wrapper: Proceed) -> Iterator[None]:
     original, inherited, active = inspect.getattr_static(owner, name), name not in vars(owner), True
     function = _function_of(original)
-
     formals = inspect.signature(function).parameters
     positional = [key for key, formal in formals.items() if formal.kind <= formal.POSITIONAL_OR_KEYWORD]
     named = [formals.get(each.name, each) for each in _wanted_by(wrapper) if each.kind is not each.VAR_KEYWORD]
@@ -132,11 +131,8 @@ def _wrapped(owner: object, name: str, wrapper: Proceed) -> Iterator[None]:
             return function(*leading, *args[len(leading) :], **{**kwargs, **changes})
 
         given = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
-        return (
-            wrapper(proceed, **(given if takes_all else {key: given[key] for key in defaults}))
-            if active
-            else proceed()
-        )
+        wanted = given if takes_all else {key: given[key] for key in defaults}
+        return wrapper(proceed, **wanted) if active else proceed()
 
     replacement = patched if function is original else type(original)(patched)
     setattr(owner, name, replacement)

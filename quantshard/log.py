@@ -1,5 +1,6 @@
 """The `quantshard` logger and once-only warnings."""
 
+import functools
 import inspect
 import logging
 import warnings
@@ -9,8 +10,6 @@ from quantshard.patch import LIBRARIES
 logger = logging.getLogger("quantshard")
 
 _NOT_THE_CALLER = {"quantshard", "torch", "contextlib", *LIBRARIES, *(f"{name}_ext" for name in LIBRARIES)}
-
-_warned: set[str] = set()
 
 
 def show_log() -> None:
@@ -23,10 +22,9 @@ def show_log() -> None:
         logger.addHandler(handler)
 
 
+@functools.cache
 def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(f"quantshard: {message}", stacklevel=_callers_level())
+    warnings.warn(f"quantshard: {message}", stacklevel=_callers_level())
 
 
 def _callers_level() -> int:
@@ -35,10 +33,6 @@ def _callers_level() -> int:
     while frame and frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_CALLER:
         frame, level = frame.f_back, level + 1
     return level
-
-
-def forget_warnings() -> None:
-    _warned.clear()
 
 
 def format_bytes(count: float) -> str:

@@ -1,7 +1,7 @@
 """The switch that exempts a load from the patches."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -19,11 +19,9 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
-@contextmanager
-def disabled() -> Iterator[None]:
+def disabled() -> AbstractContextManager[None]:
     """Load models the stock way inside this block: whole, and without waiting for other ranks."""
-    with setting(_disabled, True):
-        yield
+    return setting(_disabled, True)
 
 
 def is_disabled() -> bool:

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from quantshard.core import ranges
 from quantshard.core.checkpoint import fuse_experts, index_files
 from quantshard.core.parameter import new_sharded, share_in
-from quantshard.core.reader import Reader
+from quantshard.core.reader import Reader, Request
 from quantshard.core.share import ShardGroup, as_bytes
 from quantshard.formats.bnb_4bit import Bnb4Bit
 from quantshard.formats.bnb_8bit import Bnb8Bit
@@ -71,9 +71,9 @@ def test_shares_join_into_the_whole_quantization(seed):
     for rank in range(world):
         reader = Reader(ShardGroup(rank, world, CPU, CPU))
         reader.pipeline.piece_bytes = 4 * generator.randint(1, 500)
-        packed.append(Bnb4Bit().read(reader, None, Params4bit(**settings), source, torch.bfloat16))
+        packed.append(Bnb4Bit().read(Request(reader, None, Params4bit(**settings), source, torch.bfloat16)))
         reader.when_whole = lambda share, consume: consume(new_sharded(share))  # These ranks cannot exchange.
-        rows.append(Bnb8Bit().read(reader, None, None, source, torch.bfloat16))
+        rows.append(Bnb8Bit().read(Request(reader, None, None, source, torch.bfloat16)))
         reader.finish()
     whole = Params4bit(weight.bfloat16(), **settings).to(CPU)
     assert joined(packed).equal(as_bytes(whole))

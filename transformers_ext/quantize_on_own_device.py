@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+from torch import Tensor, nn
 
 from quantshard import core, log, scope
 from quantshard.engines import fsdp, zero3
@@ -47,9 +47,7 @@ def _accept_device_map(proceed: Proceed, **options: object) -> object:
     return proceed(device_map={"": str(own)} if is_automatic else device_map)
 
 
-def _quantize_8bit_in_place(
-    proceed: Proceed, self: Any, input_dict: dict[str, torch.Tensor], model: torch.nn.Module
-) -> object:
+def _quantize_8bit(proceed: Proceed, self: Any, input_dict: dict[str, Tensor], model: nn.Module) -> object:
     """`Int8Params.to` quantizes only on the way from the CPU, so transformers sends each weight there and back."""
     from bitsandbytes.nn import Int8Params
 
@@ -58,7 +56,7 @@ def _quantize_8bit_in_place(
     result = {}
     for name, value in input_dict.items():
         weight = value[0] if isinstance(value, list) else value
-        if model.get_submodule(name.rpartition(".")[0]).source_cls is not torch.nn.Linear:
+        if model.get_submodule(name.rpartition(".")[0]).source_cls is not nn.Linear:
             weight = weight.T
         result[name] = Int8Params(weight, requires_grad=False)._quantize(weight.device)
     return result
@@ -72,6 +70,6 @@ PATCH = Patch(
     hooks=(
         *(Hook(f"transformers.quantizers.{name}.update_device_map", _default_device_map) for name in _QUANTIZERS),
         Hook(FROM_PRETRAINED, _accept_device_map),
-        Hook("transformers.integrations.bitsandbytes:Bnb8bitQuantize.convert", _quantize_8bit_in_place, V5),
+        Hook("transformers.integrations.bitsandbytes:Bnb8bitQuantize.convert", _quantize_8bit, V5),
     ),
 )

@@ -14,7 +14,7 @@ from quantshard.saving import gather as saving
 from quantshard.saving.adapter_state import AdapterState, holds_shards
 
 
-def _save_pretrained(proceed: Proceed, self: nn.Module, is_main_process: bool, **options: Any) -> None:
+def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
     given, write = options.get("state_dict"), functools.partial(_write, proceed, self)
     released, under_fsdp = any(map(access.is_released, self.parameters())), fsdp.taken_layers(self)
     if given is None and not (released or under_fsdp):
@@ -23,7 +23,7 @@ def _save_pretrained(proceed: Proceed, self: nn.Module, is_main_process: bool, *
         return None
     if getattr(self, "_hf_peft_config_loaded", False):
         adapter = AdapterState(self, self.active_adapters())
-        return adapter.save(is_main_process, options, write) if holds_shards(self) else write(given)
+        return adapter.save(options, write) if holds_shards(self) else write(given)
 
     saving.refuse_quantized_experts(self)
     saving.refuse_empty_tensors(given or {}, self)
@@ -31,9 +31,8 @@ def _save_pretrained(proceed: Proceed, self: nn.Module, is_main_process: bool, *
         saving.refuse_missing_scales(given, self)
     if not (released if given is None else any(map(core.is_share, given.values()))):
         return write(_tied_again(self, given) if under_fsdp and given else given)
-    saving.refuse_missing_state_dict(options)
     collect = functools.partial(saving.gather, self, given or self.state_dict(keep_vars=True))
-    saving.write_gathered(options["save_directory"], is_main_process, collect, write)
+    saving.write_gathered(options, collect, write)
 
 
 def _write(proceed: Proceed, model: nn.Module, state_dict: object) -> None:

@@ -29,9 +29,7 @@ def _configure_model(proceed: Proceed, self: nn.Module, model: nn.Module) -> Non
         core.make_ordinary(core.with_scales(sharded), "train without ZeRO-3")
         return proceed()
     zero3.withdraw_claims(sharded)
-    with ledger.wrapping(
-        model, "to", lambda *args, **kwargs: model
-    ):  # ZeRO-3 moves what is whole, one tensor at a time.
+    with ledger.wrapping(model, "to", lambda *args, **kwargs: model):  # ZeRO-3 itself moves what is whole.
         proceed()
     core.prepare_layers(model)
     zero3.adopt(sharded)
@@ -50,8 +48,7 @@ PATCH = Patch(
     links=("huggingface/transformers#30663", "deepspeedai/DeepSpeed#5575", "huggingface/transformers#30770"),
     needs=("deepspeed", "bitsandbytes"),
     uses=(
-        f"{zero3.PARTITIONING}:Init._convert_to_deepspeed_param",
-        f"{zero3.PARTITIONING}:Init._zero_init_param",
+        *(f"{zero3.PARTITIONING}:Init.{name}" for name in ("_convert_to_deepspeed_param", "_zero_init_param")),
         "deepspeed.runtime.swap_tensor.partitioned_param_swapper:PartitionedParamStatus",
     ),
     landed="transformers.integrations.sharded_loading:Zero3Loader",

@@ -6,7 +6,7 @@ from quantshard.core.engine import Engine
 from quantshard.core.format import ALIGNMENT, Format, format_for, format_names, format_of, is_packed, owner_of
 from quantshard.core.layers import PackedLayer, key_prefix, packed_layers, prepare_layers
 from quantshard.core.parameter import Sharded, hold, is_share, make_ordinary, new_sharded, release, share_in
-from quantshard.core.reader import Reader
+from quantshard.core.reader import Reader, Request
 from quantshard.core.rendezvous import Agreement, current_agreement, is_alone, meet
 from quantshard.core.scales import Scales, ScaleWords
 from quantshard.core.share import ShardGroup, Share, as_bytes, as_words, assemble, copy_from_rank0

@@ -72,7 +72,7 @@ def _read(path: str, offset: int, buffer: memoryview) -> None:
 def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
     """The safetensors library gives no byte offsets, and its slices fault in mapped pages one at a time."""
     tensors, dtypes = {}, _dtypes()
-    for path in paths:
+    for path in (str(path) for path in paths if str(path).endswith(".safetensors")):
         with open(path, "rb", buffering=0) as file:
             header_length = int.from_bytes(file.read(8), "little")
             size = os.fstat(file.fileno()).st_size
@@ -85,7 +85,7 @@ def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
                 start, stop = (8 + header_length + offset for offset in entry["data_offsets"])
                 if stop > size:
                     raise OSError(f"{path} is truncated: {key} ends at byte {stop}, the file at byte {size}")
-                extent = (str(path), range(start, stop))
+                extent = (path, range(start, stop))
                 tensors[key] = StoredTensor(dtypes[entry["dtype"]], tuple(entry["shape"]), (extent,))
     return tensors
 

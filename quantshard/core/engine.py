@@ -28,6 +28,7 @@ class Engine(Protocol):
 
     def has_sharded(self, model: nn.Module) -> bool:
         """Whether it has taken parameters of this model."""
+        return any(map(self.holds, model.parameters()))
 
     def holds(self, tensor: object) -> bool:
         """Whether this is one of its tensors, with values that `gather` must fetch."""

@@ -6,8 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from quantshard.core.checkpoint import StoredTensor
-from quantshard.core.reader import Reader
+from quantshard.core.reader import Request
 from quantshard.core.scales import Scales
 
 ALIGNMENT = 16
@@ -35,15 +34,8 @@ class Format(Protocol):
     def footprint(self, shape: torch.Size, settings: Mapping[str, object]) -> tuple[float, float]:
         """The bytes of a packed weight of this shape, and of its scales."""
 
-    def read(
-        self,
-        reader: Reader,
-        layer: nn.Module,
-        empty: nn.Parameter,
-        stored: Mapping[str, StoredTensor],
-        dtype: torch.dtype,
-    ) -> nn.Parameter | None:
-        """The sharded parameter that replaces `empty`, from the checkpoint's `weight` and `suffixes`.
+    def read(self, request: Request) -> nn.Parameter | None:
+        """The sharded parameter that replaces the empty one.
 
         With None, transformers loads it whole and it is cut afterwards.
         """

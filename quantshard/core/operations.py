@@ -41,8 +41,5 @@ def kind_of(operator: OpOverload) -> Kind:
 def written_by(operator: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
     formals = operator._schema.arguments
     given = {**dict(zip((formal.name for formal in formals), args, strict=False)), **kwargs}
-    return [
-        given.get(formal.name)
-        for formal in formals
-        if _may_write_any(operator) or (formal.alias_info and formal.alias_info.is_write)
-    ]
+    written = (formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write)
+    return list(given.values() if _may_write_any(operator) else map(given.get, written))

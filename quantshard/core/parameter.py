@@ -194,15 +194,14 @@ def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     kind, tensor = kind_of(func), args[0] if args else None
-    if kind is Kind.DESCRIBE or (kind is Kind.VIEW and is_share(tensor)):
+    if kind is Kind.DESCRIBE:
         with no_dispatch():
-            result = func(*args, **kwargs)
-        return (
-            result
-            if kind is Kind.DESCRIBE
-            else tree_map_only(Tensor, functools.partial(_view, args[0]._values), result)
-        )
-    if kind is Kind.COPY and (cast := _cast_share(args[0], **kwargs)) is not None:
+            return func(*args, **kwargs)
+    if kind is Kind.VIEW and is_share(tensor):
+        with no_dispatch():
+            layouts = func(*args, **kwargs)
+        return tree_map_only(Tensor, functools.partial(_view, args[0]._values), layouts)
+    if kind is Kind.COPY and (cast := _cast_share(args[0], kwargs)) is not None:
         return cast
     for written in tree_leaves(written_by(func, args, kwargs)) if kind is Kind.WRITE else ():
         writable(written)
@@ -215,9 +214,8 @@ def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return result
 
 
-def _cast_share(
-    tensor: Sharded, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: object
-) -> Tensor | None:
+def _cast_share(tensor: Sharded, options: Mapping[str, Any]) -> Tensor | None:
+    dtype, device = options.get("dtype"), options.get("device")
     if device is not None and device.type == "meta":
         return torch.empty_like(tensor, dtype=dtype, device=device)
     share = share_in(tensor)
@@ -229,16 +227,9 @@ def _cast_share(
 @torch.inference_mode(False)
 def _view(values: Values, layout: Tensor, cls: type = Sharded) -> Sharded:
     """A tensor without memory of its own, laid out over `values` as `layout` is."""
-    content = values.content
-    view = Tensor._make_wrapper_subclass(
-        cls,
-        layout.shape,
-        layout.stride(),
-        layout.storage_offset(),
-        dtype=layout.dtype,
-        device=content.group.device if isinstance(content, Share) else content.device,
-        storage_size=values.nbytes,
-    )
+    geometry = layout.shape, layout.stride(), layout.storage_offset()
+    device = values.content.group.device if isinstance(values.content, Share) else values.content.device
+    view = Tensor._make_wrapper_subclass(cls, *geometry, dtype=layout.dtype, device=device, storage_size=values.nbytes)
     view._values = values
     return view
 

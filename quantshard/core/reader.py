@@ -1,10 +1,11 @@
 """Makes shares from just the checkpoint bytes that this rank needs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quantshard.core import ranges
 from quantshard.core.checkpoint import StoredTensor
@@ -56,6 +57,17 @@ class Reader:
         wanted, self._wanted_whole = self._wanted_whole, {}
         for consume, whole in zip(wanted.values(), assemble(wanted, "exchange scales"), strict=True):
             consume(whole)
+
+
+class Request(NamedTuple):
+    """One weight for a format to read."""
+
+    reader: Reader
+    layer: nn.Module
+    empty: nn.Parameter
+    stored: Mapping[str, StoredTensor]
+    """The checkpoint's `weight`, and whichever of the format's suffixes it has."""
+    dtype: torch.dtype
 
 
 def _copy_overlap(target: Tensor, target_span: range, source: Tensor, source_span: range) -> None:

@@ -59,9 +59,10 @@ class Share:
     def span(self) -> range:
         return ranges.owned(self.shape.numel(), len(self.local), self.group.rank)
 
-    def is_cut_as(self, group: ShardGroup) -> bool:
-        """A view in another shape or dtype may not be."""
-        return bool(self.local.shape == (group.chunk_length(self.shape),))
+    @property
+    def fits_group(self) -> bool:
+        """Whether its group would cut it so. A view in another shape or dtype may not fit."""
+        return bool(self.local.shape == (self.group.chunk_length(self.shape),))
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -31,12 +31,10 @@ def with_scales(parameters: Iterable[Tensor]) -> list[Tensor]:
 def cut(parameter: nn.Parameter, group: ShardGroup, cuts_scales: bool, name: str) -> None:
     """Keep only this rank's share of a parameter that is the same on every rank."""
     if not is_share(parameter):
-        whole = parameter.data
-        handles = [
-            key for key, value in vars(parameter).items() if isinstance(value, Tensor) and value.is_set_to(whole)
-        ]
+        whole, attributes = parameter.data, vars(parameter)
+        aliases = [key for key, value in attributes.items() if isinstance(value, Tensor) and value.is_set_to(whole)]
         hold(parameter, group.share_of(whole), is_packed(parameter))
-        vars(parameter).update(dict.fromkeys(handles, parameter.data))
+        attributes.update(dict.fromkeys(aliases, parameter.data))
     if cuts_scales and (scales := scales_of(parameter)) and not is_share(tensor := scales.tensor):
         share = group.share_of(tensor.data, in_words=True)
         setattr(scales.owner, scales.name, hold(tensor, share) if isinstance(tensor, Sharded) else new_sharded(share))
@@ -45,12 +43,10 @@ def cut(parameter: nn.Parameter, group: ShardGroup, cuts_scales: bool, name: str
             held.name = name + suffix
 
 
-def cut_rank0s(
-    parameter: nn.Parameter, group: ShardGroup, cuts_scales: bool, name: str, purpose: str | None = None
-) -> None:
+def cut_rank0s(parameter: nn.Parameter, group: ShardGroup, cuts_scales: bool, name: str) -> None:
     """The same, for a parameter that the ranks may have set differently. Rank 0's values count, as in an engine."""
     if not (is_share(parameter) or is_packed(parameter)):
-        hold(parameter, group.share_of(copy_from_rank0(parameter.data, group.device, purpose)))
+        hold(parameter, group.share_of(copy_from_rank0(parameter.data, group.device, "share a new parameter")))
     cut(parameter, group, cuts_scales, name)
 
 

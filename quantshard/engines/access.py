@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor, nn
 
 from quantshard import core
-from quantshard.engines import fsdp1, fsdp2, zero3, zero3_partitions
+from quantshard.engines import fsdp1, fsdp2, partitions, zero3
 
 ENGINES: tuple[core.Engine, ...] = (zero3.ZERO3, fsdp1.FSDP1, fsdp2.FSDP2)
 
@@ -23,7 +23,7 @@ def is_released(tensor: object) -> bool:
 
 def read_all(tensors: Mapping[str, Tensor], purpose: str | None) -> Iterator[Tensor]:
     """The values of each, which stays as sharded as it was. One collective serves a bucket of small ones."""
-    shares = [core.share_in(tensor) or zero3_partitions.as_share(name, tensor) for name, tensor in tensors.items()]
+    shares = [core.share_in(tensor) or partitions.as_share(name, tensor) for name, tensor in tensors.items()]
     wholes = core.assemble(filter(None, shares), purpose)
     for tensor, share in zip(tensors.values(), shares, strict=True):
         if share:
@@ -57,8 +57,8 @@ def editable(module: nn.Module) -> Iterator[None]:
             for name, parameter in layer._parameters.items():
                 if core.is_share(parameter):
                     stack.callback(_take_back, layer, name, parameter.engine_attribute, core.lend(parameter, None))
-                elif zero3_partitions.is_partitioned(parameter):
-                    stack.enter_context(zero3_partitions.editing(layer, name))
+                elif partitions.is_partitioned(parameter):
+                    stack.enter_context(partitions.editing(layer, name))
         yield
 
 

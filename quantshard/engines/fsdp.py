@@ -39,13 +39,9 @@ class Fsdp(core.Engine):
 
     def accepts(self, weights: core.Format, device_map: object) -> bool:
         if not dist.is_initialized():
-            log.warn_once(
-                "this load is not sharded: create the Accelerator or TrainingArguments before from_pretrained."
-            )
+            log.warn_once("this load is not sharded: create the Accelerator or TrainingArguments before it.")
             return False
-        _refuse_unless_plain(
-            weights, " For a model that FSDP will not wrap, load it inside `with quantshard.disabled():`."
-        )
+        _refuse_unless_plain(weights)
         if is_elsewhere := core.devices_in(device_map or core.own_device()) != {core.own_device()}:
             log.warn_once("this load is not sharded, as its device is not this rank's own. Leave device_map out.")
         return not is_elsewhere
@@ -81,10 +77,12 @@ def _subgroup(world: dist.ProcessGroup, size: int) -> dist.ProcessGroup:
     return dist.new_subgroups(size)[0]
 
 
-def _refuse_unless_plain(weights: core.Format, advice: str = "") -> None:
+def _refuse_unless_plain(weights: core.Format) -> None:
     if not weights.takes_plain_weight:
-        way_out = "Use load_in_4bit=True, or DeepSpeed ZeRO-3."
-        raise UnsupportedSetupError(f"FSDP cannot shard {weights.name} weights. {way_out}{advice}")
+        raise UnsupportedSetupError(
+            f"FSDP cannot shard {weights.name} weights. Use load_in_4bit=True, or DeepSpeed ZeRO-3. For a model "
+            "that FSDP will not wrap, load it inside `with quantshard.disabled():`."
+        )
 
 
 def slots(root: nn.Module) -> Iterator[Slot]:
@@ -109,9 +107,7 @@ def holds_bytes(module: nn.Module, parameter: Tensor) -> bool:
 def taken_layers(model: nn.Module) -> list[core.PackedLayer]:
     """The packed layers that FSDP of either version has."""
     layers = core.packed_layers(model)
-    return [
-        each for each in layers if "_wrapped_by_fsdp" in vars(each.module) or hasattr(each.module.weight, "placements")
-    ]
+    return [each for each in layers if hasattr(each.module, "_in_fsdp") or hasattr(each.module.weight, "placements")]
 
 
 def prepare_layer(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -125,7 +121,7 @@ def prepare_layer(module: nn.Module, name: str, parameter: nn.Parameter) -> None
             "Configure FSDP through accelerate or Trainer instead, or call fully_shard after from_pretrained."
         )
     if name == "weight":
-        module._wrapped_by_fsdp = True
+        module._in_fsdp = True
         module._register_load_state_dict_pre_hook(functools.partial(_ignore_scales, found))
         found.prepare(module, plain_weight=True)
 

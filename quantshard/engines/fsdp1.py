@@ -16,6 +16,7 @@ from quantshard.patch import Hook, Proceed
 
 UNIT = "torch.distributed.fsdp.fully_sharded_data_parallel:_init_param_handle_from_module"
 WRAPPER = "torch.distributed.fsdp:FullyShardedDataParallel.__init__"
+SYNC = "torch.distributed.fsdp._init_utils:_sync_module_params_and_buffers"
 MIXED_UNIT = (
     "Mixed precision would cast packed weights that share an FSDP unit with trainable parameters. Give those their "
     "own units with peft.utils.other.fsdp_auto_wrap_policy, or use FSDP2."
@@ -75,9 +76,7 @@ def adopt(unit: nn.Module, module: nn.Module, sync_module_states: bool) -> bool:
 def is_misaligned(parameters: list[nn.Parameter]) -> bool:
     """Whether a packed weight would start off its alignment, with these laid end to end."""
     offsets = itertools.accumulate((parameter.nbytes for parameter in parameters[:-1]), initial=0)
-    return any(
-        at % core.ALIGNMENT for at, parameter in zip(offsets, parameters, strict=True) if core.is_packed(parameter)
-    )
+    return any(at % core.ALIGNMENT for at, each in zip(offsets, parameters, strict=True) if core.is_packed(each))
 
 
 def _unit_dtype(unit: nn.Module, floats: list[nn.Parameter]) -> torch.dtype:

@@ -34,9 +34,8 @@ def _translate(unit: nn.Module, state_dict: dict[str, Tensor], prefix: str, meta
         state_dict[key] = core.as_bytes(value)[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
         if layer and (had_scales or (ledger.is_applied("fsdp_save_scales") and not for_resuming.get())):
             scales = layer.format.scales(module)
-            state_dict.update(
-                layer.scale_entries(scales and scales.decode(words if scales.in_engine else scales.tensor))
-            )
+            whole = scales and scales.decode(words if scales.in_engine else scales.tensor)
+            state_dict.update(layer.scale_entries(whole))
 
 
 def _reinterpret(name: str, module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:

@@ -20,8 +20,7 @@ PREPARE_MODEL = "accelerate.accelerator:fsdp2_prepare_model"
 
 class Fsdp2(Fsdp):
     def has_sharded(self, model: nn.Module) -> bool:
-        is_unit = any(hasattr(module, "_get_fsdp_state") for module in model.modules())
-        return is_unit or any(map(self.holds, model.parameters()))
+        return any(hasattr(module, "_get_fsdp_state") for module in model.modules()) or super().has_sharded(model)
 
     def holds(self, tensor: object) -> bool:
         return hasattr(tensor, "placements")
@@ -49,26 +48,17 @@ def drop_disguise(parameter: nn.Parameter) -> None:
         parameter.data = parameter.data.view(dtype)
 
 
-def adopt(
-    own: list[Slot],
-    mesh_info: object,
-    device: torch.device,
-    lay_out: Callable[[dict[nn.Parameter, nn.Parameter]], list[Any]],
-) -> None:
+def adopt(own: list[Slot], mesh_info: object, device: torch.device, lay_out: Callable[..., list[Any]]) -> None:
     """`lay_out` builds the unit with some parameters replaced, and returns FSDP2's record of each parameter."""
     for slot in own:
         prepare_layer(*slot)
         drop_disguise(slot[2])
     parameters = [parameter for _, _, parameter in own]
-    fitting = {
-        parameter for parameter in parameters if (share := core.share_in(parameter)) and _fits(share, mesh_info)
-    }
+    fitting = {parameter for parameter in parameters if _fits(core.share_in(parameter), mesh_info)}
     core.make_ordinary([*(p for p in parameters if p not in fitting), *core.scale_tensors(parameters)], None)
 
     raw = {parameter for module, _, parameter in own if holds_bytes(module, parameter)}
-    replaced = {
-        (module, name): parameter for module, name, parameter in own if parameter in raw or parameter in fitting
-    }
+    replaced = {(module, name): value for module, name, value in own if value in raw or value in fitting}
     for (module, name), parameter in replaced.items():
         module._parameters[name] = _stand_in(parameter)
     for record in lay_out({parameter: _stand_in(parameter) for parameter in replaced.values()}):
@@ -85,8 +75,8 @@ def _stand_in(parameter: nn.Parameter) -> nn.Parameter:
     return vars(parameter).setdefault("_fsdp_stand_in", new)
 
 
-def _fits(share: core.Share, mesh_info: object) -> bool:
-    if not (hasattr(mesh_info, "shard_process_group") and share.is_cut_as(replace(share.group, whole_rows=True))):
+def _fits(share: core.Share | None, mesh_info: object) -> bool:
+    if not (share and hasattr(mesh_info, "shard_process_group") and share.group.whole_rows and share.fits_group):
         return False
     first = dist.get_rank() - share.group.rank
     return dist.get_process_group_ranks(mesh_info.shard_process_group) == [*range(first, first + share.group.size)]
@@ -97,9 +87,8 @@ def _install_share(record: Any, parameter: nn.Parameter, device: torch.device) -
 
     rank, size = getattr(record.mesh_info, "shard_mesh_rank", 0), getattr(record.mesh_info, "shard_mesh_size", 1)
     home = parameter.device if parameter.is_meta else torch.device("cpu") if record.offload_to_cpu else device
-    share = core.share_in(parameter) or core.ShardGroup(rank, size, device, home, whole_rows=True).share_of(
-        parameter.data
-    )
+    group = core.ShardGroup(rank, size, device, home, whole_rows=True)
+    share = core.share_in(parameter) or group.share_of(parameter.data)
     padded = share.local.to(home, copy=parameter.requires_grad)  # Training must not reach views from before.
     if record.pin_memory:
         padded = padded.pin_memory()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from quantshard import core, ledger, log
-from quantshard.engines import zero3_partitions, zero3_scales
+from quantshard.engines import partitions, zero3_scales
 from quantshard.errors import UnsupportedSetupError
 
 CONFIGURE_MODEL = "deepspeed.runtime.engine:DeepSpeedEngine._configure_distributed_model"
@@ -43,9 +43,7 @@ class Zero3(core.Engine):
 
     def accepts(self, weights: core.Format, device_map: object) -> bool:
         if is_mics := int(_config().get("zero_optimization", {}).get("mics_shard_size", 0)) > 0:
-            log.warn_once(
-                "with MiCS every rank loads the whole model. To shard the load, use zero_hpz_partition_size."
-            )
+            log.warn_once("with MiCS every rank loads the whole model. Use zero_hpz_partition_size instead.")
         return dist.is_initialized() and not is_mics
 
     def open_group(self) -> core.ShardGroup:
@@ -63,14 +61,11 @@ class Zero3(core.Engine):
             parameter.engine_attribute = _Claim(group, type(group.init).param_id)
             type(group.init).param_id += 2  # The second is for its scales.
 
-    def has_sharded(self, model: nn.Module) -> bool:
-        return any(map(self.holds, model.parameters()))
-
     def holds(self, tensor: object) -> bool:
-        return zero3_partitions.is_released(tensor)
+        return partitions.is_released(tensor)
 
     def gather(self, tensor: Tensor) -> Tensor:
-        return zero3_partitions.gather(tensor)
+        return partitions.gather(tensor)
 
 
 ZERO3 = Zero3()
@@ -107,9 +102,7 @@ class _Claim:
             adopt([parameter])
             return getattr(parameter, name)
         if name == "ds_tensor":
-            return zero3_partitions.as_partition(
-                (core.share_in(parameter) or self.group.share_of(parameter.data)).local
-            )
+            return partitions.as_partition((core.share_in(parameter) or self.group.share_of(parameter.data)).local)
         attributes = {
             "ds_id": self.ds_id,
             "ds_shape": parameter.shape,
@@ -157,7 +150,7 @@ def adopt(parameters: Iterable[nn.Parameter]) -> None:
     """Turn shares into partitions. What is whole becomes ordinary, and DeepSpeed partitions it."""
     for parameter in parameters:
         claim, share = _claim_on(parameter), core.share_in(parameter)
-        if share and isinstance(share.group, _Group) and share.is_cut_as(share.group):
+        if share and isinstance(share.group, _Group) and share.fits_group:
             counter, next_id = type(share.group.init), share.group.init.param_id
             counter.param_id = claim.ds_id if claim else next_id
             _partition(share.group.init, parameter, share)
@@ -174,10 +167,10 @@ def _partition(init: Any, parameter: nn.Parameter, share: core.Share) -> None:
         init._zero_init_param(parameter)
         return
     core.release(parameter, share.local.new_empty((), device=share.group.device).expand(share.shape))
-    zero3_partitions.install(init, parameter, share.local.detach())
+    partitions.install(init, parameter, share.local.detach())
     if (scales := core.scales_of(parameter)) and (own_scales := core.share_in(scales.tensor)):
         own = core.as_words(own_scales.local, parameter.dtype)
         stretched = own.new_empty((), device=share.group.device).expand(len(own) * share.group.size)
-        zero3_partitions.install(init, zero3_scales.attach(parameter, scales, stretched), own)
+        partitions.install(init, zero3_scales.attach(parameter, scales, stretched), own)
     core.make_ordinary(core.scale_tensors([parameter]), _PARTITION)
     zero3_scales.carry_along(init, parameter)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from quantshard import core
-from quantshard.engines import zero3_partitions
+from quantshard.engines import partitions
 from quantshard.patch import Proceed
 
 
@@ -27,7 +27,7 @@ def carry_along(init: Any, parameter: nn.Parameter) -> None:
 
 
 def _store(words: nn.Parameter, values: Tensor) -> None:
-    zero3_partitions.store(words, core.as_words(values, words.dtype, words.ds_numel))
+    partitions.store(words, core.as_words(values, words.dtype, words.ds_numel))
 
 
 def _words_of(parameters: Iterable[nn.Parameter], status: str) -> list[nn.Parameter]:

@@ -40,21 +40,13 @@ class Bnb4Bit(core.Format):
         scale = 1 + 4 / _NESTED_BLOCK if settings.get("bnb_4bit_use_double_quant") else 4
         return shape.numel() / 2, shape.numel() / _BLOCK * scale
 
-    def read(
-        self,
-        reader: core.Reader,
-        layer: nn.Module,
-        empty: nn.Parameter,
-        stored: Mapping[str, core.StoredTensor],
-        dtype: torch.dtype,
-    ) -> nn.Parameter | None:
-        source = stored["weight"]
+    def read(self, request: core.Request) -> nn.Parameter | None:
+        reader, layer, empty, stored, dtype = request
         if "weight.absmax" in stored:
             return _read_packed(reader, layer, stored)
-        fills_whole_words = ranges.ceil_div(source.numel, 2) % empty.quant_storage.itemsize == 0
-        return (
-            _quantize(reader, empty, source, dtype) if source.dtype.is_floating_point and fills_whole_words else None
-        )
+        source = stored["weight"]
+        fills_words = ranges.ceil_div(source.numel, 2) % empty.quant_storage.itemsize == 0
+        return _quantize(reader, empty, source, dtype) if source.dtype.is_floating_point and fills_words else None
 
     def shape(self, weight: Tensor) -> torch.Size:
         return quant_state(weight).shape

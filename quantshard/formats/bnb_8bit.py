@@ -38,17 +38,11 @@ class Bnb8Bit(core.Format):
     def footprint(self, shape: torch.Size, settings: Mapping[str, object]) -> tuple[float, float]:
         return shape.numel(), shape[0] * 4
 
-    def read(
-        self,
-        reader: core.Reader,
-        layer: nn.Module,
-        empty: nn.Parameter,
-        stored: Mapping[str, core.StoredTensor],
-        dtype: torch.dtype,
-    ) -> nn.Parameter | None:
+    def read(self, request: core.Request) -> nn.Parameter | None:
         from bitsandbytes.functional import int8_vectorwise_quant
         from bitsandbytes.nn import Int8Params
 
+        reader, _, _, stored, dtype = request
         source, parameter = stored["weight"], Int8Params(requires_grad=False)
 
         def quantize(values: Tensor) -> tuple[Tensor, Tensor]:

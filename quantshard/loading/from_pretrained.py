@@ -62,9 +62,7 @@ def _auto_from_pretrained(proceed: Proceed, **options: object) -> object:
         return proceed()
 
 
-def _offer_load(
-    engine: core.Engine, scales_patch: str, proceed: Proceed, self: Any, device_map: object = None
-) -> object:
+def _offer_load(engine: core.Engine, scales: str, proceed: Proceed, self: Any, device_map: object = None) -> object:
     load, config = current_load.get(), self.quantization_config
     if load and load.together and engine.is_configured():
         if (weights := core.format_for(vars(config))) is None:
@@ -73,7 +71,7 @@ def _offer_load(
                 f"so every rank holds the whole model. Only {core.format_names()} weights are."
             )
         elif engine.accepts(weights, device_map):
-            load.engine, load.cuts_scales = engine, ledger.is_applied(scales_patch)
+            load.engine, load.cuts_scales = engine, ledger.is_applied(scales)
     return proceed()
 
 
@@ -94,11 +92,6 @@ def _postprocess_model(proceed: Proceed, model: nn.Module) -> object:
     return result
 
 
-def _goes_first(proceed: Proceed) -> Iterator[None]:
-    with scope.setting(_taking_turns, True):
-        yield from proceed()
-
-
 @contextmanager
 def _main_process_first(proceed: Proceed) -> Iterator[None]:
     with scope.setting(_taking_turns, True), proceed():
@@ -110,7 +103,8 @@ AGREEMENT_HOOKS = (
     Hook("transformers.models.auto.modeling_auto:AutoModel*.from_pretrained", _auto_from_pretrained),
     Hook(PREPROCESS, _preprocess_model),
     Hook(POSTPROCESS, _postprocess_model),
-    Hook("accelerate.state:PartialState._goes_first", _goes_first, when="accelerate"),
+    Hook("accelerate.state:PartialState.main_process_first", _main_process_first, "accelerate"),
+    Hook("accelerate.state:PartialState.local_main_process_first", _main_process_first, "accelerate"),
     Hook("transformers.training_args:TrainingArguments.main_process_first", _main_process_first),
 )
 """They go in with any selection of patches, so that ranks with different selections can tell."""

@@ -43,9 +43,8 @@ class Load:
         if self.together:
             facts = {**dict.fromkeys(ledger.applied_ids, "applied"), "a sharded load": bool(self.engine), **settings}
             facts["dtype"] = str(torch.get_default_dtype())
-            self.agreement.require_same(
-                "patches or settings", facts, 0 if self.engine else _UNSHARDED_PATIENCE_SECONDS
-            )
+            patience = 0 if self.engine else _UNSHARDED_PATIENCE_SECONDS
+            self.agreement.require_same("patches or settings", facts, patience)
         if self.engine:
             with torch.device("cpu"):  # We are inside the model's meta-device context.
                 self.group = self.engine.open_group()
@@ -54,7 +53,7 @@ class Load:
 
     @functools.cached_property
     def stored(self) -> dict[str, core.StoredTensor]:
-        return core.index_files(path for path in self.files if path.endswith(".safetensors"))
+        return core.index_files(self.files)
 
     def check_checkpoint(self, state_dict: Mapping[str, Any], stored: dict[str, core.StoredTensor]) -> None:
         """Each rank keeps a part of what it reads, so different checkpoints would give a mixture."""
@@ -70,11 +69,8 @@ class Load:
         self.agreement.raise_if_failed()
         if parameter is None or parameter.is_meta:
             return
-        if (
-            (weights := core.format_of(parameter))
-            and hasattr(module, "in_features")
-            and not self.ignore_mismatched_sizes
-        ):
+        weights = core.format_of(parameter)
+        if weights and hasattr(module, "in_features") and not self.ignore_mismatched_sizes:
             expected = module.out_features, module.in_features
             if (found := tuple(weights.shape(parameter) or expected)) != expected:
                 raise ValueError(f"{name} has shape {found} in the checkpoint, but the model needs {expected}")
@@ -95,11 +91,9 @@ class Load:
         parameters = list(named.values())
         self.agreement.require_same("parameters", {name: _describe(value) for name, value in named.items()})
         if any(core.is_packed(parameter) and not core.is_share(parameter) for parameter in parameters):
-            log.warn_once(
-                "this transformers release loaded weights past our hooks, so each rank briefly held them whole."
-            )
+            log.warn_once("transformers loaded weights past our hooks, so each rank briefly held them whole.")
         for name, parameter in named.items():  # Still whole are new heads, and what transformers has changed.
-            core.cut_rank0s(parameter, group, self.cuts_scales, name, "share a new parameter")
+            core.cut_rank0s(parameter, group, self.cuts_scales, name)
         if not self.cuts_scales:
             core.make_ordinary(core.scale_tensors(parameters), "exchange scales")
         for module in model.modules():
@@ -109,18 +103,11 @@ class Load:
         forward_guard.install(model)
         self.agreement.exchange("finish the load")
         if torch.distributed.get_rank() == 0:
-            tensors = core.with_scales(parameters)
-            log.logger.info(
-                "quantshard: loaded %s of %s for %s; this rank holds %s (1 of %d shares); %.2f s",
-                log.format_bytes(sum(tensor.nbytes for tensor in tensors)),
-                type(model).__name__,
-                engine.name,
-                log.format_bytes(
-                    sum(share.local.nbytes if (share := core.share_in(t)) else t.nbytes for t in tensors)
-                ),
-                group.size,
-                time.perf_counter() - self.started_at,
-            )
+            tensors, seconds = core.with_scales(parameters), time.perf_counter() - self.started_at
+            total = log.format_bytes(sum(tensor.nbytes for tensor in tensors))
+            held = log.format_bytes(sum(s.local.nbytes if (s := core.share_in(t)) else t.nbytes for t in tensors))
+            line = "quantshard: loaded %s of %s for %s; this rank holds %s (1 of %d shares); %.2f s"
+            log.logger.info(line, total, type(model).__name__, engine.name, held, group.size, seconds)
 
     def _hide_progress_bars(self) -> None:
         # The public switch would also reset the user's choice for huggingface_hub's bars.

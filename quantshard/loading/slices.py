@@ -11,14 +11,13 @@ from torch import nn
 
 from quantshard import core
 
+Index = Mapping[str, core.StoredTensor]
 Started = tuple[nn.Parameter | None, int]
 """The parameter, or None if it cannot be sliced, and how many pieces must arrive before it is complete."""
 
 
 class Slices:
-    def __init__(
-        self, reader: core.Reader, weights: core.Format, index: Mapping[str, core.StoredTensor], quantizer: Any
-    ) -> None:
+    def __init__(self, reader: core.Reader, weights: core.Format, index: Index, quantizer: Any) -> None:
         self.reader, self._weights, self._index = reader, weights, index
         self._unpacking = [list(map(type, each.operations)) for each in quantizer.get_weight_conversions()]
         self._started: dict[tuple[core.StoredTensor, torch.dtype, int], Started] = {}
@@ -40,16 +39,14 @@ class Slices:
         unpacks = list(map(type, operations)) in self._unpacking
         if unpacks and len(tensors) > 1 and "weight" in stored:
             parts = {pattern: group[0] for pattern, group in stored.items()}
-            parameter = self._weights.read(self.reader, module, empty, parts, parts["weight"].dtype)
+            parameter = self._weights.read(core.Request(self.reader, module, empty, parts, parts["weight"].dtype))
             return parameter, self.reader.pipeline.submitted
 
         source: core.StoredTensor | None = None
         if (unpacks or not operations) and len(tensors) == 1:
             source = self._index[tensors[0].key]
         elif _fuses_experts(operations, len(stored)):
-            source = core.fuse_experts(
-                [stored[pattern] for pattern in conversion.source_patterns if pattern in stored]
-            )
+            source = core.fuse_experts([stored[key] for key in conversion.source_patterns if key in stored])
         return self._start(source, tensors[0].dtype or source.dtype, module, empty) if source else (None, 0)
 
     def finish(self) -> None:
@@ -57,22 +54,19 @@ class Slices:
         self.reader.finish()
 
     def _start(self, source: core.StoredTensor, dtype: torch.dtype, module: nn.Module, empty: nn.Parameter) -> Started:
-        request = source, dtype, id(empty)
-        if request not in self._started:
-            self._started[request] = self._read(source, dtype, module, empty), self.reader.pipeline.submitted
-        return self._started[request]
+        if (key := (source, dtype, id(empty))) not in self._started:
+            parameter = self._read(core.Request(self.reader, module, empty, {"weight": source}, dtype))
+            self._started[key] = parameter, self.reader.pipeline.submitted
+        return self._started[key]
 
-    def _read(
-        self, source: core.StoredTensor, dtype: torch.dtype, module: nn.Module, empty: nn.Parameter
-    ) -> nn.Parameter | None:
-        if source.shape != empty.shape or not source.numel:
+    def _read(self, request: core.Request) -> nn.Parameter | None:
+        source, dtype = request.stored["weight"], request.dtype
+        if source.shape != request.empty.shape or not source.numel:
             return None
-        if type(empty) is nn.Parameter:
+        if type(request.empty) is nn.Parameter:
             return core.new_sharded(self.reader.copy(source, dtype), requires_grad=dtype.is_floating_point)
-        is_transposed = getattr(module, "source_cls", torch.nn.Linear) is not torch.nn.Linear
-        if is_transposed or not self._weights.owns(empty):
-            return None
-        return self._weights.read(self.reader, module, empty, {"weight": source}, dtype)
+        is_transposed = getattr(request.layer, "source_cls", nn.Linear) is not nn.Linear
+        return self._weights.read(request) if self._weights.owns(request.empty) and not is_transposed else None
 
 
 def _fuses_experts(operations: list[object], projections: int) -> bool:

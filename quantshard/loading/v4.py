@@ -17,9 +17,7 @@ def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]
     load = sharded_load()
     if load is None or not state_dict:
         return proceed()
-    load.check_checkpoint(
-        state_dict, core.index_files([shard_file]) if str(shard_file).endswith(".safetensors") else {}
-    )
+    load.check_checkpoint(state_dict, core.index_files([shard_file]))
     keys_by_module = defaultdict(list)
     for key in state_dict:
         keys_by_module[_TENSOR_NAME.sub("", key)].append(key)

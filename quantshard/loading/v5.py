@@ -30,13 +30,11 @@ def _load_files(proceed: Proceed, state_dict: object, load_config: object = None
     """Where it must not map the files, transformers would read all of them into RAM."""
     from transformers import modeling_utils
 
-    load, on_mount = sharded_load(), getattr(modeling_utils, "_is_on_hf_mount", lambda path: False)
-    cannot_map = load and (getattr(load_config, "disable_mmap", False) or any(map(on_mount, load.files)))
-    return (
-        proceed(state_dict=dict(load.stored))
-        if load and cannot_map and load.stored and state_dict is None
-        else proceed()
-    )
+    if (load := sharded_load()) and load.stored and state_dict is None:
+        on_mount = getattr(modeling_utils, "_is_on_hf_mount", lambda path: False)
+        if getattr(load_config, "disable_mmap", False) or any(map(on_mount, load.files)):
+            return proceed(state_dict=dict(load.stored))
+    return proceed()
 
 
 def _load_state_dict(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]) -> object:

@@ -33,8 +33,6 @@ class Estimate:
 def stock(model: Footprint, engine: str, gpus: int) -> Estimate | str:
     """An estimate, or why this set-up does not run."""
     settings, whole = model.quantization, model.packed + model.scales + model.floats
-    if engine != "zero3" and settings.bits == 8:
-        return "FSDP cannot shard 8-bit weights"
     if engine == "fsdp1" and settings.storage != settings.dtype:
         return "FSDP1 needs the storage dtype to be the model's dtype"
     held = (model.packed + model.floats) / gpus + model.scales
@@ -48,9 +46,7 @@ def stock(model: Footprint, engine: str, gpus: int) -> Estimate | str:
     return Estimate(max(peak, held), held)
 
 
-def patched(model: Footprint, engine: str, gpus: int) -> Estimate | str:
-    if engine != "zero3" and model.quantization.bits == 8:
-        return "FSDP cannot shard 8-bit weights"
+def patched(model: Footprint, engine: str, gpus: int) -> Estimate:
     whole = model.packed + model.scales + model.floats
     if model.quantization.quantize_experts:
         whole += model.experts_quantized - model.experts

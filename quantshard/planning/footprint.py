@@ -83,9 +83,9 @@ def _settings_in(config: object, chosen: Quantization) -> tuple[Quantization, Ca
         names = core.format_names()
         raise PlanError(f"this model is quantized with {settings['quant_method']}; only {names} weights are sharded")
     if saved:
-        double_quant, storage = saved.get("bnb_4bit_use_double_quant"), saved.get("bnb_4bit_quant_storage", "uint8")
+        bits, double_quant = 8 if saved.get("load_in_8bit") else 4, bool(saved.get("bnb_4bit_use_double_quant"))
         chosen = replace(
-            chosen, bits=8 if saved.get("load_in_8bit") else 4, double_quant=bool(double_quant), storage=storage
+            chosen, bits=bits, double_quant=double_quant, storage=saved.get("bnb_4bit_quant_storage", "uint8")
         )
     return chosen, functools.partial(weights.footprint, settings=settings)
 
@@ -95,13 +95,10 @@ def _quantized_weights(model: Any) -> set[Any]:
     kept = set(list(model.parameters())[-1:])
     kept.add(getattr(model.get_output_embeddings(), "weight", None))
     in_float32 = set(model._keep_in_fp32_modules or ())
-    return {
-        module.weight
-        for path, module in model.named_modules()
-        if type(module).__name__ in ("Linear", "Conv1D")
-        and module.weight not in kept
-        and not in_float32 & set(path.split("."))
-    }
+    linear = [
+        (path, module) for path, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")
+    ]
+    return {module.weight for path, module in linear if not in_float32 & set(path.split("."))} - kept
 
 
 def _empty_model(name: str, trust_remote_code: bool) -> Any:
@@ -121,28 +118,24 @@ def _empty_model(name: str, trust_remote_code: bool) -> Any:
         raise PlanError(f"cannot read the config of {name}: {_one_line(error)}") from error
     try:
         with torch.device("meta"):
-            model = _builder(config)(config, **({"trust_remote_code": True} if _is_remote(config) else {}))
+            model = _build(config)
         model.tie_weights()
     except Exception as error:
         raise PlanError(f"the config of {name} does not describe a model: {_one_line(error)}") from error
     return model
 
 
-def _is_remote(config: Any) -> bool:
-    return not type(config).__module__.startswith("transformers.")
-
-
-def _builder(config: Any) -> Any:
+def _build(config: Any) -> Any:
     import transformers
 
-    if _is_remote(config):
+    if not type(config).__module__.startswith("transformers."):
         names = [name for name in config.auto_map if name.startswith("AutoModel")]
-        return getattr(transformers, max(names, key=len)).from_config
+        return getattr(transformers, max(names, key=len)).from_config(config, trust_remote_code=True)
     for name in config.architectures or ():
         if hasattr(transformers, name):
-            return getattr(transformers, name)._from_config
+            return getattr(transformers, name)._from_config(config)
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config
+    return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config)
 
 
 def _one_line(error: Exception) -> str:

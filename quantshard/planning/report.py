@@ -22,13 +22,13 @@ _NOT_COUNTED = (
 
 
 def build(name: str, model: Footprint, cluster: Cluster) -> dict[str, Any]:
+    if cluster.engine != "zero3" and model.quantization.bits == 8:
+        raise PlanError("FSDP cannot shard 8-bit weights; use --bits 4 or --engine zero3")
     plan: dict[str, Any] = {"model": name, "parameters": model.parameters}
     plan |= dataclasses.asdict(model.quantization) | dataclasses.asdict(cluster)
     notes = [_NOT_COUNTED]
     for column, function in (("stock", estimate.stock), ("patched", estimate.patched)):
         result = function(model, cluster.engine, cluster.gpus)
-        if isinstance(result, str) and column == "patched":
-            raise PlanError(f"{result}; use --bits 4 or --engine zero3")
         if isinstance(result, str):
             plan[column] = dict.fromkeys(_ROWS) | {"fits": False}
             notes.append(f"Stock fails: {result}.")

@@ -61,7 +61,7 @@ class AdapterState:
     def _owns(self, key: str) -> bool:
         return any(part in self.names for part in key.split("."))
 
-    def save(self, is_main: bool, as_called: Mapping[str, object], write: Proceed) -> None:
+    def save(self, as_called: Mapping[str, object], write: Proceed) -> None:
         """What `save_pretrained` does on one rank. `write(state_dict=...)` is the library's own save."""
         given: Any = as_called.get("state_dict")
 
@@ -70,22 +70,18 @@ class AdapterState:
                 write(state_dict=whole)
 
         if self._needs_all_ranks(given):
-            saving.refuse_missing_state_dict(as_called)
-            saving.write_gathered(
-                str(as_called["save_directory"]), is_main, lambda keep: self.gather(keep, given), write_plainly
-            )
+            saving.write_gathered(as_called, lambda keep: self.gather(keep, given), write_plainly)
         elif not given:
             write(state_dict=given)
-        elif is_main:
+        elif as_called.get("is_main_process", True):
             saving.refuse_empty_tensors({key: given[key] for key in filter(self._owns, given)}, self.model)
             saving.refuse_empty_tensors(self.read_from(given), self.model)
             write_plainly(given)
 
     def _needs_all_ranks(self, given: Mapping[str, torch.Tensor] | None) -> bool:
         if given is not None:
-            return any(map(fsdp2.FSDP2.holds, given.values())) or any(
-                map(core.is_share, self.read_from(given).values())
-            )
+            has_dtensors = any(map(fsdp2.FSDP2.holds, given.values()))
+            return has_dtensors or any(map(core.is_share, self.read_from(given).values()))
         if (wrapper := fsdp1.wrapper_of(self.model)) is not None:
             return not fsdp1.is_summoned(wrapper)
         return any(map(access.is_sharded, self.read_from(self.model.state_dict(keep_vars=True)).values()))

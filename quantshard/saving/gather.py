@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from quantshard import core, scope
-from quantshard.engines import access, zero3_partitions
+from quantshard.engines import access, partitions
 from quantshard.errors import UnsupportedSetupError
 from quantshard.patch import Proceed
 
@@ -31,13 +31,19 @@ def together() -> Iterator[None]:
             raise
 
 
-def write_gathered(directory: str, is_main_process: bool, collect: Proceed, write: Proceed) -> None:
+def write_gathered(as_called: Mapping[str, object], collect: Proceed, write: Proceed) -> None:
     """All ranks call `collect(keep)`. Of those that name one folder, only the first keeps the result and writes it."""
 
     def first_of_each(destinations: list[str | None]) -> list[int]:
         return [destinations.index(destination) for destination in set(destinations) - {None}]
 
-    destination = f"{socket.gethostname()}:{os.path.abspath(directory)}" if is_main_process else None
+    if as_called.get("state_dict", ()) is None and not core.is_alone():  # Given None, the other ranks have left.
+        raise UnsupportedSetupError(
+            "state_dict=None means that rank 0 has the whole state dict, but it got None too. To gather a sharded "
+            "model, call save_pretrained on all ranks without that argument."
+        )
+    directory = os.path.abspath(str(as_called["save_directory"]))
+    destination = f"{socket.gethostname()}:{directory}" if as_called.get("is_main_process", True) else None
     with together():
         writes = (0 if core.is_alone() else dist.get_rank()) in core.meet(SAVE, destination, first_of_each)
         whole = collect(writes)
@@ -71,17 +77,8 @@ def leaves_it_to_rank0(kwargs: Mapping[str, object]) -> bool:
     return "state_dict" in kwargs and not kwargs["state_dict"] and dist.is_initialized() and dist.get_rank() != 0
 
 
-def refuse_missing_state_dict(kwargs: Mapping[str, object]) -> None:
-    """Given None, the other ranks have left already, so rank 0 cannot gather."""
-    if kwargs.get("state_dict", ()) is None and not core.is_alone():
-        raise UnsupportedSetupError(
-            "state_dict=None means that rank 0 has the whole state dict, but it got None too. To gather a sharded "
-            "model, call save_pretrained on all ranks without that argument."
-        )
-
-
 def refuse_empty_tensors(state_dict: Mapping[str, torch.Tensor], model: torch.nn.Module) -> None:
-    if not any(zero3_partitions.is_partitioned(parameter) for parameter in model.parameters()):
+    if not any(partitions.is_partitioned(parameter) for parameter in model.parameters()):
         return
     truly_empty = any(getattr(parameter, "ds_numel", None) == 0 for parameter in model.parameters())
     for key, value in state_dict.items():

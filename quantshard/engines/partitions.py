@@ -47,7 +47,7 @@ def as_share(name: str, tensor: Tensor) -> core.Share | None:
     own, ranks = tensor.ds_tensor, tensor.ds_process_group
     group = core.ShardGroup(dist.get_rank(ranks), dist.get_world_size(ranks), tensor.device, own.device, False, ranks)
     share = core.Share(group, tensor.ds_shape, own.detach(), name)
-    return share if share.is_cut_as(group) and not hasattr(own, "ds_quant_scale") else None
+    return share if share.fits_group and not hasattr(own, "ds_quant_scale") else None
 
 
 def gather(parameter: nn.Parameter) -> Tensor:
