@@ -1,13 +1,24 @@
+import collections
+import inspect
+
 import pytest
 import torch
 
 from tests.support import ranks
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if thinned := item.get_closest_marker("thinned"):
+            test = inspect.unwrap(item.function)
+            if seen[test] % thinned.args[0]:
+                item.add_marker(pytest.mark.slow)
+                item.add_marker(pytest.mark.rest)
+            seen[test] += 1
 
 
 def pytest_sessionfinish():

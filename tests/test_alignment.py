@@ -31,7 +31,8 @@ def misaligned(path, engine, **settings):
     return {name: offset for name, offset in offsets.items() if any(offset)}
 
 
-@pytest.mark.parametrize("world", range(1, 8))
+@pytest.mark.parametrize("world", [3, 1, 2, 4, 5, 6, 7])
+@pytest.mark.thinned(7)
 def test_every_gathered_weight_is_aligned(world):
     require("deepspeed", "transformers>=5")
     engines = ["zero3", "fsdp1", "fsdp2"] if world > 1 else ["zero3", "fsdp2"]  # One FSDP1 rank shards nothing.

@@ -1,19 +1,22 @@
 """What scripts do to a model between its sharded load and the engine gives what it gives on a whole model."""
 
 import contextlib
-import itertools
+import functools
+import os
+import time
 import warnings
 from pathlib import Path
 
-import bitsandbytes as bnb
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
-from safetensors.torch import save_file
+from torch.utils._pytree import tree_map
 
-from tests.support import fsdp, jobs
+from tests.support import fsdp, jobs, memory, scripts
 from tests.support.checkpoints import checkpoint
+from tests.support.checks import assert_trains_alike
 from tests.support.ranks import needed, ranks, require, scratch
 
 ENGINES = ["zero3", "fsdp"]
@@ -27,145 +30,132 @@ def require_engine(engine):
 
 
 @contextlib.contextmanager
-def sharded(path, engine):
+def sharded(path, engine, **settings):
     if engine == "fsdp":
         fsdp.configure(2)
-        model = jobs.load(path, double=True)
+        model = jobs.load(path, double=True, **settings)
         assert "<share" in repr(model.lm_head.weight)
         yield model
     else:
         from tests.support import zero3
 
         with zero3.configured():
-            model = jobs.load(path, double=True)
+            model = jobs.load(path, double=True, **settings)
             assert hasattr(model.lm_head.weight, "ds_id")
             yield model
 
 
-def edit_a_float_copy(model, head):
-    values = head.data.float()
-    values[5:50] = values[50:].mean(0)
-    head.data.copy_(values)
+def describe(result):
+    def of_leaf(leaf):
+        if isinstance(leaf, torch.Tensor):
+            return jobs.digest(leaf), leaf.device.type, leaf.requires_grad
+        return leaf.tobytes() if isinstance(leaf, numpy.ndarray) else repr(leaf)
+
+    return tree_map(of_leaf, result)
 
 
-def compare_with_a_snapshot(model, head):
-    before = head.detach().float()
-    head.data.mul_(2)
-    return head.data.float() - before
+def outcome(script, model):
+    """The script's result or its error, as plain data."""
+    torch.manual_seed(0)
+    try:
+        return describe(script(model.train(), model.lm_head.weight))  # In eval mode, some CPUs reorder weights.
+    except Exception as error:
+        return f"raised {type(error).__name__}: {error}"
 
 
-def restore_a_backup(model, head):
-    backup = head.detach().to("cpu", copy=True)
-    head.data.zero_()
-    head.data.copy_(backup)
+def growth_since(before):
+    """The backend's thread holds a collective's tensors for a moment after it has ended."""
+    deadline = time.monotonic() + 2
+    while (growth := memory.live_bytes() - before) > 0 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return growth
 
 
-def keep_the_old_data(model, head):
-    old = head.data
-    head.data = torch.zeros_like(head)
-    head.data[:90] = old[:90]
-
-
-def round_through_float8(model, head):
-    head.data = head.data.to(torch.float8_e4m3fn).to(torch.bfloat16)
-
-
-def edit_an_alias_after_a_move(model, head):
-    alias = head.data
-    model.lm_head.to(jobs.DEVICE)
-    alias[5:50] = 0.1
-
-
-def edit_an_assigned_cast(model, head):
-    head.data = alias = head.data.float()
-    alias[5:50] = 0.1
-
-
-def tie_by_data(model, head):
-    embeddings = model.get_input_embeddings().weight
-    head.data = embeddings.data
-    embeddings.data.mul_(2)
-
-
-def edit_while_gathered(model, head):
-    with jobs.gathered([head]):
-        head.data[5:50] = 0.1
-
-
-def dequantize(model, head):
-    weight = model.model.layers[0].mlp.up_proj.weight
-    return bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
-
-
-def train_after_inference_mode(model, head):
-    with torch.inference_mode():
-        jobs.loss_of(model)
-    head.requires_grad_(True)
-    jobs.loss_of(model).backward()
-    return head.grad
-
-
-SCRIPTS = [
-    edit_a_float_copy,
-    compare_with_a_snapshot,
-    restore_a_backup,
-    keep_the_old_data,
-    round_through_float8,
-    edit_an_alias_after_a_move,
-    edit_an_assigned_cast,
-    tie_by_data,
-    edit_while_gathered,
-    dequantize,
-    train_after_inference_mode,
-]
-
-
-def run_both(path, engine, name):
-    def outcome(model):
-        model.train()  # In eval mode, some CPU kernels reorder a whole model's weights.
-        result = globals()[name](model, model.lm_head.weight)
-        return result is None or jobs.digest(result), jobs.bits_of(model)
-
-    expected = outcome(jobs.load(path, double=True))
-    with sharded(path, engine) as model:
-        assert outcome(model) == expected
-
-
-@parameterized.expand(itertools.product(ENGINES, [script.__name__ for script in SCRIPTS]))
-def test_same_bits_as_on_a_whole_model(engine, name):
-    require_engine(engine)
-    ranks().run(run_both, checkpoint(), engine, name)
-
-
-def hash_like_trl(model):
-    values = (value.cpu() for _, value in sorted(model.state_dict().items()))
-    return [(value.float() if value.dtype == torch.bfloat16 else value).numpy().tobytes() for value in values]
-
-
-READS = {
-    "hash": hash_like_trl,
-    "statistics": lambda model: [(p.data.max().item(), p.detach().float().norm().item()) for p in model.parameters()],
-    "checks": lambda model: [
-        (bool(p.data.isnan().any()), torch.equal(p.data, p.data + 1)) for p in model.parameters()
-    ],
-    "clones": lambda model: [jobs.digest(p.detach().clone()) for p in model.parameters()],
-    "backups": lambda model: [jobs.digest(p.data.to("cpu", copy=True)) for p in model.parameters()],
-    "lists": lambda model: model.lm_head.weight.data.tolist(),
-}
-
-
-def read_both(path, engine, name):
-    expected = READS[name](jobs.load(path, double=True))
-    with sharded(path, engine) as model, warnings.catch_warnings():
+def read_both(path, engine):
+    whole, outcomes = jobs.load(path, double=True, storage="uint8"), {}
+    with sharded(path, engine, storage="uint8") as model, warnings.catch_warnings():
         warnings.filterwarnings("error", "quantshard")
-        assert repr(READS[name](model)) == repr(expected)
-        assert all("<share" in repr(p) for p in model.parameters())
+        for name, script in {**scripts.LOOKS, **scripts.READS}.items():
+            expected, before = outcome(script, whole), memory.live_bytes()
+            result = outcome(script, model)
+            still_shares = all("<share" in repr(parameter) for parameter in model.parameters())
+            outcomes[name] = result, expected, still_shares, growth_since(before)
+    return outcomes
 
 
-@parameterized.expand(itertools.product(ENGINES, READS))
-def test_a_read_leaves_shares_as_shares(engine, name):
+@functools.cache
+def reads(engine):
+    return ranks(world=3).run(read_both, checkpoint("odd"), engine)
+
+
+@pytest.mark.parametrize("name", [*scripts.LOOKS, *scripts.READS])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_read_gives_stocks_result_and_leaves_no_copy(engine, name):
     require_engine(engine)
-    ranks().run(read_both, checkpoint(), engine, name)
+    for result, expected, still_shares, growth in (rank[name] for rank in reads(engine)):
+        assert not str(expected).startswith("raised"), expected
+        assert result == expected
+        assert still_shares and growth <= 0
+
+
+def look_alone(path, engine):
+    os.environ["QUANTSHARD_WAIT_SECONDS"] = "1"
+    with sharded(path, engine) as model:
+        if dist.get_rank() == 0:
+            for script in scripts.LOOKS.values():
+                script(model, model.lm_head.weight)
+            repr(list(model.parameters()))
+        return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in model.parameters()}.values())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_one_rank_may_look_alone_and_a_memory_meter_sees_the_share(engine):
+    require_engine(engine)
+    packed_bytes = (2 * 101 + 5) * 64 * 2 + 2 * (4 * 64 + 3 * 160) * 64 // 2
+    assert ranks().run(look_alone, checkpoint(), engine) == pytest.approx([packed_bytes / 2] * 2, rel=0.01)
+
+
+def edit_both(path, engine, name):
+    def edited(model):
+        return outcome(scripts.EDITS[name], model), jobs.bits_of(model)
+
+    expected = edited(jobs.load(path, double=True))
+    with sharded(path, engine) as model:
+        return edited(model), expected
+
+
+@pytest.mark.thinned(3)
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", scripts.EDITS)
+def test_an_edit_gives_stocks_result_and_weights(engine, name):
+    require_engine(engine)
+    for result, expected in ranks().run(edit_both, checkpoint(), engine, name):
+        assert not str(expected[0]).startswith("raised"), expected[0]
+        assert result == expected
+
+
+def train_edited(path, engine, name):
+    def build():
+        model = jobs.load(path)
+        torch.manual_seed(0)
+        scripts.EDITS[name](model.train(), model.lm_head.weight)
+        return jobs.add_lora(model)
+
+    if engine == "zero3":
+        from tests.support import zero3
+
+        return zero3.train_both(build)
+    return fsdp.train_both(build, int(engine[-1]))
+
+
+@pytest.mark.thinned(5)
+@pytest.mark.parametrize("engine", ["zero3", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize(
+    "name", ["set_the_last_rows", "move_into_a_new_layer", "wrap_in_a_new_parameter", "keep_some_rows", "transpose"]
+)
+def test_the_engine_takes_what_a_script_has_left(engine, name):
+    require_engine(engine.rstrip("12"))
+    assert_trains_alike(ranks().run(train_edited, checkpoint(), engine, name))
 
 
 def files_warned_about(path, engine):
@@ -194,31 +184,97 @@ def test_ranks_that_need_different_parameters_do_not_mix_them(engine):
         assert "rank 0 needs lm_head.weight" in error and "rank 1 needs model.embed_tokens.weight" in error
 
 
-def save_state_dict(path, folder, with_safetensors):
-    target = Path(folder, str(dist.get_rank()))
-    with sharded(path, "zero3") as model:
-        (save_file if with_safetensors else torch.save)(model.lm_head.state_dict(), target)
+def read_alone_and_go_on(path, engine):
+    accelerator = fsdp.accelerator(2) if engine == "fsdp" else None
+    with sharded(path, engine) as model:
+        if dist.get_rank() == 0:
+            model.lm_head.weight.sum()
+        if accelerator:
+            fsdp.prepare(accelerator, jobs.add_lora(model))
+        else:
+            from tests.support import zero3
+
+            zero3.initialize(jobs.add_lora(model), zero3.config())
 
 
-@parameterized.expand([(False,), (True,)])
-def test_empty_tensors_are_not_written(with_safetensors):
-    require("deepspeed")
-    errors = ranks().errors(save_state_dict, checkpoint(), scratch(), with_safetensors)
-    assert all("save_pretrained on all ranks" in error for error in errors)
+@parameterized.expand(ENGINES)
+def test_a_read_on_one_rank_fails_when_the_others_reach_the_engine(engine):
+    require_engine(engine)
+    for error in ranks().errors(read_alone_and_go_on, checkpoint(), engine, seconds=30):
+        assert "rank 0 wants to read a sharded parameter" in error and "`if rank == 0:`" in error
 
 
-def read_a_snapshot_too_late(path):
+def snapshots_after_training(path, engine):
+    accelerator = fsdp.accelerator(2) if engine == "fsdp" else None
+    with sharded(path, engine) as model:
+        head = model.lm_head.weight
+        expected, snapshots = head.detach().clone(), [head.detach(), head.detach().float()]
+        model = jobs.add_lora(model)
+        head.requires_grad_(True)
+        if accelerator:
+            model, optimizer = fsdp.prepare(accelerator, model)
+            jobs.train_plainly(model, 1, optimizer)
+        else:
+            from tests.support import zero3
+
+            zero3.train(zero3.initialize(model, zero3.config()), 1)
+    return [snapshot.to(expected.dtype).equal(expected) for snapshot in snapshots]
+
+
+@parameterized.expand(ENGINES)
+def test_a_view_from_before_the_engine_keeps_its_values(engine):
+    require_engine(engine)
+    assert ranks().run(snapshots_after_training, checkpoint(), engine) == [[True, True]] * 2
+
+
+def save_own_state_dict(path, folder, engine):
+    jobs.on_rank0(jobs.load(path, double=True).save_pretrained, f"{folder}/whole")
+    with sharded(path, engine) as model:
+        model.save_pretrained(f"{folder}/sharded", state_dict=model.state_dict())
+        torch.save(model, f"{folder}/model{dist.get_rank()}.pt")
+
+
+def open_pickle(path, folder):
+    model = torch.load(f"{folder}/model0.pt", weights_only=False)
+    return jobs.loss_of(model).item() == jobs.loss_of(jobs.load(path, double=True)).item()
+
+
+@parameterized.expand(ENGINES)
+def test_saved_files_are_whole_and_open_without_quantshard(engine):
+    require_engine(engine)
+    require("transformers>=5")
+    folder, path = Path(scratch()), checkpoint("tied")
+    ranks().run(save_own_state_dict, path, str(folder), engine, seconds=30)
+    assert (folder / "sharded/model.safetensors").read_bytes() == (folder / "whole/model.safetensors").read_bytes()
+    assert b"quantshard." not in (folder / "model0.pt").read_bytes()
+    assert ranks("stock").run(open_pickle, path, str(folder)) == [True] * 2
+
+
+def gather_beside_a_float_model(path):
+    import deepspeed
+
     from tests.support import zero3
 
-    with sharded(path, "zero3") as model:
-        snapshot = model.lm_head.weight.detach().float()
-        zero3.initialize(jobs.add_lora(model), zero3.config())
-        snapshot.sum()
+    expected = jobs.load(path).lm_head.weight.detach()
+    with zero3.configured() as config:
+        other, model = jobs.load(path, bits=None), jobs.load(path)
+        head = model.lm_head.weight
+        assert (head.ds_shape, head.ds_numel, head.ds_status.name) == (head.shape, head.numel(), "NOT_AVAILABLE")
+        with deepspeed.zero.GatheredParameters([other.lm_head.weight, head], modifier_rank=0):
+            if dist.get_rank() == 0:
+                assert head.ds_status.name == "AVAILABLE" and head.equal(other.lm_head.weight)
+                head.data.mul_(2)
+        assert "<share" in repr(head) and other.lm_head.weight.numel() == 0
+        assert head.equal(2 * expected)
+        ids = {parameter: parameter.ds_id for parameter in model.parameters()}
+        zero3.initialize(model, config)
+    assert ids == {parameter: parameter.ds_id for parameter in model.parameters()}
+    assert len({parameter.ds_id for parameter in (*model.parameters(), *other.parameters())}) == 2 * len(ids)
 
 
-def test_a_snapshot_that_never_got_its_values_is_refused():
+def test_zero3s_attributes_and_gathering_work_before_the_engine():
     require("deepspeed")
-    assert all("`.clone()` it" in error for error in ranks().errors(read_a_snapshot_too_late, checkpoint()))
+    ranks().run(gather_beside_a_float_model, checkpoint())
 
 
 def share_a_weight_between_units(path):

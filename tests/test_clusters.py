@@ -113,6 +113,7 @@ def load_with_store(port, paths, late):
 
 
 @pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.thinned(2)
 def test_a_restarted_job_reads_no_stale_key(late):
     require("transformers>=5")
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)

@@ -67,6 +67,7 @@ BEFORE = {
 
 
 @parameterized.expand(itertools.product(VERSIONS, [2, 3], ["llama", "odd"], [False, True]))
+@pytest.mark.thinned(3)
 def test_any_shape_and_world(version, world, kind, double):
     load = {"storage": "uint8", "double": double}
     assert_trains_alike(ranks(world=world).run(train, checkpoint(kind), version, load))
@@ -77,6 +78,7 @@ def test_fsdp2_on_one_rank():
 
 
 @parameterized.expand(itertools.product(VERSIONS, ["uint8", "float16", "bfloat16", "float32"], ["no", "bf16"]))
+@pytest.mark.thinned(3)
 def test_every_storage_dtype(version, storage, precision):
     outcomes = ranks().run(train, checkpoint(), version, {"storage": storage}, mixed_precision=precision)
     assert_trains_alike(outcomes, exact=precision == "no")
@@ -100,6 +102,7 @@ def test_every_storage_dtype(version, storage, precision):
         ],
     )
 )
+@pytest.mark.thinned(3)
 def test_training(version, options):
     if options.get("cpu_offload") and not torch.cuda.is_available():
         pytest.skip("offloading pins memory, which needs a GPU")
@@ -136,7 +139,7 @@ def held_until_the_adapter_is_added(path):
     model = peft.prepare_model_for_kbit_training(jobs.load(path))
     model = jobs.add_lora(model, r=1, modules_to_save=["lm_head"])
     assert model.get_input_embeddings().weight.dtype == torch.float32
-    assert sum("<share" not in repr(parameter) for parameter in model.parameters()) == 4 * 16  # Only LoRA's.
+    assert sum("<share" not in repr(parameter) for parameter in model.parameters()) == 4 * 8  # Only LoRA's.
     return (memory.live_bytes() - before) / size
 
 

@@ -58,7 +58,7 @@ else:
         model = build()
     partitioned = hasattr(model.get_input_embeddings().weight, "ds_id")
     model = zero3.initialize(model, config)
-zero3.like_engine(reference, model)
+zero3.cast_as_configured(reference)
 report = [partitioned, __name__, jobs.loss_of(model).item() == jobs.loss_of(reference).item()]
 with open(f"{folder}/{os.environ['RANK']}.json", "w") as file:
     json.dump(report, file)
@@ -70,12 +70,11 @@ torch.distributed.barrier()
     "launcher",
     [
         "accelerate launch --config_file {yaml} --main_process_port {port} -m quantshard",
-        pytest.param("torchrun --nproc-per-node 2 --master-port {port} -m quantshard", marks=pytest.mark.slow),
-        pytest.param(
-            "deepspeed --num_accelerators 2 --master_port {port} --module quantshard", marks=pytest.mark.slow
-        ),
+        "torchrun --nproc-per-node 2 --master-port {port} -m quantshard",
+        "deepspeed --num_accelerators 2 --master_port {port} --module quantshard",
     ],
 )
+@pytest.mark.slow
 def test_an_unedited_script_runs_patched(launcher):
     folder = Path(scratch())
     (folder / "train.py").write_text(SCRIPT)

@@ -44,6 +44,7 @@ def current_releases():
 
 
 @pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, MODELS)])
+@pytest.mark.thinned(4)
 def test_architectures(engine, kind):
     if engine == "fsdp1" and kind in ("marian", "llava"):
         pytest.skip("accelerate and peft fail to wrap these, unpatched too")
@@ -51,6 +52,7 @@ def test_architectures(engine, kind):
 
 
 @pytest.mark.parametrize(("engine", "layout"), [*itertools.product(ENGINES, ["sharded", "bin"])])
+@pytest.mark.thinned(3)
 def test_file_layouts_in_fp4(engine, layout):
     settings = {"quant_type": "fp4", "storage": "float32"}
     assert_trains_alike(ranks().run(train, checkpoint(layout=layout), engine, settings, ["q_proj"]))

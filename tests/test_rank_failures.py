@@ -153,6 +153,7 @@ def test_an_error_that_every_rank_has_keeps_its_type():
     assert all(error.startswith(("FileNotFoundError", "OSError")) for error in errors)
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_waited_for():
     require("deepspeed")
     assert ranks(world=3).run(load, "zero3", checkpoint(), trouble="slow") == [True] * 3

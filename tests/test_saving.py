@@ -114,6 +114,7 @@ def assert_saves_alike(engine, kind, ways, **options):
 
 
 @pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, KINDS)])
+@pytest.mark.thinned(4)
 def test_every_way_of_saving(engine, kind):
     require("deepspeed", "transformers>=5")
     assert_saves_alike(engine, kind, list(WAYS))
@@ -134,6 +135,7 @@ def test_every_way_of_saving(engine, kind):
         ("fsdp2", "lora", {"fsdp_config": {"activation_checkpointing": True}}),
     ],
 )
+@pytest.mark.thinned(3)
 def test_other_settings(engine, kind, options):
     require("deepspeed", "transformers>=5")
     assert_saves_alike(engine, kind, ["trainer", "save_pretrained"], **options)

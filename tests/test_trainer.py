@@ -118,6 +118,7 @@ def train_with_trl(path, folder, engine, method, precompute=False):
         *itertools.product(ENGINES, ["dpo", "dpo_reference_model"], [True]),
     ]
 )
+@pytest.mark.thinned(5)
 def test_trl(engine, method, precompute):
     pytest.importorskip("trl")
     require_engine(engine)

@@ -23,11 +23,12 @@ def train_beside_a_reference(path, zero, reference_bits=4, **settings):
         with torch.no_grad():
             loss = jobs.loss_of(frozen).item()
     whole = jobs.load(path, **{**settings, "bits": reference_bits}, device_map={"": jobs.DEVICE})
-    assert loss == jobs.loss_of(zero3.like_engine(whole, reference)).item()
-    return losses, jobs.train_plainly(zero3.like_engine(jobs.add_lora(jobs.load(path, **settings)), policy))
+    assert loss == jobs.loss_of(zero3.cast_as_configured(whole)).item()
+    return losses, jobs.train_plainly(zero3.cast_as_configured(jobs.add_lora(jobs.load(path, **settings))))
 
 
 @pytest.mark.parametrize("reference_bits", [4, None])
+@pytest.mark.thinned(2)
 def test_hpz_with_a_second_model(reference_bits):
     if reference_bits is None:
         require("deepspeed>=0.18.4")  # Before, hpZ gets a 16-bit model wrong, unpatched too.

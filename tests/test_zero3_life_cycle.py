@@ -127,6 +127,7 @@ def train(path, build="plain", zero=None, **settings):
         ("llama", "forward_first", {"bits": 8}),
     ]
 )
+@pytest.mark.thinned(2)
 def test_training(kind, build, settings):
     require_8bit(settings.get("bits"))
     if build in ("olora", "merged_first"):
@@ -163,7 +164,7 @@ def generate_both(path, engine, **settings):
         if engine:
             zero3.initialize(model, config)
         tokens = generate(model)
-    return tokens == generate(zero3.like_engine(jobs.add_lora(jobs.load(path, **settings)).eval(), model))
+    return tokens == generate(zero3.cast_as_configured(jobs.add_lora(jobs.load(path, **settings)).eval()))
 
 
 @parameterized.expand([(True, 4), (False, 4), (False, 8)])
@@ -187,7 +188,7 @@ def policy_and_reward_model(path):
         losses = zero3.train(engine, 1)
         assert reward(scorer) == expected
         losses += zero3.train(engine, 1)
-    return losses, jobs.train_plainly(zero3.like_engine(jobs.add_lora(jobs.load(path)), policy))
+    return losses, jobs.train_plainly(zero3.cast_as_configured(jobs.add_lora(jobs.load(path))))
 
 
 def test_two_models_in_one_process():
@@ -213,16 +214,17 @@ def test_a_call_that_takes_all_ranks_fails_on_one_and_then_works_on_all(action):
     ranks().run(on_one_rank, checkpoint(), scratch(), action)
 
 
-def shrink_by_mistake(path):
+def size_after_growing_if_needed(path, tokens):
     with zero3.configured():
         model = jobs.load(path)
-        if model.get_input_embeddings().weight.shape[0] < VOCABULARY - 1:
-            with pytest.warns(match="compare with `num_embeddings`"):
-                return model.resize_token_embeddings(VOCABULARY - 1).num_embeddings
+        if tokens > model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(tokens)
+        return tuple(model.lm_head.weight.ds_shape)
 
 
-def test_shrinking_the_embeddings_warns():
-    assert ranks().run(shrink_by_mistake, checkpoint()) == [VOCABULARY - 1] * 2
+def test_embeddings_grow_only_for_a_larger_tokenizer():
+    for tokens, rows in ((VOCABULARY - 6, VOCABULARY), (VOCABULARY + 6, VOCABULARY + 6)):
+        assert ranks().run(size_after_growing_if_needed, checkpoint(), tokens) == [(rows, 64)] * 2
 
 
 def save_with_none(path, folder):
@@ -238,9 +240,8 @@ def test_none_as_every_ranks_state_dict_is_refused():
 
 def save_given(path, folder, adapter):
     with zero3.configured() as config:
-        model = jobs.load(path)
-        if adapter:
-            model = zero3.initialize(jobs.add_lora(model), config).module
+        model = jobs.add_lora(jobs.load(path)) if adapter else jobs.load(path)
+        zero3.initialize(model, config)
         model.save_pretrained(folder, state_dict=model.state_dict())
 
 
@@ -288,7 +289,7 @@ def load_saved_adapter(path, folder, way):
     with zero3.configured() as config:
         loaded = build()
         loss = jobs.loss_of(deepspeed.initialize(model=loaded, config=config)[0]).item()
-    return loss, jobs.loss_of(zero3.like_engine(build(), loaded)).item(), jobs.loss_of(model).item()
+    return loss, jobs.loss_of(zero3.cast_as_configured(build())).item(), jobs.loss_of(model).item()
 
 
 @parameterized.expand(["peft", "peft_by_assignment", "transformers"])
@@ -341,16 +342,20 @@ def test_the_merge_recipe_keeps_a_small_adapter():
     assert merged < without - 0.01
 
 
-def step_after_removal(path):
+def step_after_removal(path, before_the_engine):
     import quantshard
 
     with zero3.configured() as config:
-        model = jobs.add_lora(jobs.load(path))
+        model = jobs.add_lora(jobs.load(path, double=True))
+        if before_the_engine:
+            quantshard.remove_patches()
         engine = zero3.initialize(model, config)
         quantshard.remove_patches()
         losses = zero3.train(engine)
-    return losses, jobs.train_plainly(zero3.like_engine(jobs.add_lora(jobs.load(path)), model))
+    return losses, jobs.train_plainly(zero3.cast_as_configured(jobs.add_lora(jobs.load(path, double=True))))
 
 
-def test_a_sharded_model_outlives_the_patches():
-    assert_trains_alike(ranks().run(step_after_removal, checkpoint()))
+@parameterized.expand([(False,), (True,)])
+def test_a_sharded_model_outlives_the_patches(before_the_engine):
+    outcomes = ranks().run(step_after_removal, checkpoint(), before_the_engine)
+    assert_trains_alike(outcomes, exact=not before_the_engine)  # Then no release casts the buffers.

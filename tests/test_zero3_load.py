@@ -1,13 +1,12 @@
 """A ZeRO-3 load gives the bits of an unsharded one, for every kind of checkpoint and model."""
 
 import itertools
-import os
 
 import pytest
 import torch
 from parameterized import parameterized
 
-from tests.support import jobs, memory, trainers, zero3
+from tests.support import jobs, trainers, zero3
 from tests.support.checkpoints import checkpoint, prequantized
 from tests.support.ranks import ranks, require, require_8bit, scratch
 
@@ -34,17 +33,22 @@ def load_both(path, zero=None, **settings):
         with torch.no_grad():
             loss = engine(**jobs.batch()).loss.item()
     with torch.no_grad():
-        assert loss == zero3.like_engine(reference, model)(**jobs.batch()).loss.item()
+        assert (
+            loss
+            == zero3.cast_as_configured(reference, (zero or {}).get("dtype", "bfloat16"))(**jobs.batch()).loss.item()
+        )
     return {parameter.ds_tensor.device.type for parameter in model.parameters()}
 
 
 @parameterized.expand(itertools.product([1, 2, 3, 4], ["llama", "odd"], [(4, False), (4, True), (8, False)]))
+@pytest.mark.thinned(5)
 def test_any_world_size(world, kind, settings):
     require_8bit(settings[0])
     ranks(world=world).run(load_both, checkpoint(kind), bits=settings[0], double=settings[1], storage="uint8")
 
 
 @parameterized.expand(itertools.product(["uint8", "int8", "float16", "bfloat16", "float32"], ["nf4", "fp4"]))
+@pytest.mark.thinned(3)
 def test_every_storage_dtype(storage, quant_type):
     ranks(world=3).run(load_both, checkpoint(), storage=storage, quant_type=quant_type, double=quant_type == "fp4")
 
@@ -91,19 +95,6 @@ def test_architectures(kind, settings):
     require_8bit(settings.get("bits"))
     zero = {"dtype": settings.get("dtype", "bfloat16")}
     ranks(world=3).run(load_both, checkpoint(kind), zero, **settings)
-
-
-def read_without_mmap(path):
-    jobs.load(path)  # Imports read files too.
-    before = memory.bytes_read()
-    with zero3.configured():
-        jobs.load(path, disable_mmap=True)
-    return (memory.bytes_read() - before) / os.path.getsize(f"{path}/model.safetensors")
-
-
-def test_without_mmap_a_rank_still_reads_only_its_share():
-    require("transformers>=5.17")
-    assert ranks().run(read_without_mmap, checkpoint("deep")) == pytest.approx([0.5] * 2, abs=0.05)
 
 
 @parameterized.expand(["llama", "gpt2", "mixtral", "prequantized"])

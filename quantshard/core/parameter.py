@@ -6,6 +6,7 @@ The methods beside it are those that torch implements without an operator.
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, SupportsIndex
@@ -28,7 +29,7 @@ _OWN_ATTRIBUTES = ("_values", "_is_param", "engine_attribute")
 
 
 class Sharded(Tensor):
-    _values: Values
+    _values = Values.of(torch.empty(0, device="cpu"))  # A memory meter may meet one that is still being made.
     engine_attribute: Callable[["Sharded", str], object] | None = None
     """Answers for the attributes that an engine's own parameters have, until that engine takes this one."""
 
@@ -76,6 +77,15 @@ class Sharded(Tensor):
 
     def tolist(self) -> object:
         return read(self).tolist()
+
+    def __float__(self) -> float:  # `torch.tensor([scalar, ...])` calls these with operators turned off.
+        return float(read(self))
+
+    def __index__(self) -> int:
+        return operator.index(read(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(repr(self) if self.ndim else read(self), spec)
 
     def numpy(self, *, force: bool = False) -> object:
         array = read(self).requires_grad_(self.requires_grad).numpy(force=force)
@@ -198,8 +208,7 @@ def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         with no_dispatch():
             return func(*args, **kwargs)
     if kind is Kind.VIEW and is_share(tensor):
-        with no_dispatch():
-            layouts = func(*args, **kwargs)
+        layouts = func(args[0]._values.layout_of(tensor), *args[1:], **kwargs)
         return tree_map_only(Tensor, functools.partial(_view, args[0]._values), layouts)
     if kind is Kind.COPY and (cast := _cast_share(args[0], kwargs)) is not None:
         return cast
@@ -229,7 +238,7 @@ def _view(values: Values, layout: Tensor, cls: type = Sharded) -> Sharded:
     """A tensor without memory of its own, laid out over `values` as `layout` is."""
     geometry = layout.shape, layout.stride(), layout.storage_offset()
     device = values.content.group.device if isinstance(values.content, Share) else values.content.device
-    view = Tensor._make_wrapper_subclass(cls, *geometry, dtype=layout.dtype, device=device, storage_size=values.nbytes)
+    view = Tensor._make_wrapper_subclass(cls, *geometry, dtype=layout.dtype, device=device, storage_size=0)
     view._values = values
     return view
 
@@ -270,13 +279,13 @@ def _exchange(parameter: Tensor, other: Tensor) -> None:
 @functools.cache
 def _watch_assignments() -> torch.library.Library:
     """`ordinary.data = sharded` calls no method of ours. torch only asks this operator whether the two go together."""
-    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+    question = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def go_together(target: Tensor, source: Tensor) -> object:
         if isinstance(source, Sharded) and not isinstance(target, Sharded):
             _set_data(source, writable(source))
-        return operator.decompose(target, source)
+        return question.decompose(target, source)
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, go_together, "PythonTLSSnapshot")  # Only tensor subclasses have this key.
+    library.impl(question, go_together, "PythonTLSSnapshot")  # Only tensor subclasses have this key.
     return library

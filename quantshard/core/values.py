@@ -25,6 +25,10 @@ class Values:
         """Whether `view` is all of these bytes, in order."""
         return bool(view.nbytes == self.nbytes and not view.storage_offset() and view.is_contiguous())
 
+    def layout_of(self, view: Tensor) -> Tensor:
+        flat = torch.empty(self.nbytes // view.itemsize, dtype=view.dtype, device="meta")
+        return flat.as_strided(view.shape, view.stride(), view.storage_offset())
+
     @torch.inference_mode(False)  # A parameter outlives such a block, and may be trained.
     def read(self, view: Tensor) -> Tensor:
         """An ordinary tensor with `view`'s layout: on the whole itself, or on a copy that all ranks gather."""

@@ -45,7 +45,7 @@ def step_and_measure(path, bits, recompute, with_lora):
         engine.step()
         del loss
         after_step = (memory.live_bytes() - before) / size
-    reference = zero3.like_engine(build(), model)
+    reference = zero3.cast_as_configured(build())
     reference(**jobs.batch(length=2), use_cache=False).loss.backward()
     pairs = zip(gradients, jobs.trainable(reference), strict=True)
     assert all(ours.equal(theirs.grad.float()) for ours, theirs in pairs)

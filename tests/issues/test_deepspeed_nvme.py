@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from parameterized import parameterized
 
 from tests.support import jobs, nvme, zero3
 from tests.support.checkpoints import checkpoint
@@ -10,6 +11,7 @@ from tests.support.checks import assert_trains_alike
 from tests.support.ranks import Failure, each_way, ranks, scratch, shows_fault
 
 pytest.importorskip("deepspeed")
+pytestmark = pytest.mark.slow
 
 
 def train(path, folder, **settings):
@@ -18,8 +20,7 @@ def train(path, folder, **settings):
     return outcome
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("way", "storage"), each_way("uint8", "float32"))
+@parameterized.expand(each_way("uint8", "float32"))
 def test_packed_weights_come_back_from_nvme(way, storage):
     nvme.require()
     outcomes = ranks(way).attempt(train, checkpoint("swapped"), scratch(), storage=storage, seconds=600)

@@ -1,5 +1,6 @@
 """https://github.com/huggingface/transformers/issues/30663: ZeRO-3 does not partition a quantized model on load."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -8,8 +9,8 @@ import pytest
 import torch.distributed as dist
 from parameterized import parameterized
 
-from tests.support import jobs, memory, zero3
-from tests.support.checkpoints import checkpoint
+from tests.support import fsdp, jobs, memory, zero3
+from tests.support.checkpoints import checkpoint, prequantized
 from tests.support.ranks import each_way, ranks, require_8bit, scratch, shows_fault
 
 pytest.importorskip("deepspeed")
@@ -68,7 +69,7 @@ def load_from_own_copy(path, copies):
     with zero3.configured() as config:
         model = jobs.add_lora(jobs.load(copies[dist.get_rank()]))
         zero3.initialize(model, config)
-    return jobs.bits_of(model) == jobs.bits_of(zero3.like_engine(jobs.add_lora(jobs.load(path)), model))
+    return jobs.bits_of(model) == jobs.bits_of(zero3.cast_as_configured(jobs.add_lora(jobs.load(path))))
 
 
 @parameterized.expand(each_way())
@@ -76,3 +77,33 @@ def test_a_rank_needs_only_its_own_bytes(way):
     fault = shows_fault(way, "read_own_share")
     copies = [copy_with_other_half_erased(checkpoint(), rank) for rank in range(2)]
     assert ranks(way).run(load_from_own_copy, checkpoint(), copies) == [not fault] * 2
+
+
+def share_of_the_files_read(path, engine, **settings):
+    def load():
+        with zero3.configured() if engine == "zero3" else contextlib.nullcontext(fsdp.configure(2)):
+            jobs.load(path, **settings)
+
+    load()  # Imports read files too.
+    with memory.bytes_read(path) as read:
+        load()
+    return read.total / sum(file.stat().st_size for file in Path(path).glob("*.safetensors"))
+
+
+@parameterized.expand(
+    each_way(
+        ("zero3", 2, "wide", {}),
+        ("zero3", 3, "wide", {"bits": 8}),
+        ("zero3", 2, "wide", {"disable_mmap": True}),
+        ("zero3", 3, "prequantized", {"bits": None}),
+        ("fsdp", 3, "wide", {"double": True}),
+        ("fsdp", 2, "mixtral", {}),
+    )
+)
+def test_each_of_n_ranks_reads_an_nth_of_the_bytes(way, engine, world, kind, settings):
+    fault = shows_fault(way, "read_own_share")
+    if way in ("diff", "both") or (fault and (engine, world) != ("zero3", 2)):
+        pytest.skip("counts the runtime patch's bytes, and in two cases stock's")
+    path = prequantized("wide") if kind == "prequantized" else checkpoint(kind)
+    for share in ranks(way, world).run(share_of_the_files_read, path, engine, **settings):
+        assert share > 0.95 if fault else share == pytest.approx(1 / world, abs=0.06), share

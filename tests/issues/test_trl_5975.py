@@ -18,7 +18,7 @@ def merge_under_zero3(path, **settings):
         with torch.no_grad():
             loss = jobs.loss_of(merged).item()
     whole = jobs.load(path, device_map={"": jobs.DEVICE}, **settings)  # A 16-bit model would stay on the CPU.
-    reference = zero3.like_engine(jobs.add_lora(whole).merge_and_unload(), merged)
+    reference = zero3.cast_as_configured(jobs.add_lora(whole).merge_and_unload())
     with torch.no_grad():
         return (jobs.bits_of(merged), loss), (jobs.bits_of(reference), jobs.loss_of(reference).item())
 

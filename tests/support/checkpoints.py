@@ -67,7 +67,7 @@ _MODELS = {
     "tied": lambda: _llama(tie_word_embeddings=True),
     # No size is a multiple of the block size, of the word size or of any world size.
     "odd": lambda: _llama(hidden_size=34, intermediate_size=67, num_attention_heads=1, num_key_value_heads=1),
-    "deep": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=16, initializer_range=0.02),
+    "deep": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=8, initializer_range=0.02),
     "wide": lambda: _llama(hidden_size=512, intermediate_size=2816, num_hidden_layers=1),
     # DeepSpeed sends a partition to NVMe only if it has half a million elements.
     "swapped": lambda: _llama(hidden_size=512, intermediate_size=16384, num_hidden_layers=1, initializer_range=0.05),
@@ -124,7 +124,7 @@ def _save_quantized(path, folder, **settings):
 
 
 @functools.cache
-def prequantized(**settings):
+def prequantized(kind="llama", **settings):
     folder = scratch()
-    ranks("stock").run(_save_quantized, checkpoint(), folder, **settings)
+    ranks("stock").run(_save_quantized, checkpoint(kind), folder, **settings)
     return folder

@@ -3,7 +3,10 @@
 import contextlib
 import gc
 import itertools
+import re
 import sys
+import types
+from pathlib import Path
 
 import torch
 
@@ -44,6 +47,22 @@ def model_bytes(model):
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}.values())
 
 
-def bytes_read():
-    with open("/proc/self/io") as file:
-        return int(file.readline().split()[1])
+def _bytes_from_read_calls():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+@contextlib.contextmanager
+def bytes_read(folder):
+    """Counts what read calls return, plus the most of `folder`'s files that is ever mapped and touched."""
+    count, maps = types.SimpleNamespace(total=None), []
+
+    def sample(module, name, parameter):
+        if parameter is not None and not parameter.is_meta:
+            maps.append(Path("/proc/self/smaps").read_text())
+
+    before = _bytes_from_read_calls()
+    with torch.nn.modules.module.register_module_parameter_registration_hook(sample):
+        yield count
+    returned = _bytes_from_read_calls() - before - sum(map(len, maps))
+    pattern = re.compile(rf" {re.escape(folder)}/.*\n(?:.*\n)*?Rss: +(\d+) kB")
+    count.total = returned + 1024 * max(sum(map(int, pattern.findall(text))) for text in maps)

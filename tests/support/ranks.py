@@ -24,6 +24,9 @@ ROOT = Path(__file__).parents[2]
 SCRATCH = Path(tempfile.gettempdir()) / f"quantshard-tests-{os.getpid()}"
 WAYS = os.environ.get("QUANTSHARD_TEST_WAYS", "stock,patched").split(",")
 
+left_out = []
+"""Patches that every case goes without, whatever it asks for."""
+
 _groups = {}
 
 
@@ -54,8 +57,9 @@ class Ranks:
     def attempt(self, case, *args, patches=None, seconds=240, **kwargs):
         """Each rank's result of `case(*args, **kwargs)`, or its `Failure`. `patches` goes to `apply_patches`."""
         logged = self.log.stat().st_size
+        patches = {**(patches or {}), "skip": [*(patches or {}).get("skip", ()), *left_out]}
         for pipe in self.pipes:
-            pipe.send((case.__module__, case.__name__, args, kwargs, patches or {}))
+            pipe.send((case.__module__, case.__name__, args, kwargs, patches))
         outcomes, deadline = {}, time.monotonic() + seconds
         try:
             while waiting := [pipe for pipe in self.pipes if pipe not in outcomes]:

@@ -83,6 +83,7 @@ def main(way, folder):
         for name in ("accelerate", "bitsandbytes", "deepspeed", "peft", "transformers"):
             assert importlib.import_module(name).__file__.startswith(os.environ["QUANTSHARD_DIFF_LIBRARIES"]), name
     environment = dict(os.environ)
+    applied = None
     while True:
         module, name, args, kwargs, patches = pipe.recv()
         try:
@@ -90,8 +91,11 @@ def main(way, folder):
             if way in ("patched", "both"):
                 import quantshard
 
-                quantshard.remove_patches()
-                quantshard.apply_patches(**patches)
+                if applied == (patches, quantshard.status()):  # The last case has left them as they were.
+                    quantshard.log.warn_once.cache_clear()
+                else:
+                    quantshard.remove_patches()
+                    applied = patches, quantshard.apply_patches(**patches)
             forget_case(environment)
             outcome = case(*args, **kwargs), None
             assert way != "diff" or "quantshard" not in sys.modules

@@ -58,13 +58,17 @@ def train(engine, steps=2):
     return losses
 
 
-def like_engine(reference, model):
-    """Give an unsharded model the casts that the engine made: some releases cast buffers too."""
-    for (_, ours), (_, theirs) in zip(reference.named_buffers(), model.named_buffers(), strict=True):
-        ours.data = ours.data.to(theirs.device, theirs.dtype)
-    for ours, theirs in zip(reference.parameters(), model.parameters(), strict=True):
-        if type(ours).__name__ not in ("Params4bit", "Int8Params"):
-            ours.data = ours.data.to(theirs.dtype)
+def cast_as_configured(reference, dtype="bfloat16"):
+    """Give an unsharded model the dtypes that an engine with this `dtype` in its config should have."""
+    from deepspeed import DeepSpeedEngine
+
+    casts_buffers = not hasattr(DeepSpeedEngine, "_cast_module_mixed_precision")
+    floats = [p for p in reference.parameters() if type(p).__name__ == "Parameter"]
+    for tensor in [*floats, *(reference.buffers() if casts_buffers else ())]:
+        if tensor.is_floating_point() and dtype != "float32":
+            tensor.data = tensor.data.to(getattr(torch, dtype))
+    for buffer in reference.buffers():
+        buffer.data = buffer.data.to(jobs.DEVICE)
     return reference
 
 
@@ -73,4 +77,4 @@ def train_both(build, dtype="bfloat16", steps=2, **zero):
     with configured(dtype=dtype, **zero) as settings:
         model = build()
         losses = train(initialize(model, settings), steps)
-    return losses, jobs.train_plainly(like_engine(build(), model), steps)
+    return losses, jobs.train_plainly(cast_as_configured(build(), dtype), steps)
