@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from quantshard.core.rendezvous import Agreement, current_agreement, meet_over
+from quantshard.core.rendezvous import Agreement, current_agreement, meet, require_same_order
 
 # Llama-2-70B: its tensors, and the buckets in which double quantization exchanges their scales.
 TENSORS, BUCKETS = 723, 160
@@ -60,7 +60,7 @@ def measure(world: int, buckets: int = BUCKETS) -> dict[str, float]:
         for what in ("patches or settings", "checkpoints", "parameters"):
             rank.require_same(what, facts)
         for _ in range(buckets):
-            meet_over("exchange scales", ["a tensor (28672 bytes per rank)"] * 4)
+            meet("exchange scales", ["a tensor (28672 bytes per rank)"] * 4, require_same_order)
         rank.exchange("finish the load")
 
     start, keys = time.perf_counter(), server.num_keys()

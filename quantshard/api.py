@@ -77,7 +77,8 @@ def apply_patches(
 
 def remove_patches() -> None:
     """Give the libraries their own functions back. Models that are already sharded stay sharded."""
-    ledger.uninstall_all()
+    ledger.uninstall()
+    ledger.applied_ids.clear()
     log.warn_once.cache_clear()
     _decided.clear()
 
@@ -116,8 +117,9 @@ def _obstacle(patch: Patch, versions: Versions) -> tuple[State, str] | None:
         importlib.import_module(patch.library)
     except Exception as error:  # DeepSpeed without a CUDA toolkit, say, must not stop an FSDP job.
         return "unavailable", f"{patch.library} fails to import: {error}"
-    if patch.landed and ledger.exists(patch.landed):
-        return "upstream", f"{patch.landed} is present"
+    with suppress(ledger.TargetMovedError):
+        if patch.landed and ledger.locate(patch.landed):
+            return "upstream", f"{patch.landed} is present"
     try:
         _hooks_for(patch.hooks, versions)
         for target in patch.uses:

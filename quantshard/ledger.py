@@ -31,22 +31,13 @@ def locate(target: str) -> list[tuple[object, str]]:
         module = importlib.import_module(module_name)
     except ImportError as error:
         raise TargetMovedError(f"{module_name} cannot be imported: {error}") from error
-    if "*" in pattern:
-        owners = [value for key, value in vars(module).items() if fnmatch.fnmatchcase(key, pattern)]
-    else:
-        owners = [getattr(module, pattern, None) if pattern else module]
+    classes = fnmatch.filter(vars(module), pattern) if "*" in pattern else [pattern]
+    owners = [getattr(module, each, None) for each in classes] if pattern else [module]
     names = fnmatch.filter(vars(module), name) if "*" in name else [name]
     found = [(owner, name) for owner in owners for name in names if owner is not None and hasattr(owner, name)]
     if not found:
         raise TargetMovedError(f"{target} does not exist")
     return found
-
-
-def exists(target: str) -> bool:
-    try:
-        return bool(locate(target))
-    except TargetMovedError:
-        return False
 
 
 def check(hook: Hook) -> None:
@@ -70,14 +61,9 @@ def install(hooks: Iterable[Hook]) -> list[Hook]:
     return new
 
 
-def uninstall(hooks: Sequence[Hook]) -> None:
-    for hook in reversed(hooks):
+def uninstall(hooks: Sequence[Hook] | None = None) -> None:
+    for hook in reversed(list(_installed) if hooks is None else hooks):
         _installed.pop(hook, ExitStack()).close()
-
-
-def uninstall_all() -> None:
-    uninstall(list(_installed))
-    applied_ids.clear()
 
 
 @contextmanager

@@ -23,13 +23,7 @@ OLDEST = {
 
 
 def installed_versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = {}
-    for library in OLDEST:
-        try:
-            versions[library] = metadata.version(library)
-        except metadata.PackageNotFoundError:
-            versions[library] = None
-    return versions
+    return {name: next((each.version for each in metadata.distributions(name=name)), None) for name in OLDEST}
 
 
 def satisfied(requirement: str, versions: Versions) -> bool:

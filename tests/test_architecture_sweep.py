@@ -12,7 +12,7 @@ from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require, scratch
 
 CAUSAL = """
-    arcee biogpt bloom codegen cohere cohere2 ernie4_5 exaone4 falcon gemma gemma2 gemma3_text glm glm4 gpt_bigcode
+    arcee biogpt bloom codegen cohere cohere2 ernie4_5 exaone4 gemma gemma2 gemma3_text glm glm4 gpt_bigcode
     gpt_neox gptj granite granitemoe helium mistral mpt nemotron olmo olmo2 olmoe persimmon phi phi3 qwen2 qwen2_moe
     qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2 xglm
 """

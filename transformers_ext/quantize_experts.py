@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from quantshard import core
 from quantshard.errors import UnsupportedSetupError
-from quantshard.formats.bnb_experts import dequantize_in_forward, fused_experts, is_4bit, mark_for_quantization
+from quantshard.formats.bnb_experts import dequantize_in_forward, fused_experts, mark_for_quantization
 from quantshard.loading import from_pretrained, v5
 from quantshard.loading.load import current_load
 from quantshard.patch import Hook, Patch, Proceed
@@ -14,7 +14,8 @@ from quantshard.patch import Hook, Patch, Proceed
 
 def _mark_experts(proceed: Proceed, self: Any, model: nn.Module, device_map: object = None) -> object:
     load, config = current_load.get(), self.quantization_config
-    experts = list(fused_experts(model, config.llm_int8_skip_modules)) if load and is_4bit(config) else []
+    is_4bit = getattr(config, "load_in_4bit", False)
+    experts = list(fused_experts(model, config.llm_int8_skip_modules)) if load and is_4bit else []
     result = proceed()
     for module, name in experts:
         mark_for_quantization(module, name, config)

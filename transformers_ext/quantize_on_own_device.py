@@ -12,19 +12,14 @@ from quantshard.loading.v5 import V5
 from quantshard.patch import Hook, Patch, Proceed
 from quantshard.zero_init import loads_quantized
 
-_QUANTIZERS = (
-    "quantizer_bnb_4bit:Bnb4BitHfQuantizer",
-    "quantizer_bnb_8bit:Bnb8BitHfQuantizer",
-    "quantizer_awq:AwqQuantizer",
-    "quantizer_eetq:EetqHfQuantizer",
-)
+_QUANTIZERS = ("Bnb4BitHfQuantizer", "Bnb8BitHfQuantizer", "AwqQuantizer", "EetqHfQuantizer")
 
 
 def _under_engine() -> bool:
     return not scope.is_disabled() and (zero3.ZERO3.is_configured() or fsdp.is_in_use())
 
 
-def _default_device_map(proceed: Proceed, device_map: object) -> object:
+def _default_map(proceed: Proceed, device_map: object) -> object:
     if device_map is None and _under_engine():
         device = core.own_device()
         device_map = {"": device.index if device.type == "cuda" else str(device)}
@@ -68,7 +63,7 @@ PATCH = Patch(
     links=("huggingface/transformers#30770",),
     landed="transformers.integrations.accelerate:set_rank_device_map",
     hooks=(
-        *(Hook(f"transformers.quantizers.{name}.update_device_map", _default_device_map) for name in _QUANTIZERS),
+        *(Hook(f"transformers.quantizers.auto:{name}.update_device_map", _default_map) for name in _QUANTIZERS),
         Hook(FROM_PRETRAINED, _accept_device_map),
         Hook("transformers.integrations.bitsandbytes:Bnb8bitQuantize.convert", _quantize_8bit, V5),
     ),

@@ -5,14 +5,14 @@ from typing import Any
 from torch import nn
 
 from quantshard import core, ledger, log, scope
-from quantshard.formats.bnb_experts import fused_experts, is_4bit
+from quantshard.formats.bnb_experts import fused_experts
 from quantshard.loading.from_pretrained import PREPROCESS
 from quantshard.patch import Hook, Patch, Proceed
 
 
 def _warn(proceed: Proceed, self: Any, model: nn.Module) -> object:
     result, is_chosen = proceed(), scope.is_disabled() or ledger.is_applied("quantize_experts")
-    if is_4bit(self.quantization_config) and not is_chosen and any(fused_experts(model)):
+    if getattr(self.quantization_config, "load_in_4bit", False) and not is_chosen and any(fused_experts(model)):
         quantized = sum(p.numel() / 2 for p in model.parameters() if core.owner_of(p))
         left = sum(p.nbytes for p in model.parameters() if not core.owner_of(p))
         if left > quantized:

@@ -5,7 +5,7 @@ from quantshard.core.devices import devices_in, own_device
 from quantshard.core.engine import Engine
 from quantshard.core.format import ALIGNMENT, Format, format_for, format_names, format_of, is_packed, owner_of
 from quantshard.core.layers import PackedLayer, key_prefix, packed_layers, prepare_layers
-from quantshard.core.parameter import Sharded, hold, is_share, make_ordinary, new_sharded, release, share_in
+from quantshard.core.parameter import Sharded, hold, is_share, make_ordinary, make_whole, new_sharded, share_in
 from quantshard.core.reader import Reader, Request
 from quantshard.core.rendezvous import Agreement, current_agreement, is_alone, meet
 from quantshard.core.scales import Scales, ScaleWords

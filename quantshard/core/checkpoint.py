@@ -50,13 +50,9 @@ class StoredTensor:
         return list(self.shape)
 
     def get_dtype(self) -> str:
-        return next(name for name, dtype in _dtypes().items() if dtype == self.dtype)
+        from safetensors.torch import _TYPES
 
-
-def _dtypes() -> dict[str, torch.dtype]:
-    from safetensors.torch import _TYPES
-
-    return _TYPES
+        return next(name for name, dtype in _TYPES.items() if dtype == self.dtype)
 
 
 def _read(path: str, offset: int, buffer: memoryview) -> None:
@@ -71,7 +67,9 @@ def _read(path: str, offset: int, buffer: memoryview) -> None:
 
 def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
     """The safetensors library gives no byte offsets, and its slices fault in mapped pages one at a time."""
-    tensors, dtypes = {}, _dtypes()
+    from safetensors.torch import _TYPES
+
+    tensors = {}
     for path in (str(path) for path in paths if str(path).endswith(".safetensors")):
         with open(path, "rb", buffering=0) as file:
             header_length = int.from_bytes(file.read(8), "little")
@@ -81,12 +79,12 @@ def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
             header = json.loads(file.read(header_length))
         header.pop("__metadata__", None)
         for key, entry in header.items():
-            if entry["dtype"] in dtypes:
+            if entry["dtype"] in _TYPES:
                 start, stop = (8 + header_length + offset for offset in entry["data_offsets"])
                 if stop > size:
                     raise OSError(f"{path} is truncated: {key} ends at byte {stop}, the file at byte {size}")
                 extent = (path, range(start, stop))
-                tensors[key] = StoredTensor(dtypes[entry["dtype"]], tuple(entry["shape"]), (extent,))
+                tensors[key] = StoredTensor(_TYPES[entry["dtype"]], tuple(entry["shape"]), (extent,))
     return tensors
 
 

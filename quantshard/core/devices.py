@@ -10,14 +10,10 @@ def own_gpu_index(current: int, local_rank: int, count: int) -> int:
     return current or max(local_rank, 0) % count
 
 
-def _accelerator_type() -> str:
-    if not hasattr(torch, "accelerator"):  # New in torch 2.6.
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    return str(torch.accelerator.current_accelerator().type) if torch.accelerator.is_available() else "cpu"
-
-
 def own_device() -> torch.device:
-    kind = _accelerator_type()
+    kind = "cuda" if torch.cuda.is_available() else "cpu"
+    if hasattr(torch, "accelerator") and torch.accelerator.is_available():  # New in torch 2.6.
+        kind = torch.accelerator.current_accelerator().type
     if kind in ("cpu", "mps"):
         return torch.device("cpu")
     backend, local_rank = getattr(torch, kind), int(os.environ.get("LOCAL_RANK", "0"))

@@ -35,7 +35,7 @@ class Format(Protocol):
         """The bytes of a packed weight of this shape, and of its scales."""
 
     def read(self, request: Request) -> nn.Parameter | None:
-        """The sharded parameter that replaces the empty one.
+        """The sharded parameter that replaces the empty one. It may be asked for early, and then not be used.
 
         With None, transformers loads it whole and it is cut afterwards.
         """

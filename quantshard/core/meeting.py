@@ -22,10 +22,7 @@ _LATER_POLLS_PER_SECOND = 5_000
 
 
 class AbsentError(Exception):
-    def __init__(self, ranks: list[int], last_entry: Any) -> None:
-        self.ranks = ranks
-        self.last_entry = last_entry
-        """That of the rank that ended the meeting."""
+    """Its arguments are the absent ranks, and the entry of the rank that ended the meeting."""
 
 
 @dataclass

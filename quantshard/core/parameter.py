@@ -18,8 +18,8 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quantshard.core.operations import Kind, kind_of, written_by
-from quantshard.core.share import Share
-from quantshard.core.values import Values, fill
+from quantshard.core.share import Share, assemble
+from quantshard.core.values import Values
 from quantshard.ledger import combined
 from quantshard.log import warn_once
 
@@ -160,9 +160,11 @@ def hold(parameter: nn.Parameter, share: Share, is_packed: bool = False) -> nn.P
     return parameter
 
 
-def make_whole(tensors: Iterable[object], purpose: str | None) -> None:
+def make_whole(tensors: Iterable[Tensor], purpose: str | None) -> None:
     """Give the sharded ones among `tensors` all their values. All ranks must call this alike."""
-    fill((tensor._values for tensor in tensors if isinstance(tensor, Sharded)), purpose)
+    pending = {tensor._values: tensor._values.content for tensor in filter(is_share, tensors)}
+    for values, whole in zip(pending, assemble(pending.values(), purpose), strict=True):
+        values.content = whole.untyped_storage()
 
 
 def make_ordinary(parameters: Iterable[object], purpose: str | None) -> None:
@@ -179,8 +181,6 @@ def release(parameter: Sharded, data: Tensor) -> None:
     former = Tensor._make_subclass(_ordinary_class(parameter), data, parameter.requires_grad)
     _exchange(parameter, former)
     vars(former).update({name: parameter.__dict__.pop(name) for name in _OWN_ATTRIBUTES if name in vars(parameter)})
-    if former.requires_grad and former._use_count() > 1:  # A graph that was built before still ends there.
-        former.register_hook(functools.partial(torch.autograd.backward, parameter))
 
 
 def read(tensor: Tensor) -> Tensor:

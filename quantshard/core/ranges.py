@@ -40,5 +40,4 @@ def blocks_to_quantize(packed_bytes: range, bytes_per_block: int, scales: range)
 
 
 def pieces(span: range, length: int) -> Iterator[range]:
-    for start in range(span.start, span.stop, length):
-        yield range(start, min(start + length, span.stop))
+    return (range(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length))

@@ -49,14 +49,10 @@ class Agreement:
 
     def __init__(self, task: str = LOAD) -> None:
         self._task = task
-        self._token = ""
-        """That of the first meeting, which names this task in the store."""
+        self.token = ""
+        """That of the first meeting, which names this task in the store. Empty until the task has started."""
         self._all_know = False
         self._last_poll = 0.0
-
-    @property
-    def started(self) -> bool:
-        return bool(self._token)
 
     def seat(self) -> tuple[dist.Store, int, int] | None:
         """The store, this rank and the world size; None without other ranks."""
@@ -71,20 +67,20 @@ class Agreement:
         """
         if not self.seat():
             return conclude([payload])
-        meeting = self._meeting(self.started, patience)
+        meeting = self._meeting(bool(self.token), patience)
         try:
             outcome = meeting.hold([purpose, payload], functools.partial(_decide, conclude))
         except AbsentError as error:
             if patience:
                 return None
-            why, cause = error.last_entry
-            outcome = {"error": cause[0] if why == _FAILED else self._absence(error.ranks, meeting.seconds)}
+            absent, (why, cause) = error.args
+            outcome = {"error": cause[0] if why == _FAILED else self._absence(absent, meeting.seconds)}
         except dist.DistError as error:
             outcome = {"error": self._lost_peer(error)}
         if "error" in outcome:
             self._all_know = True
             raise RankError(outcome["error"])
-        self._token = self._token or meeting.token
+        self.token = self.token or meeting.token
         return outcome["result"]
 
     def require_same(self, what: str, facts: Mapping[str, object], patience: float = 0) -> None:
@@ -95,10 +91,10 @@ class Agreement:
             self.exchange(f"compare {what}", facts if seat[1] in pair else None, describe)
 
     def raise_if_failed(self) -> None:
-        if self.started and time.monotonic() - self._last_poll > _POLL_SECONDS:
+        if self.token and time.monotonic() - self._last_poll > _POLL_SECONDS:
             self._last_poll = time.monotonic()
-            if (store := self._store("failures")).check([self._token]):
-                raise RankError(store.get(self._token).decode())
+            if (store := self._store("failures")).check([self.token]):
+                raise RankError(store.get(self.token).decode())
 
     def fail(self, error: Exception, peers_expected: bool = True) -> Exception:
         """Tell the other ranks about `error`, and return the exception that this rank should raise."""
@@ -113,9 +109,9 @@ class Agreement:
             cause = f"rank {seat[1]} failed to {self._task}: {kind}: {error}"
         outcome: dict[str, Any] = {}
         with suppress(dist.DistError):  # If the store's host has exited, there is nobody left to tell.
-            if self.started:
-                cause = self._store("failures").compare_set(self._token, "", cause).decode()
-            outcome = self._report([cause, kind], stay=peers_expected and not self.started)
+            if self.token:
+                cause = self._store("failures").compare_set(self.token, "", cause).decode()
+            outcome = self._report([cause, kind], stay=peers_expected and not self.token)
         if outcome.get("alike", not peers_expected) and kind != RankError.__name__:
             return error  # Keeps a script's `except ImportError:` fallback working.
         return error if isinstance(error, RankError) else RankError(cause)
@@ -145,7 +141,7 @@ class Agreement:
         while _reports and self._task == LOAD:  # An earlier load's report comes first.
             _reports.pop().join()
         seconds = seat[0].timeout.total_seconds()
-        if self.started or self._task == LOAD:
+        if self.token or self._task == LOAD:
             seconds = max(seconds, _LONGEST_STEP_SECONDS)
         elif (chosen := chosen_patience()) is not None:
             seconds = chosen
@@ -160,7 +156,7 @@ class Agreement:
 
     def _absence(self, ranks: list[int], seconds: float) -> str:
         waiting = f"rank {dist.get_rank()} is waiting for ranks {ranks}"
-        if self.started:
+        if self.token:
             return f"{waiting} to {self._task}, after {seconds:.0f} s. They are slow, or were lost."
         if self._task == LOAD:
             return (
@@ -225,12 +221,8 @@ def meet(purpose: str, payload: object = None, conclude: Conclude = any) -> Any:
     return (current_agreement.get() or Agreement(purpose)).exchange(purpose, payload, conclude)
 
 
-def meet_over(purpose: str, names: list[str]) -> None:
-    """`meet`, before a collective that would mix up tensors unless every rank brings the same ones."""
-    meet(purpose, names, _require_same_order)
-
-
-def _require_same_order(names: list[list[str]]) -> None:
+def require_same_order(names: list[list[str]]) -> None:
+    """Concludes a meeting before a collective that would mix up tensors unless every rank brings the same ones."""
     for rank, other in enumerate(names):
         for ours, theirs in zip_longest(names[0], other, fillvalue="nothing"):
             if ours != theirs:

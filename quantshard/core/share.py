@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from quantshard.core import ranges
-from quantshard.core.rendezvous import meet, meet_over
+from quantshard.core.rendezvous import meet, require_same_order
 
 _BUCKET_BYTES = 2**25
 _WIDEST_ITEM = 16
@@ -100,7 +100,8 @@ def assemble_bytes(share: Share, wanted: range, purpose: str) -> tuple[int, torc
     """A run of the whole tensor's bytes that has those which each rank wants, and where it starts."""
     group, chunk = share.group, share.local.nbytes
     if len(wanted) < share.shape.numel() * share.local.itemsize:
-        start, stop = meet(purpose, [wanted.start - wanted.start % _WIDEST_ITEM, wanted.stop], _covering)
+        ends = [wanted.start - wanted.start % _WIDEST_ITEM, wanted.stop]
+        start, stop = meet(purpose, ends, lambda spans: [min(map(min, spans)), max(map(max, spans))])
         parts = [ranges.overlap(range(start, stop), ranges.scaled(range(i, i + 1), chunk)) for i in range(group.size)]
         if 0 < (width := max(map(len, parts))) < chunk:
             own, part = share.local.new_zeros(width, dtype=torch.uint8), parts[group.rank]
@@ -108,10 +109,6 @@ def assemble_bytes(share: Share, wanted: range, purpose: str) -> tuple[int, torc
             rows = next(assemble([Share(group, torch.Size([group.size, width]), own, share.name)], purpose))
             return start, torch.cat([row[: len(part)] for row, part in zip(rows, parts, strict=True)])
     return 0, next(assemble([share], purpose))
-
-
-def _covering(spans: list[list[int]]) -> list[int]:
-    return [min(start for start, _ in spans), max(stop for _, stop in spans)]
 
 
 def _assemble_bucket(shares: list[Share], purpose: str | None) -> list[torch.Tensor]:
@@ -123,7 +120,7 @@ def _assemble_bucket(shares: list[Share], purpose: str | None) -> list[torch.Ten
     table = torch.empty(group.size, sum(lengths), dtype=torch.uint8, device=group.device)
     own = torch.cat([as_bytes(share.local) for share in shares]).to(group.device)
     if purpose:
-        meet_over(purpose, [f"{share.name} ({share.local.nbytes} bytes per rank)" for share in shares])
+        meet(purpose, [f"{share.name} ({share.local.nbytes} bytes per rank)" for share in shares], require_same_order)
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Renamed in torch 2.13.
     gather(table.view(-1), own, group=group.process_group)
     return [

@@ -1,12 +1,11 @@
 """The memory behind a sharded tensor and all its views: a share, or the whole."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from quantshard.core.share import Share, assemble, assemble_bytes
+from quantshard.core.share import Share, assemble_bytes
 
 _READ = "read a sharded parameter"
 
@@ -39,10 +38,3 @@ class Values:
             start, data = assemble_bytes(storage, wanted, _READ)
             storage, first = data.untyped_storage(), first - start // view.itemsize
         return torch.empty(0, dtype=view.dtype, device=storage.device).set_(storage, first, view.shape, view.stride())
-
-
-def fill(values: Iterable[Values], purpose: str | None) -> None:
-    """Replace shares with the whole. All ranks must call this alike."""
-    pending = {each: each.content for each in values if isinstance(each.content, Share)}
-    for each, whole in zip(pending, assemble(pending.values(), purpose), strict=True):
-        each.content = whole.untyped_storage()

@@ -50,10 +50,10 @@ def as_share(name: str, tensor: Tensor) -> core.Share | None:
     return share if share.fits_group and not hasattr(own, "ds_quant_scale") else None
 
 
-def gather(parameter: nn.Parameter) -> Tensor:
-    _fill(parameter)
-    whole = parameter.data
-    parameter.partition()
+def gather(tensor: Tensor) -> Tensor:
+    _fill(tensor)
+    whole = tensor.data
+    tensor.partition()
     return whole
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from quantshard import core, ledger, log
+from quantshard.core.parameter import release
 from quantshard.engines import partitions, zero3_scales
 from quantshard.errors import UnsupportedSetupError
 
@@ -35,6 +36,8 @@ class _Group(core.ShardGroup):
 
 class Zero3(core.Engine):
     name = "ZeRO-3"
+    holds = staticmethod(partitions.is_released)
+    gather = staticmethod(partitions.gather)
 
     def is_configured(self) -> bool:
         from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
@@ -60,12 +63,6 @@ class Zero3(core.Engine):
         for parameter in parameters:
             parameter.engine_attribute = _Claim(group, type(group.init).param_id)
             type(group.init).param_id += 2  # The second is for its scales.
-
-    def holds(self, tensor: object) -> bool:
-        return partitions.is_released(tensor)
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        return partitions.gather(tensor)
 
 
 ZERO3 = Zero3()
@@ -166,7 +163,7 @@ def _partition(init: Any, parameter: nn.Parameter, share: core.Share) -> None:
         core.meet(_PARTITION)
         init._zero_init_param(parameter)
         return
-    core.release(parameter, share.local.new_empty((), device=share.group.device).expand(share.shape))
+    release(parameter, share.local.new_empty((), device=share.group.device).expand(share.shape))
     partitions.install(init, parameter, share.local.detach())
     if (scales := core.scales_of(parameter)) and (own_scales := core.share_in(scales.tensor)):
         own = core.as_words(own_scales.local, parameter.dtype)

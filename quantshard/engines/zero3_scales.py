@@ -13,7 +13,8 @@ from quantshard.patch import Proceed
 
 def attach(weight: nn.Parameter, scales: core.Scales, words: Tensor) -> nn.Parameter:
     module = scales.move_to(words)
-    module.store, weight._scale_words = _store, module.words
+    module.store = lambda words, values: partitions.store(words, core.as_words(values, words.dtype, words.ds_numel))
+    weight._scale_words = module.words
     return module.words
 
 
@@ -24,10 +25,6 @@ def carry_along(init: Any, parameter: nn.Parameter) -> None:
     if "_all_gather" not in vars(init):
         init._all_gather = functools.partial(_gather, init._all_gather)
         init._partition = functools.partial(_partition, init._partition)
-
-
-def _store(words: nn.Parameter, values: Tensor) -> None:
-    partitions.store(words, core.as_words(values, words.dtype, words.ds_numel))
 
 
 def _words_of(parameters: Iterable[nn.Parameter], status: str) -> list[nn.Parameter]:

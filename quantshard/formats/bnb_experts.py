@@ -18,10 +18,6 @@ from quantshard.formats.bnb_4bit import quant_state
 from quantshard.patch import Proceed
 
 
-def is_4bit(config: object) -> bool:
-    return bool(getattr(config, "load_in_4bit", False))
-
-
 def fused_experts(model: nn.Module, skipped: list[str] | None = None) -> Iterator[tuple[nn.Module, str]]:
     """(module, name) of each weight that stacks one matrix per expert, outside the `skipped` modules."""
     from transformers.quantizers.quantizers_utils import should_convert_module

@@ -17,11 +17,14 @@ class _Guard:
                 "the engine first (with TRL's precompute_ref_log_probs, pass a ref_model). If it should stay whole, "
                 "as a reward model may, load it inside `with quantshard.disabled():`."
             )
-        free = [parameter for parameter in sharded if not getattr(parameter, "is_lent", False)]
-        core.make_ordinary(core.with_scales(free), "run a sharded model without its engine")
+        purpose = "run a sharded model without its engine"
+        core.make_whole(core.with_scales(sharded), purpose)
+        lent = {parameter for parameter in sharded if getattr(parameter, "is_lent", False)}
+        in_use = {p for p in sharded if p.requires_grad and p._use_count() > 1}  # A graph or DDP has hooked these.
+        core.make_ordinary(core.with_scales(p for p in sharded if p not in lent and p not in in_use), purpose)
         if sharded:
             core.prepare_layers(module)
-        if len(free) < len(sharded):
+        if lent:
             return  # The script has gathered these, and will release them again.
         for layer in module.modules():
             for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is self]:

@@ -35,7 +35,7 @@ def _sharing_failures(load: Load, kwargs: dict[str, object]) -> Iterator[None]:
     except Exception as error:
         if not load.together or load.finished or hasattr(error, "_ranks_were_told"):
             raise
-        quantized = load.agreement.started or kwargs.get("quantization_config") is not None
+        quantized = bool(load.agreement.token) or kwargs.get("quantization_config") is not None
         reported = load.agreement.fail(error, peers_expected=quantized)
         vars(reported)["_ranks_were_told"] = True
         if reported is error:

@@ -1,6 +1,6 @@
 """Adapter for transformers 5's loader: one tensor at a time, each cut down to a share as it is set."""
 
-from dataclasses import dataclass
+import functools
 
 import torch
 from torch import nn
@@ -12,18 +12,6 @@ from quantshard.patch import Hook, Proceed
 V5 = "transformers>=5"
 SET_PARAMETER = "transformers.core_model_loading:set_param_for_module"
 CONVERTERS = tuple(f"transformers.core_model_loading:{name}.convert" for name in ("WeightRenaming", "WeightConverter"))
-
-
-@dataclass
-class UnreadTensor:
-    """A checkpoint tensor that is read when called, and says what it is before that."""
-
-    read: Proceed
-    key: str | None
-    dtype: torch.dtype | None
-
-    def __call__(self) -> torch.Tensor:
-        return self.read()
 
 
 def _load_files(proceed: Proceed, state_dict: object, load_config: object = None) -> object:
@@ -60,8 +48,12 @@ def _mark_loaded(module: nn.Module) -> bool:
 
 
 def _spawn(proceed: Proceed, thread_pool: object, tensor: object, dtype: torch.dtype | None) -> object:
-    load = sharded_load()  # The pool would read ahead without bound, up to the whole checkpoint.
-    return UnreadTensor(proceed(thread_pool=None), load.keys.get(id(tensor)), dtype) if load else proceed()
+    """The pool would read ahead without bound. Without it the result reads when called, and can say what it is."""
+    if (load := sharded_load()) is None:
+        return proceed()
+    unread = functools.partial(proceed(thread_pool=None))
+    vars(unread).update(key=load.keys.get(id(tensor)), dtype=dtype)
+    return unread
 
 
 def _convert(proceed: Proceed, layer_name: str) -> object:

@@ -61,8 +61,6 @@ def patched(model: Footprint, engine: str, gpus: int) -> Estimate:
 
 def fewest_gpus(model: Footprint, cluster: Cluster, is_patched: bool) -> int | None:
     """None if no number of GPUs is enough."""
-    for gpus in range(1, _MOST_GPUS + 1):
-        estimate = (patched if is_patched else stock)(model, cluster.engine, gpus)
-        if isinstance(estimate, Estimate) and estimate.peak <= cluster.gpu_memory * GIB:
-            return gpus
-    return None
+    estimates = ((patched if is_patched else stock)(model, cluster.engine, gpus) for gpus in range(1, _MOST_GPUS + 1))
+    fits = (isinstance(each, Estimate) and each.peak <= cluster.gpu_memory * GIB for each in estimates)
+    return next((gpus for gpus, enough in enumerate(fits, start=1) if enough), None)

@@ -304,3 +304,12 @@ def train_after_inference_mode(model, w):
     w.requires_grad_(True)
     jobs.loss_of(model).backward()
     return w.grad
+
+
+@edit
+def train_under_ddp(model, w):
+    model.requires_grad_(False)
+    w.requires_grad_(True)
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    jobs.loss_of(wrapped, seed=dist.get_rank()).backward()
+    return w.grad

@@ -57,7 +57,7 @@ class ToyLinear(nn.Linear):
 
     def _save_to_state_dict(self, destination, prefix, keep_vars):
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.state.scales is not None:
+        if not self.weight.is_meta:
             destination[f"{prefix}scales"] = self.state.scales.detach()
 
 
