@@ -21,18 +21,20 @@ def _accelerate_state_dict(proceed: Proceed, model: nn.Module) -> object:
 
 
 def _torch_state_dict(proceed: Proceed, model: nn.Module, info: Any) -> object:
-    if not (info.handle_model and info.full_state_dict and (layers := _layers(model))) or _inside_accelerate.get():
+    if not (info.handle_model and info.full_state_dict and (layers := _layers(model))):
         return proceed()
     scale_keys, scales = {key for layer in layers for key in layer.scale_keys}, {}
 
     def set_scales_aside(state_dict: Proceed) -> object:
-        """torch looks each key up in the model, and fails on those of FSDP1's scales."""
+        """torch looks each key up in the model, and fails on those of scales."""
         tensors = state_dict()
         scales.update({_saved_as(key): tensors.pop(key) for key in list(tensors) if _saved_as(key) in scale_keys})
         return tensors
 
     with ledger.wrapping(model, "state_dict", set_scales_aside):
         state_dict = proceed()
+    if _inside_accelerate.get():  # Which gathers FSDP2's scales itself.
+        return state_dict and state_dict | scales
     return state_dict if info.ignore_frozen_params or for_resuming.get() else _add_scales(layers, state_dict, scales)
 
 

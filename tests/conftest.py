@@ -1,5 +1,5 @@
 import collections
-import inspect
+import re
 
 import pytest
 import torch
@@ -14,11 +14,12 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if thinned := item.get_closest_marker("thinned"):
-            test = inspect.unwrap(item.function)
+            test = item.path, re.sub(r"_\d+(_.*)?$", "", item.originalname)  # `parameterized` numbers its cases.
             if seen[test] % thinned.args[0]:
-                item.add_marker(pytest.mark.slow)
                 item.add_marker(pytest.mark.rest)
             seen[test] += 1
+        if item.get_closest_marker("rest"):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_sessionfinish():

@@ -66,7 +66,7 @@ def outcome(script, model):
 def growth_since(before):
     """The backend's thread holds a collective's tensors for a moment after it has ended."""
     deadline = time.monotonic() + 2
-    while (growth := memory.live_bytes() - before) > 0 and time.monotonic() < deadline:
+    while (growth := memory.live_bytes(at_once=True) - before) > 0 and time.monotonic() < deadline:
         time.sleep(0.01)
     return growth
 
@@ -76,7 +76,7 @@ def read_both(path, engine):
     with sharded(path, engine, storage="uint8") as model, warnings.catch_warnings():
         warnings.filterwarnings("error", "quantshard")
         for name, script in {**scripts.LOOKS, **scripts.READS}.items():
-            expected, before = outcome(script, whole), memory.live_bytes()
+            expected, before = outcome(script, whole), memory.live_bytes(at_once=True)
             result = outcome(script, model)
             still_shares = all("<share" in repr(parameter) for parameter in model.parameters())
             outcomes[name] = result, expected, still_shares, growth_since(before)

@@ -14,6 +14,7 @@ from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ROOT, ranks, require, scratch
 
 
+@pytest.mark.rest
 def test_status_as_json_is_all_that_stdout_gets():
     output = subprocess.run([sys.executable, "-m", "quantshard", "status", "--json"], capture_output=True, check=True)
     status = json.loads(output.stdout)

@@ -113,7 +113,7 @@ def load_with_store(port, paths, late):
 
 
 @pytest.mark.parametrize("late", [0, 1])
-@pytest.mark.thinned(2)
+@pytest.mark.rest
 def test_a_restarted_job_reads_no_stale_key(late):
     require("transformers>=5")
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -130,6 +130,7 @@ def test_a_restarted_job_reads_no_stale_key(late):
     assert attempt(checkpoint(), checkpoint()) == [True] * 2
 
 
+@pytest.mark.rest
 def test_the_stores_work_grows_about_linearly():
     few, many = (store.measure(world, buckets=4) for world in (32, 256))
     # Linear growth is 8 times, and quadratic 64.

@@ -32,7 +32,7 @@ def train(path, way):
 
 
 @pytest.mark.parametrize("way", ["method", "plugin", "without_engine"])
-@pytest.mark.thinned(3)
+@pytest.mark.rest
 def test_fsdp2_with_dynamo(way):
     require("transformers>=5")
     assert_trains_alike(ranks().run(train, checkpoint(), way))

@@ -43,6 +43,7 @@ def load_both(path, **settings):
         ("remote", "single", {"trust_remote_code": True}),
     ]
 )
+@pytest.mark.thinned(2)
 def test_a_load_in_shares_has_the_same_bits(kind, layout, settings):
     ranks(world=3).run(load_both, checkpoint(kind, layout), **settings)
 
@@ -233,6 +234,7 @@ def load_alone_and_then_together(path):
     return "<share" in repr(jobs.load(path).lm_head.weight)
 
 
+@pytest.mark.rest
 def test_an_unsharded_load_on_one_rank_does_not_disturb_the_next():
     assert ranks().run(load_alone_and_then_together, checkpoint(), seconds=60) == [True] * 2
 

@@ -98,6 +98,7 @@ def assert_all_fail_then_recover(engine, rank, cause, **options):
         ],
     )
 )
+@pytest.mark.thinned(3)
 def test_a_bad_file_on_one_rank(engine, case):
     require_engine(engine)
     damage, rank, cause = case

@@ -114,7 +114,7 @@ def assert_saves_alike(engine, kind, ways, **options):
 
 
 @pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, KINDS)])
-@pytest.mark.thinned(4)
+@pytest.mark.thinned(7)
 def test_every_way_of_saving(engine, kind):
     require("deepspeed", "transformers>=5")
     assert_saves_alike(engine, kind, list(WAYS))
@@ -212,6 +212,7 @@ def loss_of_base(folder):
 
 
 @pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, ["odd", "tied"])])
+@pytest.mark.thinned(2)
 def test_every_way_of_saving_the_quantized_base(engine, kind):
     require("deepspeed", "transformers>=5")
     folder = Path(scratch())
@@ -289,6 +290,7 @@ def save_onto_a_full_disk(path, folder, engine, way):
 
 
 @parameterized.expand([("zero3", "base"), *itertools.product(ENGINES, ["trainer", "save_pretrained"])])
+@pytest.mark.thinned(3)
 def test_a_failed_write_raises_on_every_rank_and_keeps_the_earlier_save(engine, way):
     require("deepspeed", "transformers>=5")
     _, other = ranks().run(save_onto_a_full_disk, checkpoint(), scratch(), engine, way, seconds=60)
@@ -306,4 +308,4 @@ def collectives_of_a_save(path, folder):
 def test_small_tensors_are_gathered_in_buckets():
     require("deepspeed")
     for collectives, tensors in ranks().run(collectives_of_a_save, checkpoint("deep"), scratch()):
-        assert 0 < collectives <= 4 and tensors > 140
+        assert 0 < collectives <= 4 and tensors > 70

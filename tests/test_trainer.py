@@ -35,6 +35,7 @@ def adapter(folder):
 
 
 @parameterized.expand([*ENGINES, "fsdp1"])
+@pytest.mark.thinned(3)
 def test_accumulation_follows_the_unsharded_curve(engine):
     require_engine(engine)
     options = {"gradient_accumulation_steps": 2}
@@ -44,6 +45,7 @@ def test_accumulation_follows_the_unsharded_curve(engine):
 
 
 @parameterized.expand(itertools.product(ENGINES, [("patched", "patched"), ("stock", "patched"), ("patched", "stock")]))
+@pytest.mark.thinned(2)
 def test_a_checkpoint_resumes_exactly(engine, ways):
     require_engine(engine)
     if engine == "fsdp2" and "stock" in ways and torch.cuda.is_available():

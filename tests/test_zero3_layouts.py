@@ -28,7 +28,7 @@ def train_beside_a_reference(path, zero, reference_bits=4, **settings):
 
 
 @pytest.mark.parametrize("reference_bits", [4, None])
-@pytest.mark.thinned(2)
+@pytest.mark.rest
 def test_hpz_with_a_second_model(reference_bits):
     if reference_bits is None:
         require("deepspeed>=0.18.4")  # Before, hpZ gets a 16-bit model wrong, unpatched too.

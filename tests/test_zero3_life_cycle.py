@@ -127,7 +127,7 @@ def train(path, build="plain", zero=None, **settings):
         ("llama", "forward_first", {"bits": 8}),
     ]
 )
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 def test_training(kind, build, settings):
     require_8bit(settings.get("bits"))
     if build in ("olora", "merged_first"):
@@ -219,7 +219,7 @@ def size_after_growing_if_needed(path, tokens):
         model = jobs.load(path)
         if tokens > model.get_input_embeddings().weight.shape[0]:
             model.resize_token_embeddings(tokens)
-        return tuple(model.lm_head.weight.ds_shape)
+        return tuple(model.get_input_embeddings().weight.ds_shape)
 
 
 def test_embeddings_grow_only_for_a_larger_tokenizer():

@@ -60,6 +60,7 @@ def test_tensors_of_several_pieces(bits, double):
 
 
 @parameterized.expand(itertools.product([SLOW_PATH, WHOLE_SCALES], [(4, False), (4, True), (8, False)]))
+@pytest.mark.thinned(2)
 def test_without_the_optional_patches(patches, settings):
     require_8bit(settings[0])
     options = {"bits": settings[0], "double": settings[1], "storage": "uint8"}
@@ -72,6 +73,7 @@ def test_file_layouts(kind, layout):
 
 
 @parameterized.expand(itertools.product([None, SLOW_PATH], [{}, {"double": True, "storage": "uint8"}, {"bits": 8}]))
+@pytest.mark.thinned(2)
 def test_prequantized(patches, settings):
     if settings.get("bits") == 8:
         require("transformers>=5")  # Under ZeRO-3, transformers 4 fails on these unpatched too.
@@ -91,6 +93,7 @@ def test_prequantized(patches, settings):
         ("remote", {"trust_remote_code": True}),
     ]
 )
+@pytest.mark.thinned(3)
 def test_architectures(kind, settings):
     require_8bit(settings.get("bits"))
     zero = {"dtype": settings.get("dtype", "bfloat16")}

@@ -65,7 +65,7 @@ def main(libraries: list[str]) -> None:
         problems = []
         if not libraries:
             env = {**os.environ, "QUANTSHARD_TEST_WAYS": "diff,both", "QUANTSHARD_DIFF_LIBRARIES": str(site)}
-            command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "tests/issues"]
+            command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow or rest", "tests/issues"]
             if subprocess.run(command, env=env).returncode:
                 problems.append("a regression scenario fails with the diffs")
         for library in libraries or series.SOURCE_ROOTS:

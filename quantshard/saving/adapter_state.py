@@ -80,8 +80,8 @@ class AdapterState:
 
     def _needs_all_ranks(self, given: Mapping[str, torch.Tensor] | None) -> bool:
         if given is not None:
-            has_dtensors = any(map(fsdp2.FSDP2.holds, given.values()))
-            return has_dtensors or any(map(core.is_share, self.read_from(given).values()))
+            read = self.read_from(given) if any(map(core.is_share, given.values())) else {}
+            return any(map(fsdp2.FSDP2.holds, given.values())) or any(map(core.is_share, read.values()))
         if (wrapper := fsdp1.wrapper_of(self.model)) is not None:
             return not fsdp1.is_summoned(wrapper)
         return any(map(access.is_sharded, self.read_from(self.model.state_dict(keep_vars=True)).values()))

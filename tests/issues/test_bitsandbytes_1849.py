@@ -100,6 +100,7 @@ def step(path, engine, double, dtype, **options):
 
 
 @parameterized.expand(each_way(*itertools.product(["mixtral", "qwen3_moe"], ["none", "zero3", "fsdp2"])))
+@pytest.mark.thinned(3)
 def test_quantized_experts_train_like_their_dequantized_twin(way, kind, engine):
     require("transformers>=5", *(["deepspeed"] if engine == "zero3" else []))
     if way == "stock":

@@ -54,6 +54,7 @@ def step_and_measure(path, bits, recompute, with_lora):
 
 
 @parameterized.expand(each_way(*itertools.product([4, 8], [None, "reentrant", "nonreentrant"])))
+@pytest.mark.thinned(7)
 def test_gathered_weights_are_released(way, bits, recompute):
     fault = shows_fault(way, "release_4bit_weights") if bits == 4 else shows_fault(way, "release_8bit_weights")
     if fault and recompute:

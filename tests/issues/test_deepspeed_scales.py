@@ -58,6 +58,7 @@ def resume_into_another_model(path, other, folder, **settings):
 
 
 @parameterized.expand(each_way((4, False), (4, True), (8, False)))
+@pytest.mark.thinned(3)
 def test_the_engine_loads_its_own_checkpoint(way, bits, double):
     require_8bit(bits)
     arguments = resume_into_another_model, checkpoint(), checkpoint("reseeded"), scratch()

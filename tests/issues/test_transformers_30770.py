@@ -55,6 +55,7 @@ def test_fp16_storage_survives_bf16_training(way):
         ["bfloat16", "float16", "float32"],
     )
 )
+@pytest.mark.thinned(5)
 def test_every_pairing_of_storage_and_training_dtype(skip, storage, dtype):
     if "patched" not in WAYS:
         pytest.skip("selects runtime patches")

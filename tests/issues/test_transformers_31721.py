@@ -42,11 +42,12 @@ def train_and_measure(path, version):
 
 
 @parameterized.expand(each_way(1, 2))
+@pytest.mark.thinned(3)
 def test_no_rank_holds_the_model_until_prepare_returns(way, version):
     if not needed("fsdp_shard_on_load"):
         pytest.skip("these releases keep the model on the first rank")
     require("accelerate>=1.6" if version == 2 else "accelerate")
-    outcomes = ranks(way).run(train_and_measure, checkpoint("deep"), version)
+    outcomes = ranks(way).run(train_and_measure, checkpoint("deeper"), version)
     if way == "stock":
         assert min(peak for peak, _ in outcomes) > 0.9
     else:

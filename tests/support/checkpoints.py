@@ -68,6 +68,8 @@ _MODELS = {
     # No size is a multiple of the block size, of the word size or of any world size.
     "odd": lambda: _llama(hidden_size=34, intermediate_size=67, num_attention_heads=1, num_key_value_heads=1),
     "deep": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=8, initializer_range=0.02),
+    # Beside this one, the reader's buffers are small.
+    "deeper": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=16, initializer_range=0.02),
     "wide": lambda: _llama(hidden_size=512, intermediate_size=2816, num_hidden_layers=1),
     # DeepSpeed sends a partition to NVMe only if it has half a million elements.
     "swapped": lambda: _llama(hidden_size=512, intermediate_size=16384, num_hidden_layers=1, initializer_range=0.05),

@@ -5,14 +5,18 @@ import gc
 import itertools
 import re
 import sys
+import time
 import types
 from pathlib import Path
 
 import torch
 
 
-def live_bytes():
+def live_bytes(at_once=False):
     """Tensor storage made since the case began. Mapped checkpoint files do not count."""
+    if torch.cuda.is_available() and not at_once:
+        torch.cuda.synchronize()
+        time.sleep(0.25)  # NCCL holds a collective's tensors until its watchdog's next round.
     gc.collect()
     storages = {}
     with torch._C.DisableTorchFunctionSubclass():
@@ -32,7 +36,7 @@ def peak_bytes(every=20_000):
 
     def sample(frame, event, arg):
         if next(events) % every == 0:
-            samples.append(live_bytes())
+            samples.append(live_bytes(at_once=True))
 
     sys.setprofile(sample)
     try:
