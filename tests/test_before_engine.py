@@ -92,6 +92,7 @@ def reads(engine):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_read_gives_stocks_result_and_leaves_no_copy(engine, name):
     require_engine(engine)
+    require("transformers>=4.57" if name == "pickle" else "transformers")  # Older ones add hooks that do not pickle.
     for result, expected, still_shares, growth in (rank[name] for rank in reads(engine)):
         assert not str(expected).startswith("raised"), expected
         assert result == expected
@@ -155,6 +156,7 @@ def train_edited(path, engine, name):
 )
 def test_the_engine_takes_what_a_script_has_left(engine, name):
     require_engine(engine.rstrip("12"))
+    require("accelerate>=1.6")
     assert_trains_alike(ranks().run(train_edited, checkpoint(), engine, name))
 
 
@@ -199,6 +201,7 @@ def read_alone_and_go_on(path, engine):
 
 @parameterized.expand(ENGINES)
 def test_a_read_on_one_rank_fails_when_the_others_reach_the_engine(engine):
+    require("accelerate>=1.6")
     require_engine(engine)
     for error in ranks().errors(read_alone_and_go_on, checkpoint(), engine, seconds=30):
         assert "rank 0 wants to read a sharded parameter" in error and "`if rank == 0:`" in error
@@ -223,6 +226,7 @@ def snapshots_after_training(path, engine):
 
 @parameterized.expand(ENGINES)
 def test_a_view_from_before_the_engine_keeps_its_values(engine):
+    require("accelerate>=1.6")
     require_engine(engine)
     assert ranks().run(snapshots_after_training, checkpoint(), engine) == [[True, True]] * 2
 
