@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import core
+from quantshard import core, errors
 from quantshard.engines import fsdp, fsdp1, fsdp1_state_dict
-from quantshard.errors import UnsupportedSetupError
 from quantshard.patch import Hook, Patch, Proceed
 
 _HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
@@ -59,7 +58,7 @@ def _refuse_upcast(proceed: Proceed, self: Any) -> object:
     """accelerate upcasts any unit that has a trainable parameter, after FSDP has wrapped it."""
     is_cast = self._low_prec_param_dtype_specified and self._fwd_bwd_param_dtype != self.flat_param.dtype
     if is_cast and any(name == "weight" and core.is_packed(layer) for name, layer, _ in self.flat_param._param_infos):
-        raise UnsupportedSetupError(fsdp1.MIXED_UNIT)
+        raise errors.UnsupportedSetupError(fsdp1.MIXED_UNIT)
     return proceed()
 
 

@@ -32,20 +32,13 @@ def _cast_numbers_only(model: nn.Module, to: Proceed, *args: object, **kwargs: o
     return model._apply(lambda value: value.float() if value.is_floating_point() and value not in weights else value)
 
 
-def _make_unit(
-    proceed: Proceed,
-    self: Any,
-    params: list[nn.Parameter],
-    modules: list[nn.Module],
-    mesh_info: object,
-    **unit: object,
-) -> None:
+def _make_unit(proceed: Proceed, self: Any, params: list[nn.Parameter], mesh_info: object, **unit: Any) -> None:
     def lay_out(stand_ins: dict[nn.Parameter, nn.Parameter]) -> list[object]:
         proceed(params=[stand_ins.get(parameter, parameter) for parameter in params])
         return self.fsdp_params
 
     cuts = None if unit.get("shard_placement_fn") else mesh_info
-    fsdp2.adopt(fsdp2.own_slots(params, modules), cuts, unit["device"], lay_out)
+    fsdp2.adopt(fsdp2.own_slots(params, unit["modules"]), cuts, unit["device"], lay_out)
 
 
 _USED = ("init_dtype_attrs", "all_gather_inputs", "init_all_gather_outputs", "_setattr_on_modules")

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from quantshard import core
+from quantshard import core, errors
 from quantshard.engines import access, fsdp2
-from quantshard.errors import UnsupportedSetupError
 from quantshard.patch import Hook, Patch, Proceed
 
 _BUCKET_BYTES = 2**24
@@ -23,7 +22,7 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
     missing = torch.tensor(sum(parameter.is_meta for parameter in model.parameters()), device=accelerator.device)
     torch.distributed.all_reduce(missing)
     if missing:
-        raise UnsupportedSetupError(
+        raise errors.UnsupportedSetupError(
             "Some ranks have this 4-bit model on the meta device, as transformers 4 leaves it, and FSDP2 cannot fill "
             "it in. Upgrade to transformers 5, use FSDP1, or turn cpu_ram_efficient_loading off."
         )

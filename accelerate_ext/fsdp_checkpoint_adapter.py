@@ -6,17 +6,14 @@ have the tensors.
 
 import torch
 
-from quantshard import core, ledger
+from quantshard import core, ledger, saving
 from quantshard.engines import fsdp1
 from quantshard.patch import Hook, Patch, Proceed
-from quantshard.saving import gather as saving
-from quantshard.saving.adapter_state import AdapterState, is_peft_model, unwrapped
-from quantshard.saving.plain_modules import plain_modules
 
 
 def _get_state_dict(proceed: Proceed, model: torch.nn.Module, adapter_only: bool, sd_options: object = None) -> object:
-    inner = unwrapped(model)
-    if not (adapter_only and is_peft_model(inner)):
+    inner = saving.unwrapped(model)
+    if not (adapter_only and saving.is_peft_model(inner)):
         return proceed()
     wrapper, is_full = fsdp1.wrapper_of(inner), getattr(sd_options, "full_state_dict", False)
     if wrapper is not None and getattr(wrapper._state_dict_config, "rank0_only", False):
@@ -25,23 +22,24 @@ def _get_state_dict(proceed: Proceed, model: torch.nn.Module, adapter_only: bool
             return {}
     elif wrapper is None and inner.active_peft_config.is_prompt_learning and not is_full:
         with saving.together():
-            whole = AdapterState(inner, [inner.active_adapter]).gather(keep=True)
+            whole = saving.AdapterState(inner, [inner.active_adapter]).gather(keep=True)
     else:
         return proceed()
-    with ledger.wrapping(model, "state_dict", lambda state_dict: whole), plain_modules(inner, whole):
+    with ledger.wrapping(model, "state_dict", lambda state_dict: whole), saving.plain_modules(inner, whole):
         return proceed()
 
 
 def _set_state_dict(proceed: Proceed, model: torch.nn.Module, adapter_only: bool) -> object:
     """peft only translates the keys, on the inner model. The wrapper then loads them."""
-    wrapper = fsdp1.wrapper_of(inner := unwrapped(model))
-    if not (adapter_only and is_peft_model(inner)) or wrapper is None or inner.active_peft_config.is_prompt_learning:
+    wrapper = fsdp1.wrapper_of(inner := saving.unwrapped(model))
+    is_adapter = adapter_only and saving.is_peft_model(inner)
+    if not is_adapter or wrapper is None or inner.active_peft_config.is_prompt_learning:
         return proceed()
     keys, translated = dict.fromkeys(_keys(wrapper), torch.empty(0)), {}
     with (
         ledger.wrapping(inner, "state_dict", lambda state_dict: keys),
         ledger.wrapping(inner, "load_state_dict", lambda load, tensors, **options: translated.update(tensors)),
-        plain_modules(inner, keys),
+        saving.plain_modules(inner, keys),
     ):
         proceed(model=inner)
     return wrapper.load_state_dict(translated, strict=False)

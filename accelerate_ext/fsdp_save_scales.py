@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantshard import core, ledger, scope
+from quantshard import core, ledger, saving, scope
 from quantshard.engines import access, fsdp, fsdp2
 from quantshard.engines.fsdp1_state_dict import for_resuming
 from quantshard.patch import Hook, Patch, Proceed
-from quantshard.saving.gather import TORCH_STATE_DICT
 
 _inside_accelerate = ContextVar("quantshard_inside_accelerate", default=False)
 
@@ -70,6 +69,6 @@ PATCH = Patch(
     hooks=(
         Hook("accelerate.accelerator:Accelerator.get_state_dict", _accelerate_state_dict),
         Hook("accelerate.utils.fsdp_utils:_get_model_state_dict", _training_state),
-        Hook(TORCH_STATE_DICT, _torch_state_dict),
+        Hook(saving.TORCH_STATE_DICT, _torch_state_dict),
     ),
 )

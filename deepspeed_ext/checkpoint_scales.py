@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantshard import core
+from quantshard import core, saving
 from quantshard.engines import access
 from quantshard.patch import Hook, Patch, Proceed
-from quantshard.saving import gather as saving
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 

@@ -10,19 +10,11 @@ from quantshard.patch import Hook, Patch, Proceed
 
 
 def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module) -> None:
-    weights = [parameter for parameter in model.parameters() if core.is_packed(parameter)]
-    if weights and self.zero_optimization_partition_weights():
+    if self.zero_optimization_partition_weights() and any(map(core.is_packed, model.parameters())):
         zero3.refuse_lossy_options(vars(self._config.zero_config))
         core.prepare_layers(model)
-    # Casts skip integer tensors.
-    storage = {weight: weight.dtype for weight in weights if weight.is_floating_point()}
-    for weight in storage:
-        weight.data = weight.data.view(torch.uint8)
-    try:
+    with zero3.as_integers(model.parameters()):
         proceed()
-    finally:
-        for weight, dtype in storage.items():
-            weight.data = weight.data.view(dtype) if weight.numel() else weight.data.new_empty(0, dtype=dtype)
 
 
 def _tensors_to_keep_in_fp32(proceed: Proceed) -> Iterator[object]:

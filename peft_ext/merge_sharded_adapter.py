@@ -5,10 +5,9 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from quantshard import core, ledger, log
+from quantshard import core, errors, ledger, log
 from quantshard.core.rendezvous import Agreement, chosen_patience
 from quantshard.engines import access, fsdp, partitions
-from quantshard.errors import UnsupportedSetupError
 from quantshard.patch import Hook, Patch, Proceed
 
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
@@ -27,7 +26,7 @@ def _merge(proceed: Proceed, self: nn.Module) -> object:
     layers = [module for module in self.modules() if isinstance(module, BaseTunerLayer)]
     quantized = any(map(core.packed_layers, layers))
     if any(map(fsdp.taken_layers, layers)):
-        raise UnsupportedSetupError(f"An adapter cannot be merged into packed weights that FSDP shards; {_RECIPE}")
+        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into weights that FSDP shards; {_RECIPE}")
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     released = any(map(access.is_released, parameters))
     if not released and not (quantized and any(map(partitions.is_partitioned, parameters))):

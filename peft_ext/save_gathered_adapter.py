@@ -1,21 +1,16 @@
 """`PeftModel.save_pretrained` gathers the tensors that it saves, or raises."""
 
+from typing import Any
+
 from torch import nn
 
+from quantshard import saving
 from quantshard.engines import access, fsdp1
 from quantshard.patch import Hook, Patch, Proceed
-from quantshard.saving import gather as saving
-from quantshard.saving.adapter_state import AdapterState, holds_shards
 
 
-def _save_pretrained(
-    proceed: Proceed,
-    self: nn.Module,
-    selected_adapters: list[str] | None,
-    save_embedding_layers: bool,
-    **options: object,
-) -> None:
-    if not holds_shards(self):
+def _save_pretrained(proceed: Proceed, self: nn.Module, save_embedding_layers: bool | str, **options: Any) -> None:
+    if not saving.holds_shards(self):
         return proceed()
     if options.get("state_dict") is None and not any(map(access.is_released, self.parameters())):
         options.pop("state_dict", None)  # Under FSDP, a rank that leaves it to rank 0 has an empty one instead.
@@ -23,8 +18,8 @@ def _save_pretrained(
         if wrapper is not None and wrapper.sharding_strategy.name == "NO_SHARD" and not fsdp1.is_summoned(wrapper):
             options["state_dict"] = wrapper.state_dict()
     if not saving.leaves_it_to_rank0(options):
-        names = [name for name in selected_adapters or self.peft_config if name in self.peft_config]
-        AdapterState(self, names, save_embedding_layers).save(options, proceed)
+        names = [name for name in options.get("selected_adapters") or self.peft_config if name in self.peft_config]
+        saving.AdapterState(self, names, save_embedding_layers).save(options, proceed)
 
 
 PATCH = Patch(

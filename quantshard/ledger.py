@@ -29,7 +29,7 @@ def locate(target: str) -> list[tuple[object, str]]:
     pattern, _, name = path.rpartition(".")
     try:
         module = importlib.import_module(module_name)
-    except ImportError as error:
+    except Exception as error:
         raise TargetMovedError(f"{module_name} cannot be imported: {error}") from error
     classes = fnmatch.filter(vars(module), pattern) if "*" in pattern else [pattern]
     owners = [getattr(module, each, None) for each in classes] if pattern else [module]
@@ -55,8 +55,8 @@ def install(hooks: Iterable[Hook]) -> list[Hook]:
     """Wrap the targets of checked hooks, and return those that were not in yet: several patches may share one."""
     new = [hook for hook in dict.fromkeys(hooks) if hook not in _installed]
     for hook in new:
-        undo = _installed[hook] = ExitStack()
-        for owner, name in locate(hook.target):
+        places, undo = locate(hook.target), _installed.setdefault(hook, ExitStack())
+        for owner, name in places:
             undo.enter_context(_wrapped(owner, name, hook.wrapper))
     return new
 

@@ -1,9 +1,8 @@
 """Keeps models out of DeepSpeed's `zero.Init`."""
 
-import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,12 +19,12 @@ _skipping = ContextVar("quantshard_skipping_zero_init", default=False)
 
 @contextmanager
 def skip_zero_init() -> Iterator[None]:
-    """Inside the block, `zero.Init` partitions nothing: models are built, and unquantized ones loaded, whole.
+    """Inside the block, models are built, and unquantized ones loaded, whole: `with zero.Init()` does nothing.
 
     It nests, suspends a `zero.Init` around it, and needs no `apply_patches()`.
     """
     with ExitStack() as stack:
-        if not _skipping.get() and importlib.util.find_spec("deepspeed"):
+        with suppress(ledger.TargetMovedError):  # Without DeepSpeed there is nothing to skip.
             stack.callback(ledger.uninstall, ledger.install(_HOOKS))
             if (around := sys.modules[_PARTITIONING].top_level_context) and around.patched:
                 around.unpatch_init_and_builtins()

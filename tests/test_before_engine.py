@@ -1,6 +1,7 @@
 """What scripts do to a model between its sharded load and the engine gives what it gives on a whole model."""
 
 import contextlib
+import copy
 import functools
 import os
 import time
@@ -12,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
+from safetensors.torch import load_file
 from torch.utils._pytree import tree_map
 
 from tests.support import fsdp, jobs, memory, scripts
@@ -92,7 +94,7 @@ def reads(engine):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_read_gives_stocks_result_and_leaves_no_copy(engine, name):
     require_engine(engine)
-    require("transformers>=4.57" if name == "pickle" else "transformers")  # Older ones add hooks that do not pickle.
+    require("transformers>=4.57" if name in ("pickle", "save_model") else "transformers")
     for result, expected, still_shares, growth in (rank[name] for rank in reads(engine)):
         assert not str(expected).startswith("raised"), expected
         assert result == expected
@@ -279,6 +281,40 @@ def gather_beside_a_float_model(path):
 def test_zero3s_attributes_and_gathering_work_before_the_engine():
     require("deepspeed")
     ranks().run(gather_beside_a_float_model, checkpoint())
+
+
+def use_copies_on_rank0(path, folder):
+    from tests.support import zero3
+
+    with sharded(path, "zero3") as model:
+        copies = [copy.deepcopy(model.lm_head.weight), torch.nn.Parameter(model.lm_head.weight.data)]
+        expected = model.lm_head.weight.detach().clone()
+        with jobs.gathered(copies):
+            assert dist.get_rank() or all(each.equal(expected) for each in copies)
+        assert all("<share" in repr(each) for each in copies)
+        model = jobs.add_lora(model, modules_to_save=["lm_head"])
+        jobs.on_rank0(model.save_pretrained, folder)
+        model.copy = copies[0]
+        zero3.initialize(model, zero3.config())
+    assert min(ids := [parameter.ds_id for parameter in model.parameters()]) >= 0 and len(set(ids)) == len(ids)
+
+
+def test_copies_can_be_gathered_and_an_adapter_saved_on_one_rank():
+    require("deepspeed>=0.20")
+    ranks().run(use_copies_on_rank0, checkpoint(), scratch(), seconds=30)
+
+
+def save_a_slice(path, folder, engine):
+    with sharded(path, engine) as model:
+        state_dict = {**model.state_dict(), "lm_head.weight": model.lm_head.weight.data[:100]}
+        model.save_pretrained(folder, state_dict=state_dict)
+    return load_file(f"{folder}/model.safetensors")["lm_head.weight"].equal(jobs.load(path).lm_head.weight[:100].cpu())
+
+
+@parameterized.expand(ENGINES)
+def test_a_state_dict_with_a_slice_is_saved(engine):
+    require_engine(engine)
+    assert ranks().run(save_a_slice, checkpoint(), scratch(), engine, seconds=30) == [True] * 2
 
 
 def share_a_weight_between_units(path):

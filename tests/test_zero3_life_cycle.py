@@ -103,7 +103,7 @@ def train(path, build="plain", zero=None, **settings):
         ("llama", "plain", {"zero": {"stage3_prefetch_bucket_size": 10**4, "stage3_max_live_parameters": 10**5}}),
         ("llama", "plain", {"zero": {"stage3_param_persistence_threshold": 10**5}}),
         ("llama", "plain", {"dtype": "float32"}),
-        ("llama", "plain", {"patches": {"only": ["zero3_partition_on_load"]}}),
+        ("llama", "plain", {"storage": "float32", "patches": {"only": ["zero3_partition_on_load"]}}),
         ("llama", "plain", {"bits": 8, "patches": {"only": ["zero3_partition_on_load"]}}),
         ("tied", "plain", {}),
         ("opt", "plain", {}),
@@ -359,3 +359,20 @@ def step_after_removal(path, before_the_engine):
 def test_a_sharded_model_outlives_the_patches(before_the_engine):
     outcomes = ranks().run(step_after_removal, checkpoint(), before_the_engine)
     assert_trains_alike(outcomes, exact=not before_the_engine)  # Then no release casts the buffers.
+
+
+def save_after_applying_the_rest(path, folder):
+    import quantshard
+
+    quantshard.apply_patches()
+    jobs.on_rank0(jobs.load(path).save_pretrained, f"{folder}/whole")
+    with zero3.configured() as config:
+        model = jobs.load(path)
+        zero3.initialize(torch.nn.ModuleList([model]), config)
+        model.save_pretrained(f"{folder}/sharded")
+
+
+def test_the_order_in_which_patches_went_in_does_not_matter():
+    folder = Path(scratch())
+    ranks().run(save_after_applying_the_rest, checkpoint(), folder, patches={"only": ["zero3_partition_on_load"]})
+    assert (folder / "sharded/model.safetensors").read_bytes() == (folder / "whole/model.safetensors").read_bytes()

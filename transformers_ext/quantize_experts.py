@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantshard import core
-from quantshard.errors import UnsupportedSetupError
+from quantshard import core, errors
 from quantshard.formats.bnb_experts import dequantize_in_forward, fused_experts, mark_for_quantization
 from quantshard.loading import from_pretrained, v5
 from quantshard.loading.load import current_load
@@ -44,7 +43,7 @@ def _wrap_forward(proceed: Proceed, model: nn.Module) -> object:
 
 def _refuse_adapter(proceed: Proceed, base_layer: nn.Module) -> None:
     if getattr(base_layer, "expert_states", None):
-        raise UnsupportedSetupError(
+        raise errors.UnsupportedSetupError(
             "LoRA cannot target quantized experts. Name only linear layers in target_modules (q_proj, v_proj, ...), "
             "or load the model without quantize_experts."
         )

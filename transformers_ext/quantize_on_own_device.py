@@ -1,14 +1,8 @@
 """Under ZeRO-3 or FSDP, a quantized model loads onto this rank's own device."""
 
-from typing import Any
-
-from torch import Tensor, nn
-
-from quantshard import core, log, scope
+from quantshard import core, errors, log, scope
 from quantshard.engines import fsdp, zero3
-from quantshard.errors import UnsupportedSetupError
 from quantshard.loading.from_pretrained import FROM_PRETRAINED
-from quantshard.loading.v5 import V5
 from quantshard.patch import Hook, Patch, Proceed
 from quantshard.zero_init import loads_quantized
 
@@ -33,28 +27,13 @@ def _accept_device_map(proceed: Proceed, **options: object) -> object:
     if is_automatic := isinstance(device_map, str) and devices == {device_map}:
         log.warn_once(f'under ZeRO-3 or FSDP, device_map="{device_map}" is taken to mean this rank\'s own device.')
     elif len(devices) > 1 or (devices != {own} and zero3.ZERO3.is_configured()):
-        raise UnsupportedSetupError(
+        raise errors.UnsupportedSetupError(
             f"device_map names {', '.join(sorted(map(str, devices)))}, but under ZeRO-3 or FSDP each rank loads onto "
             f"its own device, here {own}. Leave device_map out; to offload, use the engine's settings."
         )
     if zero3.ZERO3.is_configured():  # transformers refuses both arguments there, and sets the second itself.
         return proceed(**dict.fromkeys(options.keys() & {"device_map", "low_cpu_mem_usage"}))
     return proceed(device_map={"": str(own)} if is_automatic else device_map)
-
-
-def _quantize_8bit(proceed: Proceed, self: Any, input_dict: dict[str, Tensor], model: nn.Module) -> object:
-    """`Int8Params.to` quantizes only on the way from the CPU, so transformers sends each weight there and back."""
-    from bitsandbytes.nn import Int8Params
-
-    if not _under_engine() or self.hf_quantizer.quantization_config.llm_int8_has_fp16_weight:
-        return proceed()
-    result = {}
-    for name, value in input_dict.items():
-        weight = value[0] if isinstance(value, list) else value
-        if model.get_submodule(name.rpartition(".")[0]).source_cls is not nn.Linear:
-            weight = weight.T
-        result[name] = Int8Params(weight, requires_grad=False)._quantize(weight.device)
-    return result
 
 
 PATCH = Patch(
@@ -65,6 +44,5 @@ PATCH = Patch(
     hooks=(
         *(Hook(f"transformers.quantizers.auto:{name}.update_device_map", _default_map) for name in _QUANTIZERS),
         Hook(FROM_PRETRAINED, _accept_device_map),
-        Hook("transformers.integrations.bitsandbytes:Bnb8bitQuantize.convert", _quantize_8bit, V5),
     ),
 )

@@ -7,11 +7,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from quantshard import core, ledger
+from quantshard import core, ledger, saving
 from quantshard.engines import access, fsdp, fsdp1
 from quantshard.patch import Hook, Patch, Proceed
-from quantshard.saving import gather as saving
-from quantshard.saving.adapter_state import AdapterState, holds_shards
 
 
 def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
@@ -22,8 +20,8 @@ def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
     if saving.leaves_it_to_rank0(options) and (released or under_fsdp):
         return None
     if getattr(self, "_hf_peft_config_loaded", False):
-        adapter = AdapterState(self, self.active_adapters())
-        return adapter.save(options, write) if holds_shards(self) else write(given)
+        adapter = saving.AdapterState(self, self.active_adapters())
+        return adapter.save(options, write) if saving.holds_shards(self) else write(given)
 
     saving.refuse_quantized_experts(self)
     saving.refuse_empty_tensors(given or {}, self)

@@ -7,27 +7,24 @@ on the writing rank alone, gives other nodes' writers nothing, and writes nothin
 from contextlib import ExitStack
 from typing import Any
 
-from quantshard import ledger
+from quantshard import ledger, saving
 from quantshard.engines import fsdp1
 from quantshard.patch import Hook, Patch, Proceed
-from quantshard.saving import gather as saving
-from quantshard.saving.adapter_state import AdapterState, holds_shards, is_peft_model, unwrapped
-from quantshard.saving.plain_modules import plain_modules
 
 
 def _save_model(proceed: Proceed, self: Any) -> None:
-    model = unwrapped(self.model)
+    model = saving.unwrapped(self.model)
     engine = self.model_wrapped if hasattr(self.model_wrapped, "zero_optimization_stage") else None
     under_zero3 = engine is not None and engine.zero_optimization_stage() == 3
-    has_adapter = is_peft_model(model) or vars(model).get("_hf_peft_config_loaded")
-    if not (has_adapter and (under_zero3 or (self.is_fsdp_enabled and holds_shards(model)))):
+    has_adapter = saving.is_peft_model(model) or vars(model).get("_hf_peft_config_loaded")
+    if not (has_adapter and (under_zero3 or (self.is_fsdp_enabled and saving.holds_shards(model)))):
         return proceed()
 
     with ExitStack() as stack:
         stack.enter_context(saving.together())
-        state_dict = AdapterState(model, list(model.peft_config)).gather(self.args.should_save)
+        state_dict = saving.AdapterState(model, list(model.peft_config)).gather(self.args.should_save)
         if self.args.should_save:
-            stack.enter_context(plain_modules(model, state_dict))
+            stack.enter_context(saving.plain_modules(model, state_dict))
 
         def gathered(ask: Proceed, *args: object, **kwargs: object) -> object:
             return state_dict if self.args.should_save else {}

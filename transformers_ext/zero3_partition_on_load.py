@@ -1,5 +1,6 @@
 """Keep only this rank's share of each parameter of a quantized model, where a float model gets `zero.Init`."""
 
+import functools
 import os
 from typing import Any
 
@@ -22,17 +23,29 @@ def _join_ranks(proceed: Proceed) -> object:
     return proceed()
 
 
-def _configure_model(proceed: Proceed, self: nn.Module, model: nn.Module) -> None:
+def _start_engine(proceed: Proceed, self: nn.Module) -> None:
+    # On the instance, so that shares are adopted after other patches' wrappers have returned, whenever those went in.
+    with ledger.wrapping(self, "_configure_distributed_model", functools.partial(_configure_model, self)):
+        proceed()
+
+
+def _configure_model(engine: nn.Module, configure: Proceed, model: nn.Module) -> None:
     sharded = [parameter for parameter in model.parameters() if isinstance(parameter, core.Sharded)]
     core.meet_before_engine(model)
-    if not (sharded and self.zero_optimization_partition_weights()):
+    if not (sharded and engine.zero_optimization_partition_weights()):
         core.make_ordinary(core.with_scales(sharded), "train without ZeRO-3")
-        return proceed()
+        return configure(model)
     zero3.withdraw_claims(sharded)
-    with ledger.wrapping(model, "to", lambda *args, **kwargs: model):  # ZeRO-3 itself moves what is whole.
-        proceed()
+    with zero3.as_integers(sharded), ledger.wrapping(model, "to", lambda *args: model):  # ZeRO-3 moves the rest.
+        configure(model)
     core.prepare_layers(model)
     zero3.adopt(sharded)
+
+
+def _copy_module_to_save(proceed: Proceed, self: nn.Module) -> None:
+    """peft gathers a partitioned module to copy it, so that one rank can save the adapter alone."""
+    proceed()
+    core.make_ordinary((p for p in self.modules_to_save.parameters() if hasattr(p, "ds_id")), "copy a sharded module")
 
 
 def _gathered_parameters(proceed: Proceed, self: Any) -> None:
@@ -48,6 +61,7 @@ PATCH = Patch(
     links=("huggingface/transformers#30663", "deepspeedai/DeepSpeed#5575", "huggingface/transformers#30770"),
     needs=("deepspeed", "bitsandbytes"),
     uses=(
+        zero3.CONFIGURE_MODEL,
         *(f"{zero3.PARTITIONING}:Init.{name}" for name in ("_convert_to_deepspeed_param", "_zero_init_param")),
         "deepspeed.runtime.swap_tensor.partitioned_param_swapper:PartitionedParamStatus",
     ),
@@ -56,7 +70,8 @@ PATCH = Patch(
         *load_for(zero3.ZERO3, scales_patch="zero3_shard_scales"),
         *zero3_repeated_init.HOOKS,
         Hook(FROM_PRETRAINED, _join_ranks),
-        Hook(zero3.CONFIGURE_MODEL, _configure_model),
+        Hook("deepspeed.runtime.engine:DeepSpeedEngine.__init__", _start_engine),
+        Hook("peft.utils.other:ModulesToSaveWrapper.update", _copy_module_to_save, "peft"),
         Hook(f"{zero3.PARTITIONING}:GatheredParameters.__init__", _gathered_parameters),
     ),
 )

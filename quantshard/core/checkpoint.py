@@ -59,8 +59,7 @@ def _read(path: str, offset: int, buffer: memoryview) -> None:
     with open(path, "rb", buffering=0) as file:
         file.seek(offset)
         while buffer.nbytes:
-            count = file.readinto(buffer)
-            if not count:
+            if not (count := file.readinto(buffer)):
                 raise OSError(f"{path} is truncated: it ends before byte {file.tell() + 1}")
             buffer = buffer[count:]
 

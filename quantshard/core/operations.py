@@ -26,20 +26,20 @@ _BY_NAME = {
 }
 
 
-def _may_write_any(operator: OpOverload) -> bool:
-    """Collectives write without saying so, and `set_` lets later writes reach its source."""
-    return bool(operator.namespace == "c10d" or operator._schema.name == "aten::set_")
-
-
 @functools.cache
+def _written_arguments(operator: OpOverload) -> list[str]:
+    formals = operator._schema.arguments
+    if operator.namespace == "c10d":  # A collective writes its first argument without saying so.
+        return [formals[0].name]
+    shares_memory = operator._schema.name == "aten::set_"  # Later writes reach its source.
+    return [formal.name for formal in formals if shares_memory or (formal.alias_info and formal.alias_info.is_write)]
+
+
 def kind_of(operator: OpOverload) -> Kind:
-    if operator._schema.is_mutable or _may_write_any(operator):
-        return Kind.WRITE
-    return _BY_NAME.get(operator._schema.name, Kind.VIEW if operator.is_view else Kind.READ)
+    usual = Kind.WRITE if _written_arguments(operator) else Kind.VIEW if operator.is_view else Kind.READ
+    return _BY_NAME.get(operator._schema.name, usual)
 
 
 def written_by(operator: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
-    formals = operator._schema.arguments
-    given = {**dict(zip((formal.name for formal in formals), args, strict=False)), **kwargs}
-    written = (formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write)
-    return list(given.values() if _may_write_any(operator) else map(given.get, written))
+    given = {**dict(zip((formal.name for formal in operator._schema.arguments), args, strict=False)), **kwargs}
+    return [given.get(name) for name in _written_arguments(operator)]

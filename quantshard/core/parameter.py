@@ -31,7 +31,7 @@ _OWN_ATTRIBUTES = ("_values", "_is_param", "engine_attribute")
 class Sharded(Tensor):
     _values = Values.of(torch.empty(0, device="cpu"))  # A memory meter may meet one that is still being made.
     engine_attribute: Callable[["Sharded", str], object] | None = None
-    """Answers for the attributes that an engine's own parameters have, until that engine takes this one."""
+    """Answers for the attributes that an engine's own parameters have, until it takes this one. Else its group may."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -40,7 +40,9 @@ class Sharded(Tensor):
         return (nn.Parameter if cls is Sharded else cls.__bases__[-1])(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return self.engine_attribute(self, name) if self.engine_attribute else object.__getattribute__(self, name)
+        content = self._values.content if "_is_param" in vars(self) else None
+        answer = self.engine_attribute or (isinstance(content, Share) and getattr(content.group, "claim", None))
+        return answer(self, name) if answer else object.__getattribute__(self, name)
 
     @classmethod
     def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
@@ -92,8 +94,12 @@ class Sharded(Tensor):
         array.setflags(write=not is_share(self))  # A write to the gathered copy would be lost.
         return array
 
-    def __dlpack__(self, *args: object, **kwargs: object) -> object:
-        return writable(self).__dlpack__(*args, **kwargs)
+    def _on_own_memory(self, method: str, *args: object, **kwargs: object) -> object:
+        return getattr(writable(self), method)(*args, **kwargs)
+
+    __dlpack__ = functools.partialmethod(_on_own_memory, "__dlpack__")
+    apply_ = functools.partialmethod(_on_own_memory, "apply_")
+    map_ = functools.partialmethod(_on_own_memory, "map_")
 
     def __repr__(self) -> str:
         """Printing a parameter involves no other rank. Printing a part of one is a read."""
@@ -212,7 +218,7 @@ def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return tree_map_only(Tensor, functools.partial(_view, args[0]._values), layouts)
     if kind is Kind.COPY and (cast := _cast_share(args[0], kwargs)) is not None:
         return cast
-    for written in tree_leaves(written_by(func, args, kwargs)) if kind is Kind.WRITE else ():
+    for written in tree_leaves(written_by(func, args, kwargs)):
         writable(written)
     real_args, real_kwargs = tree_map_only(Sharded, read, (args, kwargs))
     result = func(*real_args, **real_kwargs)

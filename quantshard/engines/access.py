@@ -1,11 +1,12 @@
 """Reads and rewrites sharded parameters, before or after any engine has taken them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 
 from quantshard import core
+from quantshard.core.parameter import read
 from quantshard.engines import fsdp1, fsdp2, partitions, zero3
 
 ENGINES: tuple[core.Engine, ...] = (zero3.ZERO3, fsdp1.FSDP1, fsdp2.FSDP2)
@@ -31,7 +32,7 @@ def read_all(tensors: Mapping[str, Tensor], purpose: str | None) -> Iterator[Ten
         elif engine := next((engine for engine in ENGINES if engine.holds(tensor)), None):
             yield engine.gather(tensor)
         else:
-            yield tensor.data if isinstance(tensor, Tensor) else tensor
+            yield read(tensor.data) if isinstance(tensor, Tensor) else tensor
 
 
 def read_scale_entries(layers: list[core.PackedLayer], keep: bool, purpose: str | None = None) -> dict[str, Tensor]:
@@ -56,12 +57,9 @@ def editable(module: nn.Module) -> Iterator[None]:
         for layer in list(module.modules()):
             for name, parameter in layer._parameters.items():
                 if core.is_share(parameter):
-                    stack.callback(_take_back, layer, name, parameter.engine_attribute, core.lend(parameter, None))
+                    stack.callback(
+                        lambda cut, at, key: cut(at[key]), core.lend(parameter, None), layer._parameters, name
+                    )
                 elif partitions.is_partitioned(parameter):
                     stack.enter_context(partitions.editing(layer, name))
         yield
-
-
-def _take_back(layer: nn.Module, name: str, engine_attribute: object, cut_again: Callable[[Tensor], None]) -> None:
-    cut_again(layer._parameters[name])
-    layer._parameters[name].engine_attribute = engine_attribute

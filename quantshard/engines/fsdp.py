@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from quantshard import core, log
+from quantshard import core, errors, log
 from quantshard.engines.zero3 import ZERO3
-from quantshard.errors import UnsupportedSetupError
 
 SCALES_MODULE = "_scales"
 
@@ -79,7 +78,7 @@ def _subgroup(world: dist.ProcessGroup, size: int) -> dist.ProcessGroup:
 
 def _refuse_unless_plain(weights: core.Format) -> None:
     if not weights.takes_plain_weight:
-        raise UnsupportedSetupError(
+        raise errors.UnsupportedSetupError(
             f"FSDP cannot shard {weights.name} weights. Use load_in_4bit=True, or DeepSpeed ZeRO-3. For a model "
             "that FSDP will not wrap, load it inside `with quantshard.disabled():`."
         )
@@ -116,7 +115,7 @@ def prepare_layer(module: nn.Module, name: str, parameter: nn.Parameter) -> None
         return
     _refuse_unless_plain(found)
     if not found.is_packed(parameter):
-        raise UnsupportedSetupError(
+        raise errors.UnsupportedSetupError(
             f"FSDP was applied to {found.name} layers before they were quantized, as distributed_config does. "
             "Configure FSDP through accelerate or Trainer instead, or call fully_shard after from_pretrained."
         )

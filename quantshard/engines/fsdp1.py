@@ -9,9 +9,8 @@ import weakref
 import torch
 from torch import nn
 
-from quantshard import core
+from quantshard import core, errors
 from quantshard.engines.fsdp import Fsdp, Slot, holds_bytes, prepare_layer, slots
-from quantshard.errors import UnsupportedSetupError
 from quantshard.patch import Hook, Proceed
 
 UNIT = "torch.distributed.fsdp.fully_sharded_data_parallel:_init_param_handle_from_module"
@@ -85,7 +84,7 @@ def _unit_dtype(unit: nn.Module, floats: list[nn.Parameter]) -> torch.dtype:
         return floats[0].dtype if floats else torch.bfloat16
     for parameter in floats:
         if parameter.requires_grad and parameter.dtype != dtype:
-            raise UnsupportedSetupError(MIXED_UNIT)
+            raise errors.UnsupportedSetupError(MIXED_UNIT)
         parameter.data = parameter.data.to(dtype)  # Frozen, so every forward pass would make this same cast.
     return dtype
 

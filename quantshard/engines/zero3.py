@@ -4,7 +4,9 @@ Until then a sharded parameter only answers for one of ZeRO-3's, as far as `Gath
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from quantshard import core, ledger, log
+from quantshard import core, errors, ledger, log
 from quantshard.core.parameter import release
 from quantshard.engines import partitions, zero3_scales
-from quantshard.errors import UnsupportedSetupError
 
 CONFIGURE_MODEL = "deepspeed.runtime.engine:DeepSpeedEngine._configure_distributed_model"
 PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
@@ -27,11 +28,20 @@ _LOSSY_OPTIONS = (
     "use_all_reduce_for_fetch_params",
 )
 
+_provisional_ids = itertools.count(-1, -1)
+
 
 @dataclass(frozen=True)
 class _Group(core.ShardGroup):
     init: Any = None
     """The `zero.Init` that will partition these shares."""
+
+    def claim(self, parameter: core.Sharded, name: str) -> object:
+        """For a copy of a loaded parameter. One rank may copy alone, so its id is provisional, and negative."""
+        if not name.startswith("ds_"):
+            return object.__getattribute__(parameter, name)
+        parameter.engine_attribute = _Claim(self, next(_provisional_ids))
+        return getattr(parameter, name)
 
 
 class Zero3(core.Engine):
@@ -77,7 +87,7 @@ def _config() -> dict[str, Any]:
 def refuse_lossy_options(settings: Mapping[str, object]) -> None:
     """These options round or add up whatever they move, and packed bytes are not numbers."""
     for option in filter(settings.get, _LOSSY_OPTIONS):
-        raise UnsupportedSetupError(f"zero_optimization.{option} would corrupt packed weights. Turn it off.")
+        raise errors.UnsupportedSetupError(f"zero_optimization.{option} would corrupt packed weights. Turn it off.")
 
 
 @dataclass(eq=False)
@@ -137,10 +147,24 @@ def _take_back(parameters: list[nn.Parameter], **options: object) -> None:
             claim.cut_again = None
 
 
+@contextmanager
+def as_integers(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """The engine's casts skip integer tensors, so inside the block packed weights are such."""
+    storage = {each: each.dtype for each in parameters if core.is_packed(each) and each.is_floating_point()}
+    for weight in storage:
+        weight.data = weight.data.view(torch.uint8)
+    try:
+        yield
+    finally:
+        for weight, dtype in storage.items():
+            weight.data = weight.data.view(dtype) if weight.numel() else weight.data.new_empty(0, dtype=dtype)
+
+
 def withdraw_claims(parameters: Iterable[nn.Parameter]) -> None:
     """The engine then casts them, as it does after a stock load. Their status keeps it from broadcasting shares."""
-    for claim in filter(None, map(_claim_on, parameters)):
-        claim.is_withdrawn = True
+    for parameter in parameters:
+        if hasattr(parameter, "ds_id"):
+            parameter.engine_attribute.is_withdrawn = True
 
 
 def adopt(parameters: Iterable[nn.Parameter]) -> None:
@@ -149,7 +173,7 @@ def adopt(parameters: Iterable[nn.Parameter]) -> None:
         claim, share = _claim_on(parameter), core.share_in(parameter)
         if share and isinstance(share.group, _Group) and share.fits_group:
             counter, next_id = type(share.group.init), share.group.init.param_id
-            counter.param_id = claim.ds_id if claim else next_id
+            counter.param_id = claim.ds_id if claim and claim.ds_id >= 0 else next_id
             _partition(share.group.init, parameter, share)
             counter.param_id = max(next_id, counter.param_id)
         else:

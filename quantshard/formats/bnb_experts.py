@@ -12,8 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from quantshard import core
-from quantshard.errors import UnsupportedSetupError
+from quantshard import core, errors
 from quantshard.formats.bnb_4bit import quant_state
 from quantshard.patch import Proceed
 
@@ -33,7 +32,7 @@ def mark_for_quantization(module: nn.Module, name: str, config: Any) -> None:
     from bitsandbytes.nn import Params4bit
 
     if module._parameters[name].numel() >= 2**31:
-        raise UnsupportedSetupError(
+        raise errors.UnsupportedSetupError(
             f"{type(module).__name__}.{name} has 2^31 values or more, which bitsandbytes' kernels cannot index. "
             "Load this model without quantize_experts."
         )

@@ -49,7 +49,11 @@ class Load:
             with torch.device("cpu"):  # We are inside the model's meta-device context.
                 self.group = self.engine.open_group()
             if torch.distributed.get_rank() != 0:
-                self._hide_progress_bars()
+                from transformers.utils import logging
+
+                # The public switch would also reset the user's choice for huggingface_hub's bars.
+                self.cleanup.callback(setattr, logging, "_tqdm_active", logging.is_progress_bar_enabled())
+                logging._tqdm_active = False
 
     @functools.cached_property
     def stored(self) -> dict[str, core.StoredTensor]:
@@ -108,13 +112,6 @@ class Load:
             held = log.format_bytes(sum(s.local.nbytes if (s := core.share_in(t)) else t.nbytes for t in tensors))
             line = "quantshard: loaded %s of %s for %s; this rank holds %s (1 of %d shares); %.2f s"
             log.logger.info(line, total, type(model).__name__, engine.name, held, group.size, seconds)
-
-    def _hide_progress_bars(self) -> None:
-        # The public switch would also reset the user's choice for huggingface_hub's bars.
-        from transformers.utils import logging
-
-        self.cleanup.callback(setattr, logging, "_tqdm_active", logging.is_progress_bar_enabled())
-        logging._tqdm_active = False
 
 
 current_load: ContextVar[Load | None] = ContextVar("quantshard_load", default=None)

@@ -3,12 +3,16 @@
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from quantshard.core.parameter import Sharded, read, writable
+from quantshard.core.parameter import Sharded, read, share_in, writable
 from quantshard.patch import Hook, Proceed
 
 
 def _serialize(proceed: Proceed, tensors: dict[str, Tensor]) -> object:
     return proceed(tensors=tree_map_only(Sharded, lambda tensor: read(tensor).cpu(), tensors))
+
+
+def _is_complete(proceed: Proceed, tensor: Tensor) -> object:
+    return share_in(tensor) is not None or proceed()
 
 
 def _construct(proceed: Proceed, data: Tensor) -> object:
@@ -17,6 +21,8 @@ def _construct(proceed: Proceed, data: Tensor) -> object:
 
 HOOKS = (
     Hook("safetensors.torch:_flatten*", _serialize),
+    Hook("safetensors.torch:_is_complete", _is_complete),
+    Hook("huggingface_hub.serialization._torch:_is_complete", _is_complete, "transformers>=4.49"),
     Hook("bitsandbytes.nn.modules:Params4bit.__new__", _construct),
     Hook("bitsandbytes.nn.modules:Int8Params.__new__", _construct),
 )

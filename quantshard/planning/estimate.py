@@ -9,7 +9,7 @@ GIB = 2**30
 
 _STAGING = 0.07 * GIB
 _ZERO3_BUFFERS = 0.05 * GIB
-_HOST_PER_RANK = 0.22 * GIB
+HOST_PER_RANK = 0.22 * GIB
 _MOST_GPUS = 4096
 
 
@@ -27,7 +27,6 @@ class Estimate:
 
     peak: float
     held: float
-    host_per_rank: float = _HOST_PER_RANK
 
 
 def stock(model: Footprint, engine: str, gpus: int) -> Estimate | str:

@@ -36,7 +36,7 @@ def build(name: str, model: Footprint, cluster: Cluster) -> dict[str, Any]:
         plan[column] = {
             "gpu_peak_gib": round(result.peak / GIB, 2),
             "gpu_held_gib": round(result.held / GIB, 2),
-            "host_per_node_gib": round(result.host_per_rank * min(cluster.gpus, cluster.gpus_per_node) / GIB, 2),
+            "host_per_node_gib": round(estimate.HOST_PER_RANK * min(cluster.gpus, cluster.gpus_per_node) / GIB, 2),
             "fits": result.peak <= cluster.gpu_memory * GIB,
             "fewest_gpus": estimate.fewest_gpus(model, cluster, column == "patched"),
         }

@@ -13,8 +13,8 @@ from torch import nn
 from quantshard import core
 from quantshard.engines import access, fsdp1, fsdp2
 from quantshard.patch import Proceed
-from quantshard.saving import gather as saving
-from quantshard.saving.plain_modules import plain_modules
+from quantshard.saving import gathering
+from quantshard.saving.stand_ins import plain_modules
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -70,12 +70,12 @@ class AdapterState:
                 write(state_dict=whole)
 
         if self._needs_all_ranks(given):
-            saving.write_gathered(as_called, lambda keep: self.gather(keep, given), write_plainly)
+            gathering.write_gathered(as_called, lambda keep: self.gather(keep, given), write_plainly)
         elif not given:
             write(state_dict=given)
         elif as_called.get("is_main_process", True):
-            saving.refuse_empty_tensors({key: given[key] for key in filter(self._owns, given)}, self.model)
-            saving.refuse_empty_tensors(self.read_from(given), self.model)
+            gathering.refuse_empty_tensors({key: given[key] for key in filter(self._owns, given)}, self.model)
+            gathering.refuse_empty_tensors(self.read_from(given), self.model)
             write_plainly(given)
 
     def _needs_all_ranks(self, given: Mapping[str, torch.Tensor] | None) -> bool:
@@ -87,15 +87,15 @@ class AdapterState:
         return any(map(access.is_sharded, self.read_from(self.model.state_dict(keep_vars=True)).values()))
 
     def gather(self, keep: bool, given: Mapping[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
-        """What saving reads and whatever is trained, whole where `keep` is set. Call it in `saving.together()`."""
+        """What saving reads and whatever is trained, whole where `keep` is set. Call it in `together()`."""
         if given is None and (wrapper := fsdp1.wrapper_of(self.model)) is not None:
             return self._gather_fsdp1(wrapper, keep)
         tensors = self.model.state_dict(keep_vars=True) if given is None else given
         trained = {key: tensor for key, tensor in tensors.items() if getattr(tensor, "requires_grad", False)}
         is_rank0 = not dist.is_initialized() or dist.get_rank() == 0
         # peft may ask the hub whether the embeddings were resized, and ranks could get different answers.
-        keys = core.meet(saving.SAVE, list(self.read_from(tensors)) if is_rank0 else None, operator.itemgetter(0))
-        return saving.gather(self.model, {key: tensors[key] for key in keys} | trained, keep)
+        keys = core.meet(gathering.SAVE, list(self.read_from(tensors)) if is_rank0 else None, operator.itemgetter(0))
+        return gathering.gather(self.model, {key: tensors[key] for key in keys} | trained, keep)
 
     def _gather_fsdp1(self, wrapper: nn.Module, keep: bool) -> dict[str, torch.Tensor]:
         """FSDP1 gives all or nothing, so only rank 0 takes it all."""
@@ -104,10 +104,10 @@ class AdapterState:
         on_rank0 = FullStateDictConfig(offload_to_cpu=wrapper.compute_device.type != "cpu", rank0_only=True)
         with wrapper.state_dict_type(wrapper, StateDictType.FULL_STATE_DICT, on_rank0):
             state_dict = wrapper.state_dict()
-        if not core.meet(saving.SAVE, keep and dist.get_rank() != 0):
+        if not core.meet(gathering.SAVE, keep and dist.get_rank() != 0):
             return state_dict
         message = [self.read_from(state_dict) if dist.get_rank() == 0 else None]
-        core.meet(saving.SAVE)
+        core.meet(gathering.SAVE)
         dist.broadcast_object_list(message, device=wrapper.compute_device)
         return message[0] or {}
 

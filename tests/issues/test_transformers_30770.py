@@ -41,7 +41,10 @@ def train(path, storage, dtype):
 
 @parameterized.expand(each_way())
 def test_fp16_storage_survives_bf16_training(way):
-    outcomes = ranks(way).run(train, checkpoint(), "float16", "bfloat16")
+    # A sharded load would hide the fault, as it guards its own weights.
+    outcomes = ranks(way).run(
+        train, checkpoint(), "float16", "bfloat16", patches={"skip": ["zero3_partition_on_load"]}
+    )
     if shows_fault(way, "keep_packed_bytes"):
         assert all(losses[0] != pytest.approx(reference[0], abs=0.01) for losses, reference in outcomes)
     else:

@@ -2,11 +2,13 @@
 
 import copy
 import io
+import os
 import pickle
 import tempfile
 import weakref
 
 import bitsandbytes as bnb
+import huggingface_hub
 import numpy
 import peft
 import safetensors.torch
@@ -98,6 +100,8 @@ READS = {
     "hash_like_trl": lambda model, w: [v.cpu().float().numpy() for _, v in sorted(model.state_dict().items())],
     "safetensors": lambda model, w: through_a_file({"e": w, "rows": model.model.norm.weight.data[3:]}),
     "safetensors_of_all": lambda model, w: through_a_file(model.state_dict()),
+    "save_model": lambda model, w: [_saved_by(save, model) for save in (safetensors.torch.save_model, _hub_save)],
+    "all_gather": lambda model, w: _from_all_ranks(w.data),
     "torch_save": lambda model, w: (through_torch_save(w), dict(through_torch_save(model.state_dict()))),
     "pickle": lambda model, w: pickle.loads(pickle.dumps(packed(model))).quant_state.absmax.detach(),
     "shallow_copy": lambda model, w: (copy.copy(w), copy.copy(packed(model)), copy.copy(packed(model)).quant_type),
@@ -108,6 +112,21 @@ READS = {
     "inference_mode": lambda model, w: [inferring(f) for f in (w.float, w.flatten, lambda: w.T.reshape(-1)[5:])],
     "gathered": lambda model, w: _read_while_gathered(model),
 }
+
+
+def _hub_save(model, path):
+    huggingface_hub.save_torch_model(model, os.path.dirname(path))
+
+
+def _saved_by(save, model):
+    with tempfile.TemporaryDirectory() as folder:
+        save(model.lm_head, f"{folder}/model.safetensors")
+        return safetensors.torch.load_file(f"{folder}/model.safetensors")["weight"].clone()
+
+
+def _from_all_ranks(tensor):
+    dist.all_gather(outputs := [torch.empty_like(tensor) for _ in range(dist.get_world_size())], tensor)
+    return outputs
 
 
 def _read_while_gathered(model):
@@ -126,6 +145,7 @@ EDITS = {
     "foreach": lambda model, w: torch._foreach_mul_([p.data for p in jobs.trainable(model)], 0.5),
     "broadcast": lambda model, w: dist.broadcast(w.data, 0),
     "all_reduce": lambda model, w: dist.all_reduce(w.data),
+    "apply": lambda model, w: w.data[0].cpu().apply_(abs),
     "dlpack": lambda model, w: torch.from_dlpack(w.data).zero_(),
     "set": lambda model, w: w.new_empty(0).set_(w.data).zero_(),
     "from_a_vector": lambda model, w: nn.utils.vector_to_parameters(w.new_ones(w.numel()), [w]),

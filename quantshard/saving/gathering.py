@@ -8,9 +8,8 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from quantshard import core, scope
+from quantshard import core, errors, scope
 from quantshard.engines import access, partitions
-from quantshard.errors import UnsupportedSetupError
 from quantshard.patch import Proceed
 
 SAVE = "save a sharded model"
@@ -38,7 +37,7 @@ def write_gathered(as_called: Mapping[str, object], collect: Proceed, write: Pro
         return [destinations.index(destination) for destination in set(destinations) - {None}]
 
     if as_called.get("state_dict", ()) is None and not core.is_alone():  # Given None, the other ranks have left.
-        raise UnsupportedSetupError(
+        raise errors.UnsupportedSetupError(
             "state_dict=None means that rank 0 has the whole state dict, but it got None too. To gather a sharded "
             "model, call save_pretrained on all ranks without that argument."
         )
@@ -69,7 +68,7 @@ def gather(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], keep: bo
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    return (tensor.data_ptr(), tensor.shape) if core.is_share(tensor) else id(tensor)
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if core.is_share(tensor) else id(tensor)
 
 
 def leaves_it_to_rank0(kwargs: Mapping[str, object]) -> bool:
@@ -83,7 +82,7 @@ def refuse_empty_tensors(state_dict: Mapping[str, torch.Tensor], model: torch.nn
     truly_empty = any(getattr(parameter, "ds_numel", None) == 0 for parameter in model.parameters())
     for key, value in state_dict.items():
         if isinstance(value, torch.Tensor) and value.shape == (0,) and not truly_empty:
-            raise UnsupportedSetupError(
+            raise errors.UnsupportedSetupError(
                 f"{key} is empty in the given state_dict, because ZeRO-3 has partitioned it. Call save_pretrained on "
                 "all ranks without a state_dict, or pass accelerator.get_state_dict(model)."
             )
@@ -92,15 +91,15 @@ def refuse_empty_tensors(state_dict: Mapping[str, torch.Tensor], model: torch.nn
 def refuse_missing_scales(state_dict: Mapping[str, torch.Tensor] | None, model: torch.nn.Module) -> None:
     way_out = "Pass state_dict=accelerator.get_state_dict(model)."
     if state_dict is None:
-        raise UnsupportedSetupError(f"FSDP has sharded this model's packed weights. {way_out}")
+        raise errors.UnsupportedSetupError(f"FSDP has sharded this model's packed weights. {way_out}")
     for layer in core.packed_layers(model):
         if layer.weight_key in state_dict and layer.scale_keys and not state_dict.keys() & layer.scale_keys:
-            raise UnsupportedSetupError(f"The given state_dict has {layer.weight_key} without its scales. {way_out}")
+            raise errors.UnsupportedSetupError(f"state_dict has {layer.weight_key} without its scales. {way_out}")
 
 
 def refuse_quantized_experts(model: torch.nn.Module) -> None:
     if any(hasattr(module, "expert_states") for module in model.modules()):
-        raise UnsupportedSetupError(
+        raise errors.UnsupportedSetupError(
             "transformers could not open a checkpoint with quantized experts. Save the adapter, and keep the "
             "16-bit base."
         )
