@@ -1,7 +1,8 @@
 """Each patch's regression test fails when only that patch is skipped."""
 
+import ast
 import importlib
-import inspect
+import re
 
 import pytest
 
@@ -11,10 +12,13 @@ from tests.support import ranks
 
 def patched_cases(patch_id):
     for path in sorted(ranks.ROOT.glob("tests/issues/test_*.py")):
-        for name, case in vars(importlib.import_module(f"tests.issues.{path.stem}")).items():
-            is_patched_case = name.startswith("test_") and name.endswith("_patched") and case
-            if is_patched_case and f'shows_fault(way, "{patch_id}")' in inspect.getsource(case):
-                yield case
+        source, module = path.read_text(), importlib.import_module(f"tests.issues.{path.stem}")
+        for test in ast.parse(source).body:
+            if f'shows_fault(way, "{patch_id}")' in ast.get_source_segment(source, test):
+                # `parameterized` has made one function of each case.
+                yield from (
+                    case for name, case in vars(module).items() if re.fullmatch(rf"{test.name}_\d+_patched", name)
+                )
 
 
 @pytest.mark.slow

@@ -53,6 +53,15 @@ def step_and_measure(path, bits, recompute, with_lora):
     return after_forward, after_step
 
 
+@parameterized.expand(each_way())
+def test_8bit_weights_are_released_without_help_from_the_engines_patches(way):
+    fault, alone = shows_fault(way, "release_8bit_weights"), {"only": ["release_8bit_weights"]}
+    if way in ("diff", "both"):
+        pytest.skip("selects runtime patches")
+    for _, held in ranks(way).run(step_and_measure, checkpoint("deep"), 8, None, have("peft>=0.18"), patches=alone):
+        assert held > 1.3 if fault else held < 0.6
+
+
 @parameterized.expand(each_way(*itertools.product([4, 8], [None, "reentrant", "nonreentrant"])))
 @pytest.mark.thinned(7)
 def test_gathered_weights_are_released(way, bits, recompute):

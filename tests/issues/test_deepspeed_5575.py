@@ -49,6 +49,7 @@ def test_the_model_is_not_moved_whole_and_ends_up_as_unpatched(way, partly):
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", WAYS)
 def test_the_peak_is_a_shard_and_a_tensor(way):
+    ranks(way).close()  # What other cases leave in the allocator and in DeepSpeed's globals moves the peak.
     ranks(way).run(initialize)  # A process's first engine also allocates what it keeps for good.
     for result in ranks(way).run(initialize, width=2048):
-        assert result["peak"] >= 1 if way == "stock" else result["peak"] < 0.5 + 2 / 16
+        assert result["peak"] >= 1 if way == "stock" else result["peak"] < 0.5 + 2 / 16, result["peak"]

@@ -27,4 +27,5 @@ def test_packed_weights_come_back_from_nvme(way, storage):
     if shows_fault(way, "nvme_packed_weights"):
         assert all(isinstance(outcome, Failure) or outcome[0][0] != outcome[1][0] for outcome in outcomes)
     else:
+        assert not any(isinstance(outcome, Failure) for outcome in outcomes), outcomes
         assert_trains_alike(outcomes)
