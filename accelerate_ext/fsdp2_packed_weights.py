@@ -14,6 +14,8 @@ from quantshard.patch import Hook, Patch, Proceed
 def _prepare_model(proceed: Proceed, model: nn.Module) -> object:
     """accelerate leaves integer weights unsharded, so it gets to see them as one-byte floats."""
     core.meet_before_engine(model)
+    if not any(map(core.is_packed, model.parameters())):  # accelerate will have rank 0 alone read and broadcast these.
+        core.make_ordinary(model.parameters(), "hand an unquantized model to FSDP2")
     for parameter in model.parameters():
         fsdp2.disguise_as_float(parameter)
     try:

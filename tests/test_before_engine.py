@@ -162,6 +162,16 @@ def test_the_engine_takes_what_a_script_has_left(engine, name):
     assert_trains_alike(ranks().run(train_edited, checkpoint(), engine, name))
 
 
+def train_dequantized(path):
+    return fsdp.train_both(lambda: jobs.add_lora(jobs.load(path).dequantize()), 2)
+
+
+def test_fsdp2_takes_a_model_with_shares_and_no_packed_weight():
+    require_engine("fsdp")
+    require("accelerate>=1.6")
+    assert_trains_alike(ranks().run(train_dequantized, checkpoint(), seconds=30))
+
+
 def files_warned_about(path, engine):
     with sharded(path, engine) as model, pytest.warns(match="quantshard") as caught:
         model.model.layers[0].mlp.up_proj.weight.data.zero_()
