@@ -72,8 +72,9 @@ def pickle_before_the_engine(folder):
 
 def record(folder):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = tf.LlamaConfig(vocab_size=101, initializer_range=0.1, tie_word_embeddings=False, **sizes)
+    # Rows are whole blocks of 64. bitsandbytes' AVX-512 kernel decodes others wrongly, so losses would vary by CPU.
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = tf.LlamaConfig(vocab_size=101, num_hidden_layers=1, initializer_range=0.1, **sizes)
     tf.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder / "base")
     results = {"surface": surface(folder), "losses": {}}
     for engine in ENGINES:
