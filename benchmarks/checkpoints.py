@@ -12,6 +12,14 @@ SHAPES: dict[str, dict[str, int]] = {
     "tiny": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 1000},
     "0.7b": {"num_hidden_layers": 2},
     "7b": {},
+    "70b": {
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+    },
     "405b": {
         "hidden_size": 16384,
         "intermediate_size": 53248,
@@ -21,7 +29,7 @@ SHAPES: dict[str, dict[str, int]] = {
         "vocab_size": 128256,
     },
 }
-_SPARSE = {"405b"}
+_SPARSE = {"70b", "405b"}
 
 
 def _write_random(path: Path, tensors: dict[str, torch.Tensor]) -> None:

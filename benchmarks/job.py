@@ -56,7 +56,7 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def configure(options: argparse.Namespace) -> Any:
+def configure(options: argparse.Namespace, zero3: dict[str, Any]) -> Any:
     """Returns the object that holds the engine's settings."""
     if options.simulate:
         from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -72,7 +72,7 @@ def configure(options: argparse.Namespace) -> Any:
 
         importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
         deepspeed.init_distributed("nccl" if DEVICE == "cuda" else "gloo")
-        return tf.integrations.HfDeepSpeedConfig(ZERO3)
+        return tf.integrations.HfDeepSpeedConfig(zero3)
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
 
     os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
@@ -96,6 +96,18 @@ def load(options: argparse.Namespace) -> Any:
     )
 
 
+def add_lora(model: Any, recompute: bool, **settings: Any) -> Any:
+    if recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.enable_input_require_grads()
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings)).train()
+    for adapter in model.parameters():
+        if adapter.requires_grad:
+            adapter.data = adapter.data.bfloat16()
+    return model
+
+
 def prepare(model: Any, engine: str, holder: Any) -> tuple[Any, Callable[[torch.Tensor], None]]:
     """The model to call, and what to do with its loss."""
 
@@ -105,7 +117,7 @@ def prepare(model: Any, engine: str, holder: Any) -> tuple[Any, Callable[[torch.
     if engine == "zero3":
         import deepspeed
 
-        model = optimizer = deepspeed.initialize(model=model, optimizer=adamw(model), config=ZERO3)[0]
+        model = optimizer = deepspeed.initialize(model=model, optimizer=adamw(model), config=holder.config)[0]
     elif engine == "fsdp2":
         model, optimizer = holder.prepare(model, adamw(model))
     else:
@@ -122,8 +134,10 @@ def prepare(model: Any, engine: str, holder: Any) -> tuple[Any, Callable[[torch.
     return model, update
 
 
-def train(model: Any, update: Callable[[torch.Tensor], None], steps: int) -> dict[str, float]:
-    ids = torch.randint(1000, (1, 128), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+def train(
+    model: Any, update: Callable[[torch.Tensor], None], steps: int, tokens: int = 128, untimed: int = 1
+) -> dict[str, float]:
+    ids = torch.randint(1000, (1, tokens), generator=torch.Generator().manual_seed(1)).to(DEVICE)
     losses, seconds = [], []
     for _ in range(steps):
         start = meters.now()
@@ -132,13 +146,13 @@ def train(model: Any, update: Callable[[torch.Tensor], None], steps: int) -> dic
         seconds.append(meters.now() - start)
         losses.append(loss.item())
         del loss
-    # The first step records ZeRO-3's prefetch order, so it is not timed.
-    timing = {"step_s": round(statistics.median(seconds[1:]), 2)} if steps > 1 else {}
+    timing = {"step_s": round(statistics.median(seconds[untimed:]), 3)} if steps > untimed else {}
     return {"first_loss": round(losses[0], 4), **timing, **meters.gpu_memory("step")}
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
-    holder = configure(options)
+    meters.wait_for_turn(options.reports)
+    holder = configure(options, ZERO3)
     if options.cold and dist.get_rank() == 0:
         meters.evict(options.checkpoint)
     start, host = meters.now(), meters.HostWatch()
@@ -153,21 +167,14 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     if options.load_only:
         return figures
 
-    if options.recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.enable_input_require_grads()
-    torch.manual_seed(0)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
-    # Only adapters: a loop variable left on the head would keep it whole after FSDP has replaced it.
-    for adapter in [parameter for parameter in model.parameters() if parameter.requires_grad]:
-        adapter.data = adapter.data.bfloat16()
+    model = add_lora(model, options.recompute, r=8, target_modules=["q_proj", "v_proj"])
     start = meters.now()
     model, update = prepare(model, options.engine, holder)
     figures |= {"prepare_s": round(meters.now() - start, 2), "host": host.anonymous(), **meters.gpu_memory("engine")}
     return figures | (train(model, update, options.steps) if options.steps else {})
 
 
-def main() -> None:
+def main(measure: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
     options = parse()
     if options.patched:
         import quantshard
@@ -175,7 +182,6 @@ def main() -> None:
         quantshard.apply_patches(skip=options.skip)
     for name in (*LAZY_IMPORTS, *["deepspeed"] * (options.engine == "zero3")):
         importlib.import_module(name)
-    meters.wait_for_turn(options.reports)
     figures = measure(options)
     (options.reports / f"{dist.get_rank()}.json").write_text(json.dumps(figures))
     dist.barrier()
@@ -183,4 +189,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(measure)

@@ -58,10 +58,10 @@ class Ranks:
         """Each rank's result of `case(*args, **kwargs)`, or its `Failure`. `patches` goes to `apply_patches`."""
         logged = self.log.stat().st_size
         patches = {**(patches or {}), "skip": [*(patches or {}).get("skip", ()), *left_out]}
-        for pipe in self.pipes:
-            pipe.send((case.__module__, case.__name__, args, kwargs, patches))
         outcomes, deadline = {}, time.monotonic() + seconds
         try:
+            for pipe in self.pipes:
+                pipe.send((case.__module__, case.__name__, args, kwargs, patches))
             while waiting := [pipe for pipe in self.pipes if pipe not in outcomes]:
                 ready = wait(waiting, deadline - time.monotonic())
                 if not ready:
