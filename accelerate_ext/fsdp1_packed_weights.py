@@ -20,7 +20,7 @@ def _wrap(proceed: Proceed, self: object, module: nn.Module, auto_wrap_policy: o
             if uses == 1 and core.is_share(parameter):  # A tied parameter may be needed by a later unit.
                 parameter._free_once_flattened = True
     casts = getattr(options.get("mixed_precision"), "param_dtype", None)
-    if callable(policy) and casts and any(map(core.is_packed, module.parameters())):
+    if callable(policy) and casts and core.has_packed(module):
         policy = functools.partial(_or_trainable_leaf, policy)
     proceed(auto_wrap_policy=policy)
     if vars(self).get("_packed_slots"):

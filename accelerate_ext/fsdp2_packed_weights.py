@@ -14,7 +14,7 @@ from quantshard.patch import Hook, Patch, Proceed
 def _prepare_model(proceed: Proceed, model: nn.Module) -> object:
     """accelerate leaves integer weights unsharded, so it gets to see them as one-byte floats."""
     core.meet_before_engine(model)
-    if not any(map(core.is_packed, model.parameters())):  # accelerate will have rank 0 alone read and broadcast these.
+    if not core.has_packed(model):  # accelerate will have rank 0 alone read and broadcast these.
         core.make_ordinary(model.parameters(), "hand an unquantized model to FSDP2")
     for parameter in model.parameters():
         fsdp2.disguise_as_float(parameter)
@@ -43,7 +43,7 @@ def _make_unit(proceed: Proceed, self: Any, params: list[nn.Parameter], mesh_inf
     fsdp2.adopt(fsdp2.own_slots(params, unit["modules"]), cuts, unit["device"], lay_out)
 
 
-_USED = ("init_dtype_attrs", "all_gather_inputs", "init_all_gather_outputs", "_setattr_on_modules")
+_USED = ("init_dtype_attrs", "all_gather_inputs", "init_all_gather_outputs", "init_unsharded_param", "_setattr_on_modules")
 
 PATCH = Patch(
     module=__name__,

@@ -36,7 +36,7 @@ def _can_be_carved_out(model: torch.nn.Module, layers: list[torch.nn.Module], is
 def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -> object:
     from accelerate.utils import fsdp_utils
 
-    if not any(map(core.is_packed, model.parameters())):
+    if not core.has_packed(model):
         return proceed()
     plugin, layers = accelerator.state.fsdp_plugin, _embeddings(model)
     plugin.set_auto_wrap_policy(model)

@@ -16,7 +16,7 @@ _BUCKET_BYTES = 2**24
 
 def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -> object:
     plugin = accelerator.state.fsdp_plugin
-    if not (plugin.cpu_ram_efficient_loading and any(map(core.is_packed, model.parameters()))):
+    if not (plugin.cpu_ram_efficient_loading and core.has_packed(model)):
         return proceed()
     core.meet_before_engine(model)
     missing = torch.tensor(sum(parameter.is_meta for parameter in model.parameters()), device=accelerator.device)

@@ -52,6 +52,10 @@ class Format(Protocol):
         """Ready a layer for a weight whose data comes and goes, or is replaced by a plain tensor."""
         return None
 
+    def as_weight(self, layer: nn.Module, plain: nn.Parameter) -> nn.Parameter:
+        """A plain weight as the parameter that the layer would otherwise make of it in every forward pass."""
+        return plain
+
     def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         """What a checkpoint needs beside the layer's weight, by suffix, given its whole scales."""
         return {}
@@ -80,6 +84,10 @@ def owner_of(parameter: Tensor) -> Format | None:
 
 def is_packed(holder: Tensor | nn.Module | None) -> bool:
     return format_of(holder) is not None
+
+
+def has_packed(model: nn.Module) -> bool:
+    return any(map(is_packed, model.parameters()))
 
 
 def format_names() -> str:

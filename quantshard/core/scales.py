@@ -29,6 +29,8 @@ class ScaleWords(torch.nn.Module):
         size = self.shape.numel() * self.dtype.itemsize
         if hasattr(words, "placements") or min(words.nbytes, words.untyped_storage().nbytes()) < size:
             return torch.empty(0, dtype=self.dtype, device=words.device)
+        if words.nbytes == size and words.ndim == len(self.shape) == 1 and not words.storage_offset():
+            return words.view(self.dtype)  # The usual case, three times a step for each weight.
         data = as_bytes(words)[:size]
         return (data.clone() if data.storage_offset() % 4 else data).view(self.dtype).view(self.shape)
 

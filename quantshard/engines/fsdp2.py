@@ -108,6 +108,13 @@ class _MovingBytes:
         super().init_dtype_attrs(mp_policy)  # type: ignore[misc]
         self.param_dtype = None
 
+    def init_unsharded_param(self: Any) -> None:
+        is_new = not hasattr(self, "_unsharded_param")
+        super().init_unsharded_param()  # type: ignore[misc]
+        layer = self._module_info.module
+        if is_new and self._module_info.param_name == "weight" and (found := core.format_of(layer)):
+            self._unsharded_param = found.as_weight(layer, self._unsharded_param)
+
     @property
     def all_gather_inputs(self: Any) -> list[Tensor]:
         inputs = super().all_gather_inputs  # type: ignore[misc]

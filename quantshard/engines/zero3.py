@@ -20,6 +20,7 @@ from quantshard.engines import partitions, zero3_scales
 
 CONFIGURE_MODEL = "deepspeed.runtime.engine:DeepSpeedEngine._configure_distributed_model"
 PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
+OFFLOAD = "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload"
 _PARTITION = "partition a parameter"
 _LOSSY_OPTIONS = (
     "zero_quantized_weights",

@@ -32,14 +32,19 @@ def _words_of(parameters: Iterable[nn.Parameter], status: str) -> list[nn.Parame
     return [words for words in attached if words is not None and words.ds_status.name == status]
 
 
+def released(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    """The scales that must be gathered with these."""
+    return _words_of(parameters, "NOT_AVAILABLE")
+
+
 def _fetch(gather: Proceed, params: Iterable[nn.Parameter], *args: object, **kwargs: object) -> object:
     params = list(params)
-    return gather(params + _words_of(params, "NOT_AVAILABLE"), *args, **kwargs)
+    return gather(params + released(params), *args, **kwargs)
 
 
 def _gather(gather: Proceed, params: list[nn.Parameter], *args: object, **kwargs: object) -> object:
     """Given several tensors, older DeepSpeed waits only for the last, and gloo may finish that one first."""
-    for words in _words_of(params, "NOT_AVAILABLE"):
+    for words in released(params):
         gather([words])
     return gather(params, *args, **kwargs)
 

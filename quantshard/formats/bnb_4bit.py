@@ -62,6 +62,11 @@ class Bnb4Bit(core.Format):
             if layer.weight.nbytes % 4:
                 layer.register_forward_pre_hook(functools.partial(_trim_padding, layer.weight.nbytes))
 
+    def as_weight(self, layer: nn.Module, plain: nn.Parameter) -> nn.Parameter:
+        from bitsandbytes.nn import Params4bit
+
+        return Params4bit(plain.data, quant_state=layer.quant_state, quant_storage=plain.dtype, bnb_quantized=True)
+
     def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         entries = {**quant_state(layer).as_dict(packed=True), "absmax": scales}
         return {f"weight.{key}": value for key, value in entries.items()}

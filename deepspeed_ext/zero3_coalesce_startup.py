@@ -1,0 +1,51 @@
+"""The engine starts a quantized model with a few collectives, where it makes two for each adapter tensor."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from quantshard import core, ledger
+from quantshard.engines import partitions, zero3, zero3_bytes
+from quantshard.patch import Hook, Patch, Proceed
+
+_BUCKET_BYTES = 2**25
+_OPTIMIZER = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+
+
+def _partition_new_parameters(proceed: Proceed, module: nn.Module) -> None:
+    from deepspeed import comm
+
+    parameters = list(module.parameters())
+    old = next(filter(partitions.is_partitioned, parameters), None)
+    new = [each for each in parameters if not partitions.is_partitioned(each)]
+    # Anything else has to be moved first, has scales to send, or belongs to a group of its own.
+    are_plain = old is not None and all(
+        type(each) is nn.Parameter and each.device == old.device and not hasattr(each, "ds_zero_partition_process_group")
+        for each in new
+    )
+    if not (new and are_plain and core.has_packed(module)):
+        return proceed()
+    dist._broadcast_coalesced(old.ds_process_group, [each.data for each in new], _BUCKET_BYTES)
+    with ledger.wrapping(comm, "broadcast", lambda *args, **kwargs: None):
+        proceed()
+
+
+def _create_gradient_hooks(proceed: Proceed, self: Any) -> None:
+    """It gathers each parameter to hook it, and then releases it."""
+    trained = [each for group in self.fp16_groups for each in group if each.requires_grad]
+    size = sum(each.ds_numel * each.element_size() for each in trained)
+    if zero3_bytes.can_gather(trained) and size <= max(each.ds_numel * each.element_size() for each in self.module.parameters()):
+        zero3_bytes.gather_now(trained)  # No more memory than the largest parameter takes in any step.
+    proceed()
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="deepspeed.initialize takes several times as long as a sharded load",
+    requires=("zero3_gather_by_layer",),
+    hooks=(
+        Hook(f"{zero3.OFFLOAD}._convert_to_zero_parameters", _partition_new_parameters),
+        Hook(f"{_OPTIMIZER}.create_reduce_and_remove_grad_hooks", _create_gradient_hooks),
+    ),
+)

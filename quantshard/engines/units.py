@@ -1,0 +1,68 @@
+"""Finds a model's units: the modules whose parameters an engine should gather together."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from torch.utils.hooks import RemovableHandle
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+
+
+def layers(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that the model, or a model inside it, names in `_no_split_modules`."""
+    models = {module for module in model.modules() if hasattr(type(module), "_no_split_modules")}
+    names = {name for each in models for name in each._no_split_modules or ()}
+
+    def below(module: nn.Module) -> Iterator[nn.Module]:
+        if module not in models and any(base.__name__ in names for base in type(module).__mro__):
+            yield module
+        else:
+            for child in module.children():
+                yield from below(child)
+
+    return list(dict.fromkeys(below(model)))
+
+
+def split(module: nn.Module, can_be_unit: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
+    """The module if it can be a unit, or else its largest parts that can."""
+    if not any(next(child.parameters(), None) is not None for child in module.children()):
+        return
+    if not isinstance(module, _CONTAINERS) and can_be_unit(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from split(child, can_be_unit)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether this holds like modules, of which each rank may call others. peft's adapters are the same on all."""
+    if not isinstance(module, _CONTAINERS):
+        return False
+    kinds = [type(child) for child in module.children() if next(child.children(), None) is not None]
+    return len(set(kinds)) < len(kinds)
+
+
+def reach_all_experts(unit: nn.Module, leave_out: Callable[[Tensor], bool] = lambda each: False) -> list[RemovableHandle]:
+    """Give every expert a gradient on every rank, in one order, as the engines need to reduce them.
+
+    An empty slice of each parameter is added to the unit's output. Backward gets to those slices last.
+    """
+    experts = nn.ModuleList(filter(is_experts, unit.modules()))
+    pending: list[Tensor] = []
+
+    def take_slices(module: nn.Module, args: object) -> None:
+        trained = [each for each in experts.parameters() if each.requires_grad and not leave_out(each)]
+        is_needed = trained and torch.is_grad_enabled()
+        pending[:] = [torch.cat([each.view(-1)[:0] for each in trained]).sum()] if is_needed else []
+
+    def add_slices(module: nn.Module, args: object, output: object) -> object:
+        def add(tensor: Tensor) -> Tensor:
+            return tensor + pending.pop() if pending and tensor.is_floating_point() and tensor.ndim else tensor
+
+        return pytree.tree_map_only(Tensor, add, output) if pending else output
+
+    if not any(each.requires_grad for each in experts.parameters()):
+        return []
+    return [unit.register_forward_pre_hook(take_slices), unit.register_forward_hook(add_slices)]
