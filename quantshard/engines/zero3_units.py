@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from quantshard.engines import units, zero3_prefetch
 
+_USE_INPUT_ONCE = (nn.Linear, nn.Identity, nn.Dropout, nn.SiLU)
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # From torch 2.8.
 
 
@@ -104,21 +105,22 @@ class _Unit:
 
     def replacement(self, part: nn.Module, hook: Callable, is_before: bool, for_backward: bool) -> Callable | None:
         """What takes the place of one of DeepSpeed's four hooks on the unit or on a part of it."""
-        if part is self.module:
-            if for_backward:
-                return None if is_before else self.watch
-            return functools.partial(self.fetch if is_before else self.release, hook)
-        if next(part.parameters(), None) is None:
-            return None
-        # A loss may reach a part without passing through the unit's output.
-        is_watched = for_backward and not is_before and (is_leaf(part) or any(part._parameters))
-        return functools.partial(self.watch_or if is_watched else self.unless_held, hook)
+        inside: Callable | None = None
+        if not for_backward:
+            if part is self.module:
+                return functools.partial(self.fetch if is_before else self.release, hook)
+        elif is_before:
+            inside = None if isinstance(part, _USE_INPUT_ONCE) else _group_gradients
+        elif part is self.module or is_leaf(part) or part._parameters:
+            inside = self.watch  # On parts too: a loss may reach one without passing through the unit's output.
+        if part is self.module or next(part.parameters(), None) is None:
+            return inside
+        return functools.partial(self.either, inside, hook)
 
-    def unless_held(self, hook: Callable, *args: object) -> object:
-        return None if self.is_held() else hook(*args)
-
-    def watch_or(self, hook: Callable, *args: Any) -> object:
-        return self.watch(*args) if self.is_held() else hook(*args)
+    def either(self, inside: Callable | None, alone: Callable, *args: object) -> object:
+        if not self.is_held():
+            return alone(*args)
+        return inside(*args) if inside else None
 
     @torch.compiler.disable
     def fetch(self, hook: Callable, *args: object) -> None:
@@ -143,6 +145,13 @@ class _Unit:
     def before_backward(self, gradients: object) -> None:
         if not (self.is_held() and (self.backward.unit is self or self.is_in_forward)):
             self.backward.begin(self)
+
+
+def _group_gradients(module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
+    """A module's gradients for an input are summed before they meet others, as under DeepSpeed's hook: same bits."""
+    if not torch.is_grad_enabled():
+        return args
+    return tuple([each.view_as(each) if type(each) is Tensor and each.requires_grad else each for each in args])
 
 
 def can_use_torchs_linear(weight: Tensor) -> bool:
