@@ -43,7 +43,13 @@ def _make_unit(proceed: Proceed, self: Any, params: list[nn.Parameter], mesh_inf
     fsdp2.adopt(fsdp2.own_slots(params, unit["modules"]), cuts, unit["device"], lay_out)
 
 
-_USED = ("init_dtype_attrs", "all_gather_inputs", "init_all_gather_outputs", "init_unsharded_param", "_setattr_on_modules")
+_USED = (
+    "init_dtype_attrs",
+    "all_gather_inputs",
+    "init_all_gather_outputs",
+    "init_unsharded_param",
+    "_setattr_on_modules",
+)
 
 PATCH = Patch(
     module=__name__,

@@ -4,7 +4,6 @@ import argparse
 import importlib
 import json
 import os
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -48,6 +47,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--storage", default="bfloat16")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--steps", type=int, default=0)
+    parser.add_argument("--alternate", action="store_true", help="take turns with the other runs at each step")
     parser.add_argument("--recompute", action="store_true", help="default gradient checkpointing")
     parser.add_argument("--load-only", action="store_true")
     parser.add_argument("--cold", action="store_true", help="evict the checkpoint from the page cache first")
@@ -134,20 +134,13 @@ def prepare(model: Any, engine: str, holder: Any) -> tuple[Any, Callable[[torch.
     return model, update
 
 
-def train(
-    model: Any, update: Callable[[torch.Tensor], None], steps: int, tokens: int = 128, untimed: int = 1
-) -> dict[str, float]:
+def take_step(model: Any, update: Callable[[torch.Tensor], None], tokens: int) -> tuple[float, float]:
+    """Its seconds and its loss."""
     ids = torch.randint(1000, (1, tokens), generator=torch.Generator().manual_seed(1)).to(DEVICE)
-    losses, seconds = [], []
-    for _ in range(steps):
-        start = meters.now()
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        update(loss)
-        seconds.append(meters.now() - start)
-        losses.append(loss.item())
-        del loss
-    timing = {"step_s": round(statistics.median(seconds[untimed:]), 3)} if steps > untimed else {}
-    return {"first_loss": round(losses[0], 4), **timing, **meters.gpu_memory("step")}
+    start = meters.now()
+    loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    update(loss)
+    return meters.now() - start, loss.item()
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
@@ -171,7 +164,9 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     start = meters.now()
     model, update = prepare(model, options.engine, holder)
     figures |= {"prepare_s": round(meters.now() - start, 2), "host": host.anonymous(), **meters.gpu_memory("engine")}
-    return figures | (train(model, update, options.steps) if options.steps else {})
+    if losses := [take_step(model, update, 128)[1] for _ in range(options.steps)]:
+        figures |= {"first_loss": round(losses[0], 4), **meters.gpu_memory("step")}
+    return figures
 
 
 def main(measure: Callable[[argparse.Namespace], dict[str, Any]]) -> None:

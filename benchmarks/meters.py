@@ -1,5 +1,6 @@
 """Clocks and memory readings for one rank. Sizes are in GiB."""
 
+import itertools
 import os
 import threading
 import time
@@ -10,11 +11,15 @@ import torch.distributed as dist
 
 GIB = 2**30
 
+_turns = itertools.count()
+
 
 def wait_for_turn(reports: Path) -> None:
-    (reports / f"{os.environ['RANK']}.ready").touch()
-    while not (reports / "go").exists():
-        time.sleep(0.1)
+    """Only one run is measured at a time. A run may take several turns."""
+    turn = next(_turns)
+    (reports / f"{os.environ['RANK']}.ready{turn}").touch()
+    while not (reports / f"go{turn}").exists():
+        time.sleep(0.05)
 
 
 def now() -> float:

@@ -1,6 +1,7 @@
 """Runs benchmark suites, and merges their figures into a JSON file. Each figure is that of the worst rank."""
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -31,6 +32,22 @@ def _both(name: str, options: str = "", **settings: Any) -> Iterator[Run]:
     yield Run(f"{name}/patched", f"{options} --patched", **settings)
 
 
+def _simulated(suite: str, shape: str, common: str, runs: dict[str, str]) -> list[Run]:
+    """Steps of one rank that poses as one of 8, and the unsharded step that they are compared with."""
+    posing = {name: f"{options} --simulate 8" for name, options in runs.items()}
+    return [
+        Run(f"{suite}/{name}", f"{common} {options}", 1, shape, "benchmarks.step")
+        for name, options in {"unsharded": "--engine none", **posing}.items()
+    ]
+
+
+def _each_storage(engine: str, way: str, options: str) -> dict[str, str]:
+    return {
+        f"{engine}-{each}/{way}": f"--engine {engine} --storage {each} {options}" for each in ("uint8", "bfloat16")
+    }
+
+
+_BY_MODULE = "--patched --skip zero3_gather_by_layer"
 _WHOLE_SCALES = "--patched --skip zero3_shard_scales"
 SUITES = {
     "zero3": [
@@ -45,6 +62,31 @@ SUITES = {
         *_both("fsdp1-uint8", "--engine fsdp1 --steps 1 --storage uint8"),
         *_both("fsdp2-bfloat16", "--engine fsdp2 --steps 1"),
         *_both("fsdp2-uint8", "--engine fsdp2 --steps 1 --storage uint8"),
+    ],
+    "step": [
+        *_simulated(
+            "step-7b-zero3",
+            "7b",
+            "--alternate --steps 11",
+            _each_storage("zero3", "patched", "--patched")
+            | _each_storage("zero3", "by-module", f"{_BY_MODULE} --steps 5")
+            | _each_storage("zero3", "stock", "--steps 5"),
+        ),
+        *_simulated(
+            "step-7b-fsdp",
+            "7b",
+            "--alternate --steps 11",
+            _each_storage("fsdp2", "patched", "--patched")
+            | _each_storage("fsdp1", "patched", "--patched")
+            | {f"{engine}-bfloat16/stock": f"--engine {engine}" for engine in ("fsdp1", "fsdp2")},
+        ),
+        *_simulated(
+            "step-70b",
+            "70b",
+            "--steps 5",
+            _each_storage("zero3", "patched", "--patched") | _each_storage("fsdp2", "patched", "--patched"),
+        ),
+        *_both("step-4-ranks/zero3-uint8", "--storage uint8 --steps 3", module="benchmarks.step"),
     ],
     "scale": [
         *(run for world in (1, 2, 8) for run in _both(f"ranks-{world}", world=world)),
@@ -74,34 +116,58 @@ class _Job:
 
     def __init__(self, run: Run, checkpoint: Path, stack: ExitStack) -> None:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.log = self.folder / "log"
+        self.log, self.turn, self.is_late = self.folder / "log", 0, False
         with self.log.open("wb") as log:
             arguments = ["-m", run.module, str(checkpoint), str(self.folder), *run.options.split()]
             self.ranks = launch.start(run.world, arguments, output=log)
         stack.callback(launch.stop, self.ranks)
 
-    def is_importing(self) -> bool:
-        alive = all(rank.poll() is None for rank in self.ranks)
-        return alive and len(list(self.folder.glob("*.ready"))) < len(self.ranks)
+    def has_ended(self) -> bool:
+        codes = [rank.poll() for rank in self.ranks]
+        return any(codes) or None not in codes
 
-    def measure(self, seconds: float) -> dict[str, Any]:
-        (self.folder / "go").touch()
-        if not launch.finish(self.ranks, seconds):
+    def wait(self, seconds: float) -> None:
+        """Until it ends, or asks for its next turn."""
+        deadline = time.monotonic() + seconds
+        while not self.has_ended() and len(list(self.folder.glob(f"*.ready{self.turn}"))) < len(self.ranks):
+            if time.monotonic() > deadline:
+                self.is_late = True
+                launch.stop(self.ranks)
+            time.sleep(0.05)
+        if self.has_ended():
+            launch.finish(self.ranks, 1)
+
+    def take_turn(self, seconds: float) -> None:
+        (self.folder / f"go{self.turn}").touch()
+        self.turn += 1
+        self.wait(seconds)
+
+    def figures(self) -> dict[str, Any]:
+        if any(rank.returncode for rank in self.ranks):
             errors = [line for line in self.log.read_text(errors="replace").splitlines() if "Error: " in line]
-            return {"error": errors[0].split("]: ")[-1][:200] if errors else f"no answer in {seconds:g} s"}
+            return {"error": errors[0].split("]: ")[-1][:200] if errors else "too slow" if self.is_late else "killed"}
         reports = [json.loads(path.read_text()) for path in self.folder.glob("*.json")]
         return {key: max(report[key] for report in reports) for key in reports[0]}
 
 
-def _measure_all(runs: list[Run], checkpoints: dict[str, Path], seconds: float) -> Iterator[dict[str, Any]]:
-    """Imports take longer than most runs, so several runs import at once. They are measured one at a time."""
+def _batches(runs: list[Run]) -> Iterator[list[Run]]:
+    """Imports take longer than most runs, so several runs import at once. Those that alternate must."""
     at_once = max(1, (os.cpu_count() or 1) // 2)
-    for first in range(0, len(runs), at_once):
+    for group, members in itertools.groupby(runs, lambda run: "--alternate" in run.options and run.name.split("/")[0]):
+        while batch := list(itertools.islice(members, None if group else at_once)):  # noqa: B031
+            yield batch
+
+
+def _measure_all(runs: list[Run], checkpoints: dict[str, Path], seconds: float) -> Iterator[dict[str, Any]]:
+    for batch in _batches(runs):
         with ExitStack() as stack:
-            jobs = [_Job(run, checkpoints[run.shape], stack) for run in runs[first : first + at_once]]
-            while any(job.is_importing() for job in jobs):
-                time.sleep(0.1)
-            yield from (job.measure(seconds) for job in jobs)
+            jobs = [_Job(run, checkpoints[run.shape], stack) for run in batch]
+            for job in jobs:
+                job.wait(seconds)
+            for job in jobs:
+                while not job.has_ended():  # The run that has had the fewest turns goes next.
+                    min((each for each in jobs if not each.has_ended()), key=lambda each: each.turn).take_turn(seconds)
+                yield job.figures()
 
 
 def main() -> None:
@@ -109,7 +175,7 @@ def main() -> None:
     parser.add_argument("names", nargs="+", help=f"suites ({', '.join(SUITES)}) or single runs (zero3/patched)")
     parser.add_argument("--checkpoints", type=Path, default=Path("outputs/checkpoints"))
     parser.add_argument("--results", type=Path, default=Path("outputs/results.json"))
-    parser.add_argument("--seconds", type=float, default=300, help="limit for one run")
+    parser.add_argument("--seconds", type=float, default=300, help="limit for one turn of a run")
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
@@ -120,7 +186,7 @@ def main() -> None:
         run
         for suite, members in SUITES.items()
         for run in members
-        if {suite, run.name} & set(options.names) and (on_gpu or suite == "zero3")
+        if {suite, run.name, run.name.split("/")[0]} & set(options.names) and (on_gpu or suite == "zero3")
     ]
     checkpoints = {run.shape: _checkpoint(options.checkpoints, run.shape if on_gpu else "tiny") for run in runs}
     for run, figures in zip(runs, _measure_all(runs, checkpoints, options.seconds), strict=True):

@@ -1,9 +1,9 @@
-"""One rank's cost of a realistic QLoRA step. It takes the options of `benchmarks.job`, and gets ready before its turn."""
+"""One rank's cost of a realistic QLoRA step. It takes the options of `benchmarks.job`."""
 
 import argparse
+import statistics
 from typing import Any
 
-import torch
 import transformers as tf
 
 from benchmarks import job, meters
@@ -25,14 +25,20 @@ def auto_settings(hidden: int) -> dict[str, Any]:
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
+    if not options.alternate:
+        meters.wait_for_turn(options.reports)
     holder = job.configure(options, auto_settings(tf.AutoConfig.from_pretrained(options.checkpoint).hidden_size))
     model = job.add_lora(job.load(options), recompute=True, r=16, target_modules="all-linear")
     model, update = job.prepare(model, options.engine, holder)
-    torch.cuda.empty_cache()  # Other runs share the card until then.
     meters.gpu_memory("engine")
-    meters.wait_for_turn(options.reports)
-    figures = job.train(model, update, UNTIMED_STEPS + options.steps, TOKENS, UNTIMED_STEPS)
-    return {key: value for key, value in figures.items() if key != "first_loss" or not options.simulate}
+    steps = []
+    for _ in range(UNTIMED_STEPS + options.steps):
+        if options.alternate:  # A host's speed drifts by tens of percent within a minute.
+            meters.wait_for_turn(options.reports)
+        steps.append(job.take_step(model, update, TOKENS))
+    seconds = [taken for taken, _ in steps[UNTIMED_STEPS:]]
+    figures = {"step_s": round(statistics.median(seconds), 3), "steps": len(seconds), **meters.gpu_memory("step")}
+    return figures if options.simulate else {**figures, "first_loss": round(steps[0][1], 4)}
 
 
 if __name__ == "__main__":

@@ -6,19 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from quantshard import core
-from quantshard.engines import zero3, zero3_bytes, zero3_prefetch, zero3_units
+from quantshard.engines import zero3, zero3_bytes, zero3_coordinator, zero3_units
 from quantshard.patch import Hook, Patch, Proceed
+
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # Not in older torch.
 
 
 def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
     """Tells the leaf modules that DeepSpeed picks by itself from those that the user asked for."""
     others = [module for module in model.modules() if not zero3_units.is_leaf(module)]
     proceed()
-    if "leaf_module" not in self._config._param_dict.get("zero_optimization", {}):
-        for module in filter(zero3_units.is_leaf, others):
-            module._leaf_by_default = True
     if self.zero_optimization_partition_weights() and core.has_packed(model):
         model._zero3_config = self._config.zero_config
+        if "leaf_module" not in self._config._param_dict.get("zero_optimization", {}):
+            for module in filter(zero3_units.is_leaf, others):
+                module._leaf_by_default = True
 
 
 def _register_hooks(proceed: Proceed, self: Any, module: nn.Module) -> None:
@@ -28,26 +30,64 @@ def _register_hooks(proceed: Proceed, self: Any, module: nn.Module) -> None:
     if config is None or getattr(self, "zenflow", False):  # ZenFlow transposes parameters in the hooks.
         return
     zero3_bytes.install(list(module.parameters()), config)
-    zero3_prefetch.install(self)
+    zero3_coordinator.install(self)
     if self.offload_device != "nvme":  # There each gathered parameter takes one of the user's few swap buffers.
         zero3_units.install(self, zero3_units.choose(module, config.max_live_parameters))
 
 
+def _partition(proceed: Proceed, self: Any, param_list: list[nn.Parameter], has_been_updated: bool) -> None:
+    """`GatheredParameters` may end while a unit runs. DeepSpeed would refuse to release what that unit holds."""
+    held = {
+        each: set(each.ds_active_sub_modules)
+        for each in param_list
+        if "_in_unit" in vars(each) and each.ds_active_sub_modules
+    }
+    proceed(param_list=[each for each in param_list if each not in held])
+    for parameter, holders in held.items() if has_been_updated else ():
+        parameter.ds_active_sub_modules.clear()
+        proceed(param_list=[parameter])
+        parameter.all_gather()
+        parameter.ds_active_sub_modules.update(holders)
+
+
 def _linear(proceed: Proceed, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """DeepSpeed's takes the host several times as long. With a bias it rounds differently, so then it stays."""
-    if bias is None and zero3_units.can_use_torchs_linear(weight):
-        return torch._C._nn.linear(input, weight)
-    return proceed()
+    return torch._C._nn.linear(input, weight) if bias is None and _keeps_nothing_of(weight) else proceed()
+
+
+def _keeps_nothing_of(weight: Tensor) -> bool:
+    """torch's linear keeps a view of a weight for backward, except under checkpointing, and autocast keeps a copy."""
+    if torch.compiler.is_compiling():
+        return False
+    if "_in_unit" not in vars(weight):  # Such as one that bitsandbytes has just decoded.
+        return not (torch.is_grad_enabled() or isinstance(weight, nn.Parameter))
+    if torch._C._is_any_autocast_enabled() and weight.dtype != torch.get_autocast_dtype(weight.device.type):
+        return False
+    hooks = _saved_tensor_hooks and _saved_tensor_hooks(True)
+    return getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" if hooks else not torch.is_grad_enabled()
+
+
+def _set_up_optimizer(proceed: Proceed, self: Any) -> None:
+    """A reduce-scatter copies the gradients into a buffer of its own, so the copy of each into the bucket can go."""
+    trained = [each for group in self.fp16_groups for each in group]
+    # DeepSpeed would free a gradient too early on a rank whose part of it is all padding.
+    reach_all_ranks = all(each.partition_numel() * (self.partition_count - 1) < each.ds_numel for each in trained)
+    if self.reduce_scatter and reach_all_ranks and any("_in_unit" in vars(each) for each in trained):
+        self.contiguous_gradients = False
+    proceed()
 
 
 PATCH = Patch(
     module=__name__,
-    symptom="Under ZeRO-3, a QLoRA step makes up to 26 all-gathers per layer, and is several times slower than unsharded",
-    uses=(zero3_prefetch.GATHER,),
+    symptom="Under ZeRO-3, a QLoRA step makes up to 26 all-gathers per layer, and takes 4 to 7 times an unsharded one",
+    links=("hiyouga/LlamaFactory#9528", "deepspeedai/DeepSpeed#4966"),
+    uses=zero3_coordinator.USED,
     hooks=(
         Hook(zero3.CONFIGURE_MODEL, _configure_model),
         Hook(f"{zero3.OFFLOAD}._register_deepspeed_module", _register_hooks, "deepspeed>=0.16.4"),
         Hook(f"{zero3.OFFLOAD}._register_hooks_recursively", _register_hooks, "deepspeed<0.16.4"),
+        Hook(f"{zero3.PARTITIONING}:Init._partition", _partition),
         Hook(f"{zero3.PARTITIONING}:zero3_linear_wrap", _linear),
+        Hook(f"{zero3.OPTIMIZER}._setup_for_real_optimizer", _set_up_optimizer),
     ),
 )

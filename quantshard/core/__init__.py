@@ -3,7 +3,16 @@
 from quantshard.core.checkpoint import StoredTensor, fuse_experts, index_files, sample
 from quantshard.core.devices import devices_in, own_device
 from quantshard.core.engine import Engine
-from quantshard.core.format import ALIGNMENT, Format, format_for, format_names, format_of, has_packed, is_packed, owner_of
+from quantshard.core.format import (
+    ALIGNMENT,
+    Format,
+    format_for,
+    format_names,
+    format_of,
+    has_packed,
+    is_packed,
+    owner_of,
+)
 from quantshard.core.layers import PackedLayer, key_prefix, packed_layers, prepare_layers
 from quantshard.core.parameter import Sharded, hold, is_share, make_ordinary, make_whole, new_sharded, share_in
 from quantshard.core.reader import Reader, Request

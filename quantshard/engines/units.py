@@ -44,18 +44,21 @@ def is_experts(module: nn.Module) -> bool:
     return len(set(kinds)) < len(kinds)
 
 
-def reach_all_experts(unit: nn.Module, leave_out: Callable[[Tensor], bool] = lambda each: False) -> list[RemovableHandle]:
+def experts_in(module: nn.Module) -> list[nn.Module]:
+    return list(filter(is_experts, module.modules()))
+
+
+def reach_all_experts(unit: nn.Module, experts: list[nn.Module]) -> list[RemovableHandle]:
     """Give every expert a gradient on every rank, in one order, as the engines need to reduce them.
 
     An empty slice of each parameter is added to the unit's output. Backward gets to those slices last.
     """
-    experts = nn.ModuleList(filter(is_experts, unit.modules()))
+    together = nn.ModuleList(experts)
     pending: list[Tensor] = []
 
     def take_slices(module: nn.Module, args: object) -> None:
-        trained = [each for each in experts.parameters() if each.requires_grad and not leave_out(each)]
-        is_needed = trained and torch.is_grad_enabled()
-        pending[:] = [torch.cat([each.view(-1)[:0] for each in trained]).sum()] if is_needed else []
+        trained = [each for each in together.parameters() if each.requires_grad and torch.is_grad_enabled()]
+        pending[:] = [torch.cat([each.view(-1)[:0] for each in trained]).sum()] if trained else []
 
     def add_slices(module: nn.Module, args: object, output: object) -> object:
         def add(tensor: Tensor) -> Tensor:
@@ -63,6 +66,6 @@ def reach_all_experts(unit: nn.Module, leave_out: Callable[[Tensor], bool] = lam
 
         return pytree.tree_map_only(Tensor, add, output) if pending else output
 
-    if not any(each.requires_grad for each in experts.parameters()):
+    if not any(each.requires_grad for each in together.parameters()):
         return []
     return [unit.register_forward_pre_hook(take_slices), unit.register_forward_hook(add_slices)]

@@ -21,6 +21,7 @@ from quantshard.engines import partitions, zero3_scales
 CONFIGURE_MODEL = "deepspeed.runtime.engine:DeepSpeedEngine._configure_distributed_model"
 PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
 OFFLOAD = "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload"
+OPTIMIZER = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
 _PARTITION = "partition a parameter"
 _LOSSY_OPTIONS = (
     "zero_quantized_weights",

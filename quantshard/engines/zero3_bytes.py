@@ -1,4 +1,7 @@
-"""Gathers ZeRO-3's partitions as bytes: one collective and one copy, whatever their dtypes."""
+"""Gathers ZeRO-3's partitions as bytes: one collective and one copy, whatever their dtypes.
+
+This runs for every parameter several times a step, and the host's time decides how long a step takes.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,16 +22,15 @@ _as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 def install(parameters: Sequence[nn.Parameter], config: Any) -> None:
     """On the instances, so that a model keeps working after `remove_patches()`. `config` is `zero_optimization`."""
     groups = {parameter.ds_process_group for parameter in parameters}
-    is_plain = len(groups) == 1 and dist.get_world_size(*groups) > 1 and not any(map(_has_own_gather, parameters))
-    is_plain &= not getattr(config, "allgather_sequential", False) and getattr(config, "mics_shard_size", 0) <= 0
+    if len(groups) > 1 or dist.get_world_size(*groups) == 1 or any(map(_has_own_gather, parameters)):
+        return
+    if getattr(config, "allgather_sequential", False) or getattr(config, "mics_shard_size", 0) > 0:
+        return
     for parameter in parameters:
-        if not vars(parameter).get("_gathers_bytes"):
-            parameter.partition = functools.partial(_keep_if_in_use, parameter.partition, parameter)
-            if is_plain:
-                parameter.partition = functools.partial(_release, parameter.partition, parameter)
-                parameter.all_gather_coalesced = functools.partial(_fetch, parameter.all_gather_coalesced)
-                parameter.all_gather = functools.partial(_gather_persistent, parameter.all_gather)
-            parameter._gathers_bytes = is_plain
+        if not can_gather([parameter]):
+            parameter.all_gather_coalesced = functools.partial(_fetch, parameter.all_gather_coalesced)
+            parameter.all_gather = functools.partial(_gather_persistent, parameter.all_gather)
+            parameter._gathers_bytes = True
 
 
 def _has_own_gather(parameter: nn.Parameter) -> bool:
@@ -37,13 +39,26 @@ def _has_own_gather(parameter: nn.Parameter) -> bool:
 
 
 def can_gather(parameters: Sequence[nn.Parameter]) -> bool:
-    return bool(parameters) and all(vars(each).get("_gathers_bytes") for each in parameters)
+    return bool(parameters) and all("_gathers_bytes" in vars(each) for each in parameters)
+
+
+@functools.cache
+def _statuses() -> Any:
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    return ZeroParamStatus
+
+
+def is_absent(parameter: nn.Parameter) -> bool:
+    """Neither gathered nor on its way."""
+    return parameter.ds_status is _statuses().NOT_AVAILABLE
 
 
 def _fetch(stock: Proceed, params: Iterable[nn.Parameter], *args: object, **kwargs: object) -> object:
     params = list(params)
-    if args or any(kwargs.values()) or not can_gather(params) or len(params) + len(zero3_scales.released(params)) < 2:
-        return stock(params, *args, **kwargs)  # One tensor needs no copy.
+    is_one_tensor = len(params) == 1 and not zero3_scales.released(params)  # DeepSpeed gathers that without a copy.
+    if args or any(kwargs.values()) or is_one_tensor or not can_gather(params):
+        return stock(params, *args, **kwargs)
     return _Gather(params)
 
 
@@ -52,50 +67,78 @@ class _Gather:
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         from deepspeed import comm
-        from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
         self.parameters = sorted(parameters, key=lambda each: each.ds_id)  # A set's order differs among ranks.
         self.parameters += zero3_scales.released(self.parameters)
         group, device = parameters[0].ds_process_group, parameters[0].device
-        self.parts = [_as_sent(each, device) for each in self.parameters]
-        self.lengths = [part.nbytes for part in self.parts]
+        parts = [_as_sent(each, device) for each in self.parameters]
+        self.dtypes, self.lengths = [part.dtype for part in parts], [part.nbytes for part in parts]
         self.table: Tensor | None = torch.empty(group.size(), sum(self.lengths), dtype=torch.uint8, device=device)
-        own = torch.cat([part.view(torch.uint8) for part in self.parts], out=self.table[group.rank()])
+        raw = [part if part.dtype is torch.uint8 else part.view(torch.uint8) for part in parts]
+        own = torch.cat(raw, out=self.table[group.rank()])
         self.work = comm.allgather_fn(self.table.view(-1), own, group=group, async_op=True)
+        in_flight = _statuses().INFLIGHT
         for parameter in self.parameters:
-            parameter.ds_status = ZeroParamStatus.INFLIGHT
+            parameter.ds_status = in_flight
 
-    @torch.no_grad()
     def wait(self, **options: object) -> None:
         if self.table is None:
             return
-        table, self.table = self.table, None
+        table, self.table, available = self.table, None, _statuses().AVAILABLE
         self.work.wait()
+        self.work = None
         # Not views of one buffer: a view that autograd keeps of a small parameter would keep them all.
-        wholes = [table.new_empty(len(table), length) for length in self.lengths]
+        ranks = len(table)
+        wholes = [table.new_empty((ranks, length)) for length in self.lengths]
         torch.split_with_sizes_copy(table, self.lengths, dim=1, out=wholes)
-        _outlive_stream([table])
+        _outlive_stream(table)
         with _as_plain_tensors():
-            for parameter, part, whole in zip(self.parameters, self.parts, wholes, strict=True):
-                values = whole.view(part.dtype)
+            for parameter, dtype, values in zip(self.parameters, self.dtypes, wholes, strict=True):
+                if dtype is not torch.uint8:
+                    values = values.view(dtype)
                 if values.numel() > parameter.ds_numel:
                     values = values.view(-1)[: parameter.ds_numel]
-                parameter.data = values.view(parameter.ds_shape).to(parameter.ds_tensor.dtype)
-                parameter.ds_status = type(parameter.ds_status).AVAILABLE
-        self.work, self.parts = None, []
+                if dtype is not parameter.ds_tensor.dtype:
+                    values = values.to(parameter.ds_tensor.dtype)
+                parameter.data, parameter.ds_status = values.view(*parameter.ds_shape or [()]), available
 
 
 def _as_sent(parameter: nn.Parameter, device: torch.device) -> Tensor:
     """DeepSpeed's autocast names a dtype to send."""
-    return parameter.ds_tensor.to(device, vars(parameter).get("comm_dtype"))
+    own, dtype = parameter.ds_tensor, vars(parameter).get("comm_dtype")
+    return own if dtype is None and own.device == device else own.to(device, dtype)
 
 
-def _outlive_stream(tensors: Sequence[Tensor]) -> None:
-    """They were allocated on another stream, which must not get their memory back before this one is done."""
-    if tensors[0].device.type != "cpu":
-        stream = torch.get_device_module(tensors[0].device).current_stream()
-        for tensor in tensors:
-            tensor.record_stream(stream)
+def _outlive_stream(tensor: Tensor) -> None:
+    """It was allocated on another stream, which must not get its memory back before this one is done with it."""
+    if not tensor.is_cpu:
+        tensor.record_stream(_streams()(tensor.get_device()))
+
+
+@functools.cache
+def _streams() -> Proceed:
+    from deepspeed.accelerator import get_accelerator
+
+    return get_accelerator().current_stream
+
+
+def release(parameter: nn.Parameter) -> bool:
+    """Free a parameter and its scales, and return whether it was gathered."""
+    status = _statuses()
+    if parameter.ds_status is not status.AVAILABLE:
+        return False
+    words = vars(parameter).get("_scale_words")
+    with _as_plain_tensors():
+        for tensor in [parameter] if words is None else [parameter, words]:
+            _outlive_stream(tensor)
+            tensor.data, tensor.ds_status = _nothing(tensor.dtype, tensor.device), status.NOT_AVAILABLE
+    return True
+
+
+@functools.cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 def _gather_persistent(stock: Proceed, param_list: list[nn.Parameter] | None = None, **options: object) -> object:
@@ -108,8 +151,7 @@ def _gather_persistent(stock: Proceed, param_list: list[nn.Parameter] | None = N
 def gather_now(parameters: Iterable[nn.Parameter]) -> None:
     from deepspeed.accelerator import get_accelerator
 
-    released = [each for each in parameters if each.ds_status.name == "NOT_AVAILABLE"]
-    for bucket in _buckets(released):
+    for bucket in _buckets(list(filter(is_absent, parameters))):
         _Gather(bucket).wait()
     if not get_accelerator().resolves_data_dependency():
         get_accelerator().synchronize()  # As DeepSpeed's own does: its other streams go on to read the partitions.
@@ -122,31 +164,3 @@ def _buckets(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
         if size >= _BUCKET_BYTES or index == len(parameters):
             yield parameters[start:index]
             start, size = index, 0
-
-
-def _release(stock: Proceed, parameter: nn.Parameter, *args: object, **options: object) -> None:
-    """DeepSpeed's own spends most of its time on messages that it does not print."""
-    if args or options.keys() - {"free_data"} or not options.get("free_data", True) or parameter.ds_active_sub_modules:
-        return stock(*args, **options)
-    status = type(parameter.ds_status)
-    if parameter.ds_status is not status.AVAILABLE:
-        return stock(**options)
-    words = vars(parameter).get("_scale_words")
-    tensors = [parameter] if words is None else [parameter, words]
-    with _as_plain_tensors():
-        _outlive_stream(tensors)
-        for tensor in tensors:
-            tensor.data, tensor.ds_status = tensor.new_empty(0), status.NOT_AVAILABLE
-
-
-def _keep_if_in_use(
-    stock: Proceed, parameter: nn.Parameter, param_list: list[nn.Parameter] | None = None, **options: object
-) -> None:
-    """`GatheredParameters` may end while a unit runs. DeepSpeed would refuse to release what that unit holds."""
-    parameters = [parameter] if param_list is None else param_list
-    stock([each for each in parameters if not each.ds_active_sub_modules], **options)
-    for held in [each for each in parameters if each.ds_active_sub_modules and options.get("has_been_updated")]:
-        users, held.ds_active_sub_modules = held.ds_active_sub_modules, set()
-        stock([held], **options)
-        held.all_gather()
-        held.ds_active_sub_modules = users

@@ -47,6 +47,55 @@ class OwnModel(PreTrainedModel):
         return CausalLMOutput(torch.nn.functional.cross_entropy(logits[0].float(), labels[0]), logits)
 """
 
+# Like much remote code: experts that are modules and are skipped without tokens, and layers called with keywords.
+_REMOTE_EXPERTS = (
+    _REMOTE_CODE[: _REMOTE_CODE.index("class OwnModel")]
+    + """
+class Expert(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q_proj, self.v_proj = torch.nn.Linear(64, 128, bias=False), torch.nn.Linear(128, 64, bias=False)
+
+    def forward(self, hidden):
+        return self.v_proj(self.q_proj(hidden).tanh())
+
+
+class OwnLayer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared, self.experts = Expert(), torch.nn.ModuleList(Expert() for _ in range(4))
+        self.gain = torch.nn.Parameter(torch.ones(64))
+
+    def forward(self, hidden, routes):
+        hidden = hidden * self.gain + self.shared(hidden)
+        for route in routes.unique().tolist():
+            hidden = hidden + self.experts[route](hidden) * (routes == route)[..., None]
+        return hidden
+
+
+class OwnModel(PreTrainedModel):
+    config_class = OwnConfig
+    _no_split_modules = ["OwnLayer"]
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed, self.head = torch.nn.Embedding(101, 64), torch.nn.Linear(64, 101)
+        self.layers = torch.nn.ModuleList(OwnLayer() for _ in range(4))
+        self.post_init()
+
+    def _init_weights(self, module):
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data.normal_(std=0.1)
+
+    def forward(self, input_ids, labels, **kwargs):
+        hidden = self.embed(input_ids)
+        for layer in self.layers:
+            hidden = layer(hidden=hidden, routes=input_ids % 4)
+        logits = self.head(hidden)
+        return CausalLMOutput(torch.nn.functional.cross_entropy(logits[0].float(), labels[0]), logits)
+"""
+)
+
 
 def _llama(**changes):
     return tf.LlamaForCausalLM(tf.LlamaConfig(**{**_SMALL, **changes}))
@@ -67,6 +116,7 @@ _MODELS = {
     "tied": lambda: _llama(tie_word_embeddings=True),
     # No size is a multiple of the block size, of the word size or of any world size.
     "odd": lambda: _llama(hidden_size=34, intermediate_size=67, num_attention_heads=1, num_key_value_heads=1),
+    "tall": lambda: _llama(num_hidden_layers=8),
     "deep": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=8, initializer_range=0.02),
     # Beside this one, the reader's buffers are small.
     "deeper": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=16, initializer_range=0.02),
@@ -101,8 +151,8 @@ def checkpoint(kind="llama", layout="single"):
     """`layout` is single, sharded or bin."""
     folder = Path(scratch())
     torch.manual_seed(int(kind == "reseeded"))
-    if kind == "remote":
-        (folder / "own.py").write_text(_REMOTE_CODE)
+    if kind.startswith("remote"):
+        (folder / "own.py").write_text(_REMOTE_CODE if kind == "remote" else _REMOTE_EXPERTS)
         auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
         (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": auto_map}))
         config = tf.AutoConfig.from_pretrained(folder, trust_remote_code=True)

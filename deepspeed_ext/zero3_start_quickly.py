@@ -1,5 +1,6 @@
 """The engine starts a quantized model with a few collectives, where it makes two for each adapter tensor."""
 
+import gc
 from typing import Any
 
 import torch.distributed as dist
@@ -10,7 +11,25 @@ from quantshard.engines import partitions, zero3, zero3_bytes
 from quantshard.patch import Hook, Patch, Proceed
 
 _BUCKET_BYTES = 2**25
-_OPTIMIZER = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+
+
+class _Names(dict[nn.Parameter, str]):
+    def __repr__(self) -> str:
+        """DeepSpeed formats its arguments for a message that it does not print, which reads every adapter tensor."""
+        return f"<the names of {len(self)} parameters>"
+
+
+def _make_optimizer(proceed: Proceed, module: nn.Module, param_names: dict[nn.Parameter, str] | None = None) -> None:
+    if not core.has_packed(module):
+        return proceed()
+    # It makes two classes for each module, which sets off full collections. It ends with one of its own.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        proceed() if param_names is None else proceed(param_names=_Names(param_names))
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _partition_new_parameters(proceed: Proceed, module: nn.Module) -> None:
@@ -21,7 +40,9 @@ def _partition_new_parameters(proceed: Proceed, module: nn.Module) -> None:
     new = [each for each in parameters if not partitions.is_partitioned(each)]
     # Anything else has to be moved first, has scales to send, or belongs to a group of its own.
     are_plain = old is not None and all(
-        type(each) is nn.Parameter and each.device == old.device and not hasattr(each, "ds_zero_partition_process_group")
+        type(each) is nn.Parameter
+        and each.device == old.device
+        and not hasattr(each, "ds_zero_partition_process_group")
         for each in new
     )
     if not (new and are_plain and core.has_packed(module)):
@@ -34,10 +55,13 @@ def _partition_new_parameters(proceed: Proceed, module: nn.Module) -> None:
 def _create_gradient_hooks(proceed: Proceed, self: Any) -> None:
     """It gathers each parameter to hook it, and then releases it."""
     trained = [each for group in self.fp16_groups for each in group if each.requires_grad]
-    size = sum(each.ds_numel * each.element_size() for each in trained)
-    if zero3_bytes.can_gather(trained) and size <= max(each.ds_numel * each.element_size() for each in self.module.parameters()):
+    if zero3_bytes.can_gather(trained) and sum(map(_size, trained)) <= max(map(_size, self.module.parameters())):
         zero3_bytes.gather_now(trained)  # No more memory than the largest parameter takes in any step.
     proceed()
+
+
+def _size(parameter: nn.Parameter) -> int:
+    return parameter.ds_numel * parameter.element_size()
 
 
 PATCH = Patch(
@@ -45,7 +69,8 @@ PATCH = Patch(
     symptom="deepspeed.initialize takes several times as long as a sharded load",
     requires=("zero3_gather_by_layer",),
     hooks=(
+        Hook(f"{zero3.OPTIMIZER}.__init__", _make_optimizer),
         Hook(f"{zero3.OFFLOAD}._convert_to_zero_parameters", _partition_new_parameters),
-        Hook(f"{_OPTIMIZER}.create_reduce_and_remove_grad_hooks", _create_gradient_hooks),
+        Hook(f"{zero3.OPTIMIZER}.create_reduce_and_remove_grad_hooks", _create_gradient_hooks),
     ),
 )

@@ -1,0 +1,26 @@
+"""Under FSDP2 the ranks of a quantized model may take different experts: an expert without tokens gets zeros."""
+
+from torch import nn
+
+from quantshard import core
+from quantshard.engines import fsdp2, units
+from quantshard.patch import Hook, Patch, Proceed
+
+
+def _make_unit(proceed: Proceed, modules: list[nn.Module], mesh_info: object) -> None:
+    for module in modules if mesh_info.mesh.size() > 1 else ():
+        # Those that are sharded already belong to a unit inside this one.
+        own = [each for each in units.experts_in(module) if not any(map(fsdp2.FSDP2.holds, each.parameters()))]
+        if own and core.packed_layers(module):
+            units.reach_all_experts(module, own)
+    proceed()
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="FSDP2 hangs, or mixes up gradients, when ranks take different experts that have adapters",
+    links=("pytorch/pytorch#158719",),
+    needs=("torch",),
+    requires=("fsdp2_packed_weights",),
+    hooks=(Hook(fsdp2.UNIT, _make_unit),),
+)

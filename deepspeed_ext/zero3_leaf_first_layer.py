@@ -1,0 +1,34 @@
+"""A leaf module trains even if none of its inputs needs a gradient, as after frozen embeddings.
+
+DeepSpeed reduces a leaf's gradients once those of its inputs are known. Without any, that comes before its backward.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantshard.engines import zero3
+from quantshard.patch import Hook, Patch, Proceed
+
+
+def _create_gradient_hooks(proceed: Proceed, self: Any) -> None:
+    proceed()
+    for leaf in self.leaf_parameters:
+        self._leaf_module_hooks.append(leaf.register_forward_pre_hook(_require_gradient, prepend=True))
+
+
+def _require_gradient(leaf: nn.Module, args: tuple[object, ...]) -> tuple[object, ...] | None:
+    floats = {index: each for index, each in enumerate(args) if isinstance(each, Tensor) and each.is_floating_point()}
+    if not (floats and torch.is_grad_enabled()) or any(each.requires_grad for each in floats.values()):
+        return None
+    first = min(floats)
+    return (*args[:first], floats[first].detach().requires_grad_().clone(), *args[first + 1 :])  # It may be edited.
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom='With LoRA and frozen embeddings, ZeRO-3\'s leaf modules fail in backward ("size of tensor a (0)")',
+    links=("deepspeedai/DeepSpeed#5008",),
+    hooks=(Hook(f"{zero3.OPTIMIZER}.create_reduce_and_remove_grad_hooks", _create_gradient_hooks),),
+)

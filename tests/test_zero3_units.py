@@ -1,0 +1,253 @@
+"""Gathering by layer changes what travels when, and nothing that a script can see."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+
+from tests.support import jobs, steps, traffic, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import ranks, require, scratch
+
+pytest.importorskip("deepspeed")
+
+BY_MODULE = {"skip": ["zero3_gather_by_layer"]}
+
+
+def both(case, *args, world=2, **kwargs):
+    """Each rank's result by layer, and by module."""
+    group = ranks(world=world)
+    return group.run(case, *args, **kwargs), group.run(case, *args, patches=BY_MODULE, **kwargs)
+
+
+def require_by_module(checkpointing):
+    if checkpointing == "plain":
+        require("deepspeed>=0.20")  # Older ones fail by module.
+
+
+def train(path, build, settings):
+    with zero3.configured(**{**steps.AUTO, **settings}) as config:
+        engine = zero3.initialize(steps.qlora(path, **build), config)
+        return steps.under_zero3(engine, 4)
+
+
+@parameterized.expand(
+    [
+        ("llama", 2, {"checkpointing": "plain"}, {"accumulation": 2}),
+        ("odd", 3, {"checkpointing": "reentrant", "storage": "uint8"}, {"accumulation": 2}),
+        ("llama", 2, {"storage": "bfloat16", "use_dora": True}, {"accumulation": 2}),
+        ("odd_opt", 3, {"checkpointing": "plain", "target_modules": ["q_proj", "fc1"], "bias": "all"}, {}),
+        ("llama", 2, {"checkpointing": "plain"}, {"offload_param": {"device": "cpu"}}),
+        ("llama", 2, {"bits": 8, "checkpointing": "reentrant"}, {}),
+        ("llama", 2, {"checkpointing": "plain", "dtype": "float32"}, {"dtype": "float32", "reduce_scatter": False}),
+        ("llama", 2, {"modules_to_save": ["lm_head", "input_layernorm"]}, {"stage3_max_live_parameters": 12_000}),
+        ("llama", 2, {"checkpointing": "plain"}, {"zero_hpz_partition_size": 2}),
+        ("t5", 2, {"auto": "AutoModelForSeq2SeqLM", "target_modules": ["q", "v", "wo"]}, {}),
+    ]
+)
+@pytest.mark.thinned(2)
+def test_losses_and_gradients_keep_their_bits(kind, world, build, settings):
+    require_by_module(build.get("checkpointing"))
+    if build.get("use_dora") or build.get("bits") or build.get("modules_to_save"):
+        require("transformers>=5")
+    by_layer, by_module = both(train, checkpoint(kind), build, settings, world=world)
+    assert by_layer == by_module
+
+
+def traffic_of_a_step(path, checkpointing, leaves=None, **settings):
+    with zero3.configured(**{**steps.AUTO, **settings}) as config:
+        model = steps.qlora(path, checkpointing)
+        if leaves:
+            pytest.importorskip("deepspeed").utils.set_z3_leaf_modules(model, [leaves])
+        engine, layers = zero3.initialize(model, config), steps.layers_of(model)
+        zero3.train(engine, 3)
+        with traffic.Collectives() as seen, traffic.present(layers) as samples:
+            zero3.train(engine, 1)
+    size = traffic.packed_size(layers[0])
+    return {"bytes": sum(seen.gathers), "layers": [[each / size for each in sample] for sample in samples]}
+
+
+def peak(outcome):
+    return max(map(sum, outcome["layers"]))
+
+
+@parameterized.expand([(None, {}), ("plain", {"stage3_max_reuse_distance": 0}), ("reentrant", {})])
+@pytest.mark.thinned(3)
+def test_no_more_bytes_travel_and_at_most_two_more_layers_are_present(checkpointing, settings):
+    require_by_module(checkpointing)
+    (by_layer, _), (by_module, _) = both(traffic_of_a_step, checkpoint("tall"), checkpointing, **settings)
+    assert by_layer["bytes"] <= by_module["bytes"]
+    assert peak(by_layer) <= peak(by_module) + 2
+
+
+def test_the_next_layer_is_on_its_way_while_one_computes():
+    samples = ranks().run(traffic_of_a_step, checkpoint("tall"), None, stage3_max_reuse_distance=0)[0]["layers"]
+    forward = samples[: 8 * 7]
+    assert all(forward[7 * layer][layer + 1] == 1 for layer in range(7))
+    assert all(samples[8 * 7 + 7 * step][6 - step] == 1 for step in range(7))
+
+
+@parameterized.expand(
+    [
+        ({"stage3_prefetch_bucket_size": 0}, 1),
+        ({"stage3_max_live_parameters": 0}, 1),
+        ({"stage3_max_live_parameters": 12_000}, 0.75),
+        ({"stage3_max_live_parameters": 0, "leaves": "LlamaMLP"}, 0.7),
+    ]
+)
+def test_the_users_limits_and_leaf_modules_win(settings, layers):
+    outcome = ranks().run(traffic_of_a_step, checkpoint(), None, stage3_max_reuse_distance=0, **settings)[0]
+    assert 0 < peak(outcome) <= layers
+
+
+def _twice(engine, step):
+    return steps.own_loss(engine, step) + steps.own_loss(engine, step + 5)
+
+
+def _through_a_part(engine, step):
+    layer, hidden = steps.layers_of(engine)[1], torch.ones(1, 3, 64, dtype=torch.bfloat16, device=jobs.DEVICE)
+    loss = steps.own_loss(engine, step)
+    return (
+        loss + layer.mlp(layer.input_layernorm(hidden)).float().square().mean() + layer.self_attn.q_proj(hidden).mean()
+    )
+
+
+def _from_inside_a_layer(engine, step):
+    seen = []
+    with steps.layers_of(engine)[1].self_attn.v_proj.register_forward_hook(lambda *call: seen.append(call[2])):
+        steps.own_loss(engine, step)
+    return seen[0].float().square().mean()
+
+
+def _reading_a_weight_inside_a_layer(engine, step):
+    from deepspeed.runtime.zero import GatheredParameters
+
+    layer = steps.layers_of(engine)[0]
+
+    def edit(*call):
+        with GatheredParameters(layer.mlp.up_proj.base_layer.weight):
+            assert layer.mlp.up_proj.base_layer.weight.numel()
+        with torch.no_grad(), GatheredParameters(layer.post_attention_layernorm.weight, modifier_rank=0):
+            layer.post_attention_layernorm.weight.mul_(0.9)
+
+    with layer.self_attn.register_forward_hook(edit):
+        return steps.own_loss(engine, step)
+
+
+def _after_generating(engine, step):
+    with torch.inference_mode(step == 1):
+        tokens = engine.module.generate(input_ids=jobs.batch()["input_ids"], max_new_tokens=2, synced_gpus=True)
+    return steps.own_loss(engine, int(tokens[0, -1]))
+
+
+def _after_generating_as_trl_does(engine, step):
+    from deepspeed.runtime.zero import GatheredParameters
+    from trl.models.utils import add_hooks, remove_hooks
+
+    with GatheredParameters(engine.parameters()):
+        remove_hooks(engine)
+        tokens = engine.module.generate(input_ids=jobs.batch()["input_ids"], max_new_tokens=2)
+        add_hooks(engine)
+    return steps.own_loss(engine, int(tokens[0, -1]))
+
+
+def _after_a_failure(engine, step):
+    def fail(*call):
+        raise MemoryError
+
+    with steps.layers_of(engine)[1].mlp.register_forward_pre_hook(fail), pytest.raises(MemoryError):
+        steps.own_loss(engine, step)
+    return steps.own_loss(engine, step)
+
+
+def _after_a_copy(engine, step):
+    assert copy.deepcopy(steps.layers_of(engine)[0].input_layernorm) is not None
+    return steps.own_loss(engine, step)
+
+
+_SCRIPTS = [
+    _twice,
+    _through_a_part,
+    _from_inside_a_layer,
+    _reading_a_weight_inside_a_layer,
+    _after_generating,
+    _after_generating_as_trl_does,
+    _after_a_failure,
+    _after_a_copy,
+]
+
+
+def follow(path, script, checkpointing):
+    with zero3.configured() as config:
+        return steps.under_zero3(zero3.initialize(steps.qlora(path, checkpointing), config), 3, globals()[script])
+
+
+@parameterized.expand(
+    [(script.__name__, None) for script in _SCRIPTS] + [("_twice", "plain"), ("_from_inside_a_layer", "plain")]
+)
+def test_scripts_that_reach_inside_a_layer(script, checkpointing):
+    require("deepspeed>=0.20")
+    if "trl" in script:
+        pytest.importorskip("trl")
+    by_layer, by_module = both(follow, checkpoint(), script, checkpointing)
+    assert by_layer == by_module
+
+
+def train_experts(path, **settings):
+    def build():
+        return steps.qlora(path, dtype="float32", target_modules=["q_proj", "v_proj"])
+
+    with zero3.configured(dtype="float32", **settings) as config:
+        engine, losses = zero3.initialize(build(), config), []
+        with traffic.present(steps.layers_of(engine)) as samples:
+            for step in range(4):
+                loss = steps.routed_loss(engine, step, dist.get_rank())
+                engine.backward(loss)
+                engine.step()
+                losses.append(loss.item())
+    return losses, steps.routed_reference(build(), 4), max(sum(map(bool, sample)) for sample in samples)
+
+
+@parameterized.expand([({"reduce_bucket_size": 1000}, 1), ({"stage3_max_live_parameters": 10}, 1), (steps.AUTO, 4)])
+def test_remote_code_whose_ranks_take_different_experts(settings, layers):
+    for losses, reference, present in ranks().run(train_experts, checkpoint("remote_experts"), **settings):
+        assert losses == pytest.approx(reference, abs=1e-4)
+        assert present <= layers
+
+
+def gathered_together(path, auto):
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(path, auto=auto), target_modules="all-linear" if "Seq" in auto else ["q_proj"])
+        zero3.initialize(model, config)
+    return {type(module).__name__ for module in model.modules() if module._external_params}
+
+
+@parameterized.expand(
+    [
+        ("bart", "AutoModelForSeq2SeqLM", {"BartEncoderLayer", "BartDecoderLayer"}),
+        ("llava", "LlavaForConditionalGeneration", {"CLIPEncoderLayer", "LlamaDecoderLayer"}),
+        ("mixtral", "AutoModelForCausalLM", {"MixtralDecoderLayer"}),
+    ]
+)
+def test_the_units_come_from_the_model(kind, auto, expected):
+    assert expected <= ranks().run(gathered_together, checkpoint(kind), auto)[0]
+
+
+def resume(path, folder, saves):
+    with zero3.configured(**steps.AUTO) as config:
+        engine = zero3.initialize(steps.qlora(path, "reentrant"), config, torch.optim.AdamW)
+        if saves:
+            steps.under_zero3(engine, 2)
+            engine.save_checkpoint(folder)
+        else:
+            engine.load_checkpoint(folder)
+        return steps.under_zero3(engine, 2)
+
+
+@parameterized.expand([(None, BY_MODULE), (BY_MODULE, None)])
+def test_checkpoints_move_between_the_two(saving, loading):
+    folder = scratch()
+    straight = ranks().run(resume, checkpoint(), folder, True, patches=saving)
+    assert ranks().run(resume, checkpoint(), folder, False, patches=loading) == straight
