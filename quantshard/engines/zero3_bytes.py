@@ -49,11 +49,6 @@ def _statuses() -> Any:
     return ZeroParamStatus
 
 
-def is_absent(parameter: nn.Parameter) -> bool:
-    """Neither gathered nor on its way."""
-    return parameter.ds_status is _statuses().NOT_AVAILABLE
-
-
 def _fetch(stock: Proceed, params: Iterable[nn.Parameter], *args: object, **kwargs: object) -> object:
     params = list(params)
     is_one_tensor = len(params) == 1 and not zero3_scales.released(params)  # DeepSpeed gathers that without a copy.
@@ -151,7 +146,7 @@ def _gather_persistent(stock: Proceed, param_list: list[nn.Parameter] | None = N
 def gather_now(parameters: Iterable[nn.Parameter]) -> None:
     from deepspeed.accelerator import get_accelerator
 
-    for bucket in _buckets(list(filter(is_absent, parameters))):
+    for bucket in _buckets([each for each in parameters if each.ds_status is _statuses().NOT_AVAILABLE]):
         _Gather(bucket).wait()
     if not get_accelerator().resolves_data_dependency():
         get_accelerator().synchronize()  # As DeepSpeed's own does: its other streams go on to read the partitions.

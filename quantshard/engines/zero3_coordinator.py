@@ -1,8 +1,9 @@
-"""Has ZeRO-3's coordinator prefetch whole modules, and spend less of the host's time on each parameter."""
+"""Has ZeRO-3's coordinator prefetch whole units, and spend less of the host's time on each parameter."""
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -35,34 +36,42 @@ def install(offload: Any) -> None:
     )
     for coordinator in {_coordinator(offload, True), _coordinator(offload, False)}:
         for name, wrapper in (
-            (f"{_PRIVATE}all_gather_params", _finish_module),
+            (f"{_PRIVATE}all_gather_params", _by_module),
             (f"{_PRIVATE}release_param", _release),
         ):
             setattr(coordinator, name, functools.partial(wrapper, getattr(coordinator, name), coordinator))
 
 
-def _finish_module(gather: Proceed, coordinator: object, parameters: set[nn.Parameter], forward: bool) -> None:
-    """A prefetch stops when its bucket is full, and the rest of that module would cost a collective and a wait."""
-    if queue := _private(coordinator, "param_queue"):
-        step, fetched_for = (
-            queue[0].step_id_last_used_at,
-            _private(coordinator, "most_recent_step_id_param_fetched_for"),
-        )
-        if any(fetched_for[each] == step for each in parameters):
-            rest = itertools.takewhile(lambda entry: entry.step_id_last_used_at == step, queue)
-            whole = {*parameters, *(entry.param for entry in rest)}
-            size = sum(each.ds_numel for each in whole if zero3_bytes.is_absent(each))
-            room = _private(coordinator, "max_n_available_params") - _private(coordinator, "n_available_params")
-            if size <= room and not any(each.nvme_swapper for each in parameters):
-                parameters = whole
-    gather(parameters, forward)
+def _by_module(gather: Proceed, coordinator: object, parameters: set[nn.Parameter], forward: bool) -> None:
+    """A long prefetch goes module by module: the first is needed soon, and a gather briefly exists twice."""
+    step_of = _private(coordinator, "most_recent_step_id_param_fetched_for").__getitem__
+    groups = [set(group) for _, group in itertools.groupby(sorted(parameters, key=step_of), step_of)]
+    # At the limit of live parameters, each prefetch is the end of one module and the start of the next.
+    for group in groups if len(groups) > 2 else [parameters]:
+        gather(group, forward)
 
 
-def wait_for(offload: Any, module: nn.Module, parameters: Sequence[nn.Parameter]) -> None:
+@contextmanager
+def fetching(offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter], parts: int) -> Iterator[None]:
+    """Inside the block the coordinator fetches a unit, and prefetches as far as it would for all of its `parts`.
+
+    So it reaches the limit of live parameters as it does by module, and keeps as many of them for backward.
+    """
+    coordinator = _coordinator(offload, unit.training)
+    _wait_once(coordinator, parameters)
+    bucket = _private(coordinator, "prefetch_bucket_sz")
+    scaled = bucket and max(bucket * parts, 2 * sum(each.ds_numel for each in parameters))
+    setattr(coordinator, f"{_PRIVATE}prefetch_bucket_sz", scaled)
+    try:
+        yield
+    finally:
+        setattr(coordinator, f"{_PRIVATE}prefetch_bucket_sz", bucket)
+
+
+def _wait_once(coordinator: object, parameters: Sequence[nn.Parameter]) -> None:
     """The coordinator records an event for each parameter in flight. It is left one, by which it paces the host."""
     from deepspeed.accelerator import get_accelerator
 
-    coordinator = _coordinator(offload, module.training)
     in_flight = _private(coordinator, "inflight_param_registry").data
     if arriving := [each for each in parameters if each in in_flight][1:]:
         with get_accelerator().stream(_private(coordinator, "allgather_stream")):

@@ -51,5 +51,6 @@ def _gather(gather: Proceed, params: list[nn.Parameter], *args: object, **kwargs
 
 def _partition(partition: Proceed, params: list[nn.Parameter], *args: object, **kwargs: object) -> None:
     partition(params, *args, **kwargs)
-    if words := _words_of(params, "AVAILABLE"):  # They change only by assignment, which stores them itself.
+    # They change only by assignment, which stores them itself.
+    if words := _words_of(filter(partitions.is_released, params), "AVAILABLE"):
         partition(words)

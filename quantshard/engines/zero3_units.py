@@ -4,6 +4,7 @@ A unit's parameters become its external parameters, and the hooks inside it rest
 leaf modules do not serve: their parts cannot be called alone, and they fail when called twice before a backward pass.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -75,7 +76,7 @@ def _hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
 class _Backward:
     """Autograd finishes a module before it turns to an earlier one, so a unit is done when the next one begins.
 
-    DeepSpeed watches a module's inputs instead, and misses those that are keywords or need no gradient.
+    It is done sooner if it has an input to watch, but inputs may be keywords or need no gradient.
     """
 
     offload: Any
@@ -83,8 +84,8 @@ class _Backward:
 
     def begin(self, unit: "_Unit") -> None:
         self.end()
-        zero3_coordinator.wait_for(self.offload, unit.module, unit.parameters)
-        self.offload.pre_sub_module_backward_function(unit.module)
+        with unit.fetching():
+            self.offload.pre_sub_module_backward_function(unit.module)
         self.unit = unit
         torch.autograd.Variable._execution_engine.queue_callback(self.end)
 
@@ -100,6 +101,9 @@ class _Unit:
         self.id = vars(module).get("ds_id", vars(module).get("id"))  # Renamed in DeepSpeed 0.16.4.
         self.holders: set[int] = self.parameters[0].ds_active_sub_modules
         self.is_in_forward = False
+        self.fetching = functools.partial(
+            zero3_coordinator.fetching, backward.offload, module, self.parameters, len(list(module.modules()))
+        )
 
     def is_held(self) -> bool:
         return self.id in self.holders
@@ -141,10 +145,14 @@ class _Unit:
     def _own_hooks(self, fetch: ModuleHook, release: ModuleHook) -> tuple[ModuleHook, ModuleHook]:
         def before(module: nn.Module, args: tuple[object, ...]) -> object:
             if not self.is_recomputing():
-                zero3_coordinator.wait_for(self.backward.offload, module, self.parameters)
-                fetch(module, args)
+                with self.fetching():
+                    fetch(module, args)
                 self.is_in_forward = not _is_in_backward()
-            return _group_gradients(module, args)
+            grouped = _group_gradients(module, args)
+            for new, old in zip(grouped, args, strict=True):
+                if new is not old:
+                    new.grad_fn.register_prehook(self._after_backward)
+            return grouped
 
         def after(module: nn.Module, args: object, output: object) -> None:
             if not self.is_recomputing():
@@ -165,6 +173,10 @@ class _Unit:
     def _before_backward(self, gradients: object) -> None:
         if not (self.id in self.holders and (self.backward.unit is self or self.is_in_forward)):
             self.backward.begin(self)
+
+    def _after_backward(self, gradients: object) -> None:
+        if self.backward.unit is self:
+            self.backward.end()
 
 
 _watch_eagerly = torch.compiler.disable(_Unit.watch)

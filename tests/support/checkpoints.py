@@ -79,7 +79,7 @@ class OwnModel(PreTrainedModel):
 
     def __init__(self, config):
         super().__init__(config)
-        self.embed, self.head = torch.nn.Embedding(101, 64), torch.nn.Linear(64, 101)
+        self.embed_tokens, self.head = torch.nn.Embedding(101, 64), torch.nn.Linear(64, 101)
         self.layers = torch.nn.ModuleList(OwnLayer() for _ in range(4))
         self.post_init()
 
@@ -88,7 +88,7 @@ class OwnModel(PreTrainedModel):
             module.weight.data.normal_(std=0.1)
 
     def forward(self, input_ids, labels, **kwargs):
-        hidden = self.embed(input_ids)
+        hidden = self.embed_tokens(input_ids)
         for layer in self.layers:
             hidden = layer(hidden=hidden, routes=input_ids % 4)
         logits = self.head(hidden)
