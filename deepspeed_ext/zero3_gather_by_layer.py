@@ -67,16 +67,6 @@ def _keeps_nothing_of(weight: Tensor) -> bool:
     return getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" if hooks else not torch.is_grad_enabled()
 
 
-def _set_up_optimizer(proceed: Proceed, self: Any) -> None:
-    """A reduce-scatter copies the gradients into a buffer of its own, so the copy of each into the bucket can go."""
-    trained = [each for group in self.fp16_groups for each in group]
-    # DeepSpeed would free a gradient too early on a rank whose part of it is all padding.
-    reach_all_ranks = all(each.partition_numel() * (self.partition_count - 1) < each.ds_numel for each in trained)
-    if self.reduce_scatter and reach_all_ranks and any("_in_unit" in vars(each) for each in trained):
-        self.contiguous_gradients = False
-    proceed()
-
-
 PATCH = Patch(
     module=__name__,
     symptom="Under ZeRO-3, a QLoRA step makes up to 26 all-gathers per layer, and takes 4 to 7 times an unsharded one",
@@ -88,6 +78,5 @@ PATCH = Patch(
         Hook(f"{zero3.OFFLOAD}._register_hooks_recursively", _register_hooks, "deepspeed<0.16.4"),
         Hook(f"{zero3.PARTITIONING}:Init._partition", _partition),
         Hook(f"{zero3.PARTITIONING}:zero3_linear_wrap", _linear),
-        Hook(f"{zero3.OPTIMIZER}._setup_for_real_optimizer", _set_up_optimizer),
     ),
 )

@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
@@ -109,15 +110,22 @@ def _wrapped(owner: object, name: str, wrapper: Proceed) -> Iterator[None]:
     named = [formals.get(each.name, each) for each in _wanted_by(wrapper) if each.kind is not each.VAR_KEYWORD]
     defaults = {each.name: None if each.default is each.empty else each.default for each in named}
     takes_all = len(named) < len(_wanted_by(wrapper))
+    places = [(key, positional.index(key) if key in positional else sys.maxsize, defaults[key]) for key in defaults]
 
     @functools.wraps(function)
     def patched(*args: object, **kwargs: object) -> object:
         def proceed(**changes: object) -> object:
+            if not changes:  # Some hooks run thousands of times a step.
+                return function(*args, **kwargs)
             leading = [changes.pop(key, value) for key, value in zip(positional, args, strict=False)]
             return function(*leading, *args[len(leading) :], **{**kwargs, **changes})
 
-        given = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
-        wanted = given if takes_all else {key: given[key] for key in defaults}
+        if takes_all:
+            wanted = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
+        else:
+            count, wanted = len(args), {}
+            for key, place, default in places:
+                wanted[key] = args[place] if place < count else kwargs.get(key, default)
         return wrapper(proceed, **wanted) if active else proceed()
 
     replacement = patched if function is original else type(original)(patched)

@@ -13,7 +13,7 @@ from tests.support.ranks import ranks, require, scratch
 
 pytest.importorskip("deepspeed")
 
-BY_MODULE = {"skip": ["zero3_gather_by_layer"]}
+BY_MODULE = {"skip": ["zero3_gather_by_layer", "zero3_update_in_bulk"]}
 
 
 def both(case, *args, world=2, **kwargs):
@@ -29,7 +29,7 @@ def require_by_module(checkpointing):
 
 def train(path, build, settings):
     with zero3.configured(**{**steps.AUTO, **settings}) as config:
-        engine = zero3.initialize(steps.qlora(path, **build), config)
+        engine = zero3.initialize(steps.qlora(path, **build), {**config, "gradient_clipping": 0.1})
         return steps.under_zero3(engine, 4)
 
 
@@ -66,7 +66,7 @@ def traffic_of_a_step(path, checkpointing, leaves=None, **settings):
         with traffic.Collectives() as seen, traffic.present(layers) as samples:
             zero3.train(engine, 1)
     size = traffic.packed_size(layers[0])
-    return {"bytes": sum(seen.gathers), "layers": [[each / size for each in sample] for sample in samples]}
+    return {"bytes": sum(seen.gathers), "layer": size, "layers": [[each / size for each in row] for row in samples]}
 
 
 def peak(outcome):
@@ -78,7 +78,8 @@ def peak(outcome):
 def test_no_more_bytes_travel_and_at_most_two_more_layers_are_present(checkpointing, settings):
     require_by_module(checkpointing)
     (by_layer, _), (by_module, _) = both(traffic_of_a_step, checkpoint("tall"), checkpointing, **settings)
-    assert by_layer["bytes"] <= by_module["bytes"]
+    # Without checkpointing, the first layer's backward needs no weight whose input is the frozen embedding.
+    assert by_layer["bytes"] <= by_module["bytes"] + (0 if checkpointing else by_layer["layer"] / 3)
     assert peak(by_layer) <= peak(by_module) + 2
 
 
@@ -94,12 +95,18 @@ def test_the_next_layer_is_on_its_way_while_one_computes():
         ({"stage3_prefetch_bucket_size": 0}, 1),
         ({"stage3_max_live_parameters": 0}, 1),
         ({"stage3_max_live_parameters": 12_000}, 0.75),
-        ({"stage3_max_live_parameters": 0, "leaves": "LlamaMLP"}, 0.7),
     ]
 )
-def test_the_users_limits_and_leaf_modules_win(settings, layers):
+def test_the_users_limits_win(settings, layers):
     outcome = ranks().run(traffic_of_a_step, checkpoint(), None, stage3_max_reuse_distance=0, **settings)[0]
     assert 0 < peak(outcome) <= layers
+
+
+def test_the_users_leaf_module_is_gathered_by_itself():
+    settings = {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 0}
+    samples = ranks().run(traffic_of_a_step, checkpoint(), None, "LlamaMLP", **settings)[0]["layers"]
+    attention, mlp = 8 / 23, 15 / 23  # Their shares of a layer's weights.
+    assert [sum(sample) for sample in samples[:7]] == pytest.approx([attention] * 4 + [mlp] * 3)
 
 
 def _twice(engine, step):
@@ -114,23 +121,29 @@ def _through_a_part(engine, step):
     )
 
 
-def _from_inside_a_layer(engine, step):
+def _also_from_inside_a_layer(engine, step):
     seen = []
-    with steps.layers_of(engine)[1].self_attn.v_proj.register_forward_hook(lambda *call: seen.append(call[2])):
-        steps.own_loss(engine, step)
-    return seen[0].float().square().mean()
+    with steps.layers_of(engine)[1].self_attn.v_proj.base_layer.register_forward_hook(lambda *io: seen.append(io[2])):
+        return steps.own_loss(engine, step) + seen[0].float().square().mean()
+
+
+def _through_a_base_layer(engine, step):
+    loss = _after_a_failure(engine, step)
+    hidden = torch.ones(1, 3, 64, dtype=torch.bfloat16, device=jobs.DEVICE)
+    return loss + steps.layers_of(engine)[1].mlp.up_proj.base_layer(hidden).mean()
 
 
 def _reading_a_weight_inside_a_layer(engine, step):
     from deepspeed.runtime.zero import GatheredParameters
 
     layer = steps.layers_of(engine)[0]
+    packed, norm = layer.mlp.up_proj.base_layer.weight, layer.post_attention_layernorm.weight
 
     def edit(*call):
-        with GatheredParameters(layer.mlp.up_proj.base_layer.weight):
-            assert layer.mlp.up_proj.base_layer.weight.numel()
-        with torch.no_grad(), GatheredParameters(layer.post_attention_layernorm.weight, modifier_rank=0):
-            layer.post_attention_layernorm.weight.mul_(0.9)
+        with GatheredParameters(packed):
+            assert packed.numel()
+        with torch.no_grad(), GatheredParameters(norm, modifier_rank=0):
+            norm.mul_(0.9)
 
     with layer.self_attn.register_forward_hook(edit):
         return steps.own_loss(engine, step)
@@ -170,7 +183,8 @@ def _after_a_copy(engine, step):
 _SCRIPTS = [
     _twice,
     _through_a_part,
-    _from_inside_a_layer,
+    _also_from_inside_a_layer,
+    _through_a_base_layer,
     _reading_a_weight_inside_a_layer,
     _after_generating,
     _after_generating_as_trl_does,
@@ -185,13 +199,59 @@ def follow(path, script, checkpointing):
 
 
 @parameterized.expand(
-    [(script.__name__, None) for script in _SCRIPTS] + [("_twice", "plain"), ("_from_inside_a_layer", "plain")]
+    [(script.__name__, None) for script in _SCRIPTS] + [("_twice", "plain"), ("_also_from_inside_a_layer", "plain")]
 )
 def test_scripts_that_reach_inside_a_layer(script, checkpointing):
     require("deepspeed>=0.20")
     if "trl" in script:
         pytest.importorskip("trl")
     by_layer, by_module = both(follow, checkpoint(), script, checkpointing)
+    assert by_layer == by_module
+
+
+def _from_inside_a_layer(model):
+    seen = []
+    with steps.layers_of(model)[1].self_attn.v_proj.register_forward_hook(lambda *call: seen.append(call[2])):
+        jobs.loss_of(model)
+    return seen[0].float().square().mean()
+
+
+def train_from_inside(path, checkpointing):
+    reference = zero3.cast_as_configured(steps.qlora(path, checkpointing))
+    optimizer, expected = torch.optim.SGD(jobs.trainable(reference), lr=0.05), []
+    with zero3.configured() as config:
+        engine = zero3.initialize(steps.qlora(path, checkpointing), config)
+        for _ in range(3):
+            losses = [_from_inside_a_layer(model) for model in (engine, reference)]
+            engine.backward(losses[0])
+            engine.step()
+            losses[1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            expected.append([loss.item() for loss in losses])
+    return expected
+
+
+@parameterized.expand([(None,), ("plain",)])
+def test_a_loss_may_come_from_inside_a_layer_alone(checkpointing):
+    """By module this fails."""
+    for losses in ranks().run(train_from_inside, checkpoint(), checkpointing):
+        sharded, unsharded = zip(*losses, strict=True)
+        assert sharded == pytest.approx(unsharded, rel=0.01)
+        assert sharded[-1] != sharded[0]
+
+
+def compiled(path):
+    torch.compiler.reset()
+    with zero3.configured(**steps.AUTO) as config:
+        engine = zero3.initialize(steps.qlora(path), config)
+        engine.compile(backend="eager")
+        return steps.under_zero3(engine, 3)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_trains_alike():
+    by_layer, by_module = both(compiled, checkpoint())
     assert by_layer == by_module
 
 

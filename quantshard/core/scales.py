@@ -21,15 +21,16 @@ class ScaleWords(torch.nn.Module):
         super().__init__()
         self.words = torch.nn.Parameter(words, requires_grad=False)
         self.shape, self.dtype = like.shape, like.dtype
+        self.size = like.numel() * like.dtype.itemsize
         self.store: Callable[[Tensor, Tensor], None] | None = None
         """How the engine replaces `words`, if it can."""
 
     def decode(self, words: Tensor) -> Tensor:
         """The scales in `words`; empty if those are not whole, like a partitioned weight."""
-        size = self.shape.numel() * self.dtype.itemsize
-        if hasattr(words, "placements") or min(words.nbytes, words.untyped_storage().nbytes()) < size:
+        size = self.size
+        if hasattr(words, "placements") or (length := words.nbytes) < size or words.untyped_storage().nbytes() < size:
             return torch.empty(0, dtype=self.dtype, device=words.device)
-        if words.nbytes == size and words.ndim == len(self.shape) == 1 and not words.storage_offset():
+        if length == size and words.ndim == len(self.shape) == 1 and not words.storage_offset():
             return words.view(self.dtype)  # The usual case, three times a step for each weight.
         data = as_bytes(words)[:size]
         return (data.clone() if data.storage_offset() % 4 else data).view(self.dtype).view(self.shape)

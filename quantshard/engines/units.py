@@ -1,11 +1,15 @@
 """Finds a model's units: the modules whose parameters an engine should gather together."""
 
+import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
+
+from quantshard import ledger
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
@@ -34,6 +38,21 @@ def split(module: nn.Module, can_be_unit: Callable[[nn.Module], bool]) -> Iterat
     else:
         for child in module.children():
             yield from split(child, can_be_unit)
+
+
+def walked_quickly(model: nn.Module) -> AbstractContextManager[None]:
+    """Inside the block the model's modules come in another order and without names, several times as fast."""
+
+    def walk(named_modules: object, *args: object, **kwargs: object) -> Iterator[tuple[str, nn.Module]]:
+        found, seen = [model], {None, model}
+        for module in found:
+            for child in module._modules.values():
+                if child not in seen:
+                    seen.add(child)
+                    found.append(child)
+        return zip(itertools.repeat(""), found)
+
+    return ledger.wrapping(model, "named_modules", walk)
 
 
 def is_experts(module: nn.Module) -> bool:

@@ -105,7 +105,7 @@ def _as_sent(parameter: nn.Parameter, device: torch.device) -> Tensor:
 
 
 def _outlive_stream(tensor: Tensor) -> None:
-    """It was allocated on another stream, which must not get its memory back before this one is done with it."""
+    """If it was allocated on another stream, that one must not get its memory back before this one is done with it."""
     if not tensor.is_cpu:
         tensor.record_stream(_streams()(tensor.get_device()))
 
@@ -114,7 +114,7 @@ def _outlive_stream(tensor: Tensor) -> None:
 def _streams() -> Proceed:
     from deepspeed.accelerator import get_accelerator
 
-    return get_accelerator().current_stream
+    return getattr(torch._C, "_accelerator_getStream", get_accelerator().current_stream)  # Faster, from torch 2.6.
 
 
 def release(parameter: nn.Parameter) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from quantshard import ledger
-from quantshard.engines import zero3_bytes
+from quantshard.engines import units, zero3_bytes
 from quantshard.patch import Proceed
 
 _MODULE = "deepspeed.runtime.zero.partitioned_param_coordinator"
@@ -69,14 +70,47 @@ def fetching(offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter], 
 
 
 def _wait_once(coordinator: object, parameters: Sequence[nn.Parameter]) -> None:
-    """The coordinator records an event for each parameter in flight. It is left one, by which it paces the host."""
-    from deepspeed.accelerator import get_accelerator
+    """The coordinator records an event for each parameter in flight. It is left one, by which it paces the host.
 
+    The values are copied out on the stream that uses them, so that freeing them takes no event either.
+    """
     in_flight = _private(coordinator, "inflight_param_registry").data
-    if arriving := [each for each in parameters if each in in_flight][1:]:
-        with get_accelerator().stream(_private(coordinator, "allgather_stream")):
-            for handle in dict.fromkeys(map(in_flight.pop, arriving)):
-                handle.wait()
+    if zero3_bytes.can_gather(parameters[:1]):
+        for handle in dict.fromkeys(map(in_flight.pop, [each for each in parameters if each in in_flight][1:])):
+            handle.wait()
+
+
+@contextmanager
+def releasing(offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    """Inside the block the coordinator keeps as much of a unit as fits beside all that comes before its next use.
+
+    By module it finds that out by prefetching between the releases of the parts.
+    """
+    coordinator = _coordinator(offload, unit.training)
+    step_of, before = _private(coordinator, "most_recent_step_id_param_fetched_for"), {}
+    room = _room_at_next_use(coordinator, parameters)
+    for parameter in reversed(parameters):
+        if room > 0 and not parameter.ds_persist:
+            before[parameter], step_of[parameter] = step_of[parameter], sys.maxsize
+            room -= parameter.ds_numel
+    try:
+        yield
+    finally:
+        step_of.update(before)
+
+
+def _room_at_next_use(coordinator: object, parameters: Sequence[nn.Parameter]) -> int:
+    freed = {each.ds_id: each.ds_numel for each in parameters if not each.ds_persist}
+    room = _private(coordinator, "max_n_available_params") - _private(coordinator, "n_available_params")
+    room, counted = room + sum(freed.values()), set()
+    queue = _private(coordinator, "param_queue") if _private(coordinator, "prefetch_bucket_sz") else None
+    for parameter in (entry.param for entry in queue or ()):
+        if room <= 0 or parameter.ds_id in freed:
+            return room
+        if parameter.ds_id not in counted and parameter.ds_status.name == "NOT_AVAILABLE":
+            counted.add(parameter.ds_id)
+            room -= parameter.ds_numel
+    return 0
 
 
 def _release(release: Proceed, coordinator: object, parameter: nn.Parameter, *free_data: bool) -> None:
@@ -89,6 +123,7 @@ def _release(release: Proceed, coordinator: object, parameter: nn.Parameter, *fr
 
 def _release_all(release_all: Proceed, model: nn.Module) -> None:
     """It would walk the model's modules three times."""
-    named = list(model.named_parameters())
+    with units.walked_quickly(model):
+        named = list(model.named_parameters())
     with ledger.wrapping(model, "named_parameters", lambda walk, recurse: iter(named)):
         release_all()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils.hooks import RemovableHandle
 
 from quantshard.engines import units, zero3_coordinator
 
@@ -64,12 +65,43 @@ def install(offload: Any, modules: list[nn.Module]) -> None:
                     hooks[first] = hook  # In its place among the user's hooks, and removed by DeepSpeed's handle.
                     for key in [second] if hook else [first, second]:
                         del hooks[key]
+        offload.forward_hooks += _lift_hooks_inside_adapters(module, keys)
         # A leaf module reduces its gradients together by itself.
         offload.forward_hooks += units.reach_all_experts(module, list(filter(units.is_experts, _with_hooks(module))))
 
 
 def _hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    return "base_layer" in module._modules
+
+
+def _lift_hooks_inside_adapters(unit: nn.Module, keys: set[int]) -> list[RemovableHandle]:
+    """Two thirds of a layer's hooked modules are these, and torch calls a module much faster if it has no hooks."""
+    linears = {
+        part: None
+        for adapted in filter(_is_adapted, _with_hooks(unit))
+        for part in _with_hooks(adapted)
+        if isinstance(part, nn.Linear)
+    }
+    places = [(hooks, key) for part in linears for hooks in _hooks_of(part) for key in keys.intersection(hooks)]
+    lifted: list[tuple[Any, int, ModuleHook]] = []
+
+    def lift(module: nn.Module, args: object) -> None:
+        lifted.extend([(hooks, key, hooks.pop(key)) for hooks, key in places if key in hooks and len(hooks) == 1])
+
+    def put_back(module: nn.Module, args: object, output: object) -> None:
+        for hooks, key, hook in lifted:
+            hooks[key] = hook
+            hooks.move_to_end(key, last=False)
+        lifted.clear()
+
+    return [
+        unit.register_forward_pre_hook(torch.compiler.disable(lift)),
+        unit.register_forward_hook(torch.compiler.disable(put_back), prepend=True, always_call=True),
+    ]
 
 
 @dataclass
@@ -126,7 +158,7 @@ class _Unit:
         if next(part.parameters(), None) is None:
             return _group_gradients if groups_gradients else None, None
         # A loss may reach a part without passing through the unit's output.
-        is_watched = bool(is_leaf(part) or part._parameters)
+        is_watched = bool(is_leaf(part) or part._parameters or _is_adapted(part))
 
         def before(module: nn.Module, args: tuple[object, ...]) -> object:
             if self.id in self.holders:
@@ -157,7 +189,8 @@ class _Unit:
         def after(module: nn.Module, args: object, output: object) -> None:
             if not self.is_recomputing():
                 self.is_in_forward = False
-                release(module, args, output)
+                with zero3_coordinator.releasing(self.backward.offload, module, self.parameters):
+                    release(module, args, output)
                 self.watch(output)
 
         return torch.compiler.disable(before), torch.compiler.disable(after)

@@ -1,5 +1,5 @@
-"""FSDP1 gathers each adapter matrix once more than it needs to (no public report), and FSDP2 reduces only the
-gradients that a rank has (pytorch/pytorch#158719).
+"""FSDP2 reduces only the gradients that a rank has (pytorch/pytorch#158719). Without a public report: FSDP1 gathers
+each adapter matrix once more than it needs to, and under FSDP2 Adam goes through DTensor for each.
 """
 
 import pytest
@@ -29,6 +29,34 @@ def test_fsdp1_gathers_an_adapter_once_for_each_pass(way):
     assert (
         ranks(way).run(gathers_per_adapter, checkpoint()) == [3 if shows_fault(way, "fsdp1_adapter_units") else 2] * 2
     )
+
+
+def train_with_adam(path, options):
+    def adam(parameters, lr):
+        return torch.optim.AdamW(parameters, lr=0.01, **options)
+
+    def build():
+        return steps.qlora(path, storage="float32", dtype="float32", r=3)
+
+    reference = build()
+    expected = jobs.train_plainly(reference, 3, adam(jobs.trainable(reference), None))
+    model, optimizer = fsdp.prepare(fsdp.accelerator(2, efficient=False), build(), adam)
+    losses = jobs.train_plainly(model, 3, optimizer)
+    jobs.loss_of(model).backward()
+    with traffic.Operators() as seen:
+        optimizer.step()
+    assert all(hasattr(state["exp_avg"], "placements") for state in optimizer.state.values())
+    return losses, expected, seen.calls["DTensor"]
+
+
+@parameterized.expand(each_way({"foreach": True, "amsgrad": True}, {"fused": True}))
+def test_fsdp2_adam_runs_on_the_shards(way, options):
+    require("accelerate>=1.12")
+    if way == "stock" and torch.cuda.is_available():
+        pytest.skip("stock FSDP2 trains on corrupted weights here")
+    for losses, expected, dispatched in ranks(way).run(train_with_adam, checkpoint(), options):
+        assert losses == pytest.approx(expected, abs=1e-4)
+        assert bool(dispatched) == shows_fault(way, "fsdp2_update_on_shards")
 
 
 def build_experts(path):

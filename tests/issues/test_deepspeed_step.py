@@ -3,6 +3,7 @@ cure, fail after frozen embeddings (deepspeedai/DeepSpeed#5008).
 """
 
 import pytest
+import torch
 from parameterized import parameterized
 
 from tests.support import jobs, steps, traffic, zero3
@@ -45,6 +46,36 @@ def test_the_engine_starts_without_a_collective_for_each_adapter_tensor(way):
             assert count < 2
         else:
             assert count >= 2 if shows_fault(way, "zero3_start_quickly") else count < 0.5
+
+
+def norms_per_adapter(path):
+    with zero3.configured(reduce_bucket_size=10**6) as settings:
+        engine = zero3.initialize(steps.qlora(path), settings)
+        loss = jobs.loss_of(engine)
+        with traffic.Operators() as seen:
+            engine.backward(loss)
+            engine.step()
+    return seen.calls["linalg_vector_norm"] / len(jobs.trainable(engine))
+
+
+@parameterized.expand(each_way())
+def test_small_gradients_are_measured_together(way):
+    for count in ranks(way).run(norms_per_adapter, checkpoint()):
+        assert count >= 1 if shows_fault(way, "zero3_update_in_bulk") else 0 < count < 0.1
+
+
+def current_streams():
+    from deepspeed.accelerator import get_accelerator
+
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        inside = get_accelerator().current_stream()
+    return inside == side, get_accelerator().current_stream() == torch.cuda.current_stream()
+
+
+@pytest.mark.gpu
+def test_the_current_stream_follows_torchs():
+    assert ranks().run(current_streams) == [(True, True)] * 2
 
 
 def train_with_leaves(path, bits):

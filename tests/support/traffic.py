@@ -1,5 +1,6 @@
-"""What a rank sends, and what it has gathered."""
+"""What a rank sends and runs, and what it has gathered."""
 
+import collections
 import contextlib
 
 import torch
@@ -22,6 +23,18 @@ class Collectives(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+class Operators(TorchDispatchMode):
+    """Inside the block, `calls` counts each operator by name, and under "DTensor" all that are given one."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = collections.Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls.update([operator.__name__.split(".")[0], *(each.__name__ for each in types)])
+        return operator(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def present(layers):
     """Samples, as each 4-bit weight is used in either pass, the bytes of each layer that ZeRO-3 has or is fetching."""
@@ -32,7 +45,7 @@ def present(layers):
         samples.append([sum(size(each) for each in own if each.ds_status.name != "NOT_AVAILABLE") for own in weights])
 
     def after_forward(module, args, output):
-        if type(module).__name__ == "Linear4bit":
+        if hasattr(module._parameters.get("weight"), "quant_state"):
             sample()
             if output.requires_grad:
                 output.grad_fn.register_hook(sample)

@@ -1,0 +1,39 @@
+"""Adam updates the adapter of a quantized model on each rank's own shards, without DTensor's dispatch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantshard import core
+from quantshard.engines import fsdp2
+from quantshard.patch import Hook, Patch, Proceed
+
+_PER_PARAMETER = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
+
+
+def _make_unit(proceed: Proceed, self: Any, modules: list[nn.Module]) -> None:
+    is_quantized = any(map(core.packed_layers, modules))
+    proceed()
+    for record in self.fsdp_params if is_quantized else ():
+        record.sharded_param._beside_packed = True
+
+
+def _adam(proceed: Proceed, params: list[Tensor], differentiable: bool, **options: Any) -> None:
+    """The update is elementwise, so shards that are cut alike need nothing from other ranks."""
+    if torch.compiler.is_compiling() or differentiable or not any("_beside_packed" in vars(each) for each in params):
+        return proceed()
+    lists = {name: tensors for name, tensors in {"params": params, **options}.items() if name in _PER_PARAMETER}
+    layouts = [[getattr(each, "placements", None) for each in tensors] for tensors in lists.values() if tensors]
+    if None in layouts[0] or any(each != layouts[0] for each in layouts):
+        return proceed()
+    return proceed(**{name: [each._local_tensor for each in tensors] for name, tensors in lists.items()})
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="Under FSDP2, Adam works out each adapter tensor's sharding anew for each of its operations",
+    needs=("torch",),
+    requires=("fsdp2_packed_weights",),
+    hooks=(Hook(fsdp2.UNIT, _make_unit), Hook("torch.optim.adam:adam", _adam)),
+)

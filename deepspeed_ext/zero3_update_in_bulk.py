@@ -1,0 +1,93 @@
+"""With a quantized model, the engine does once for many adapter tensors what it does for each."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from quantshard import core, ledger
+from quantshard.engines import units, zero3
+from quantshard.patch import Hook, Patch, Proceed
+
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_REDUCE = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
+_BUCKET_ELEMENTS = 2**21
+
+
+def _set_up_optimizer(proceed: Proceed, self: Any) -> None:
+    self._updates_in_bulk = core.has_packed(self.module) and not getattr(self, "zenflow", False)
+    if not self._updates_in_bulk:
+        return proceed()
+    trained = [each for group in self.fp16_groups for each in group]
+    # DeepSpeed would free a gradient too early on a rank whose part of it is all padding.
+    reach_all_ranks = all(each.partition_numel() * (self.partition_count - 1) < each.ds_numel for each in trained)
+    if self.reduce_scatter and reach_all_ranks:
+        self.contiguous_gradients = False  # A reduce-scatter copies the gradients into a buffer of its own.
+    # On the instance, since DeepSpeed's decorators hide these methods' signatures.
+    setattr(self, _REDUCE, functools.partial(_reduce_bucket, getattr(self, _REDUCE)))
+    if self.model_parallel_rank == 0:  # Other ranks count only some of the parameters.
+        self.get_grad_norm_direct = functools.partial(_norm, self.get_grad_norm_direct)
+    if hasattr(self, "_get_param_partition_rank"):
+        self._get_param_partition_rank = functools.cache(self._get_param_partition_rank)
+    return proceed()
+
+
+def _reduce_bucket(stock: Proceed, *args: object, **kwargs: object) -> object:
+    from deepspeed.runtime.zero import stage3
+
+    with ledger.wrapping(stage3, "reduce_scatter_coalesced", _reduce_scatter):
+        return stock(*args, **kwargs)
+
+
+def _reduce_scatter(stock: Proceed, tensors: list[Tensor], group: dist.ProcessGroup | None) -> Sequence[Tensor]:
+    """DeepSpeed builds the same buffer from a slice for each tensor and rank."""
+    ranks = dist.get_world_size(group)
+    if len(tensors) == 1 or any(each.numel() % ranks for each in tensors):
+        return stock(tensors, group)
+    rows = [each.view(ranks, each.numel() // ranks) for each in tensors]
+    (own,) = stock([torch.cat(rows, dim=1)], group)
+    return own.split([each.shape[1] for each in rows])
+
+
+def _norm(stock: Proceed, gradients: list[Tensor], *args: object, **kwargs: object) -> object:
+    """DeepSpeed copies each to float64 and takes its norm."""
+    count = _BUCKET_ELEMENTS // max([1, *(each.numel() for each in gradients)])
+    if count > 1:
+        gradients = [torch.cat(gradients[start : start + count]) for start in range(0, len(gradients), count)]
+    return stock(gradients, *args, **kwargs)
+
+
+def _visit_modules(proceed: Proceed, self: Any) -> object:
+    if not getattr(self.optimizer, "_updates_in_bulk", False) or torch.compiler.is_compiling():
+        return proceed()
+    with units.walked_quickly(self.module):
+        return proceed()
+
+
+def _current_stream(proceed: Proceed, device_index: object) -> object:
+    """It is asked three times for each gradient, and torch first looks for a GPU each time."""
+    if device_index is not None or torch.compiler.is_compiling() or not torch.cuda.is_initialized():
+        return proceed()
+    return _stream(*torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice()))
+
+
+@functools.cache
+def _stream(stream_id: int, device_index: int, device_type: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=stream_id, device_index=device_index, device_type=device_type)
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="ZeRO-3 slices each adapter gradient once for each rank, and takes their norms one by one",
+    uses=(f"{zero3.OPTIMIZER}.{_REDUCE}",),
+    hooks=(
+        Hook(f"{zero3.OPTIMIZER}._setup_for_real_optimizer", _set_up_optimizer),
+        Hook(f"{_ENGINE}.zero_grad", _visit_modules),
+        Hook(f"{_ENGINE}._forward_prologue", _visit_modules, "deepspeed>=0.17"),
+        Hook(f"{_ENGINE}._forward_epilogue", _visit_modules, "deepspeed>=0.17"),
+        Hook("deepspeed.accelerator.cuda_accelerator:CUDA_Accelerator.current_stream", _current_stream),
+    ),
+)
