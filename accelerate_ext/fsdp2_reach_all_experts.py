@@ -1,5 +1,7 @@
 """Under FSDP2 the ranks of a quantized model may take different experts: an expert without tokens gets zeros."""
 
+from typing import Any
+
 from torch import nn
 
 from quantshard import core
@@ -7,7 +9,7 @@ from quantshard.engines import fsdp2, units
 from quantshard.patch import Hook, Patch, Proceed
 
 
-def _make_unit(proceed: Proceed, modules: list[nn.Module], mesh_info: object) -> None:
+def _make_unit(proceed: Proceed, modules: list[nn.Module], mesh_info: Any) -> None:
     for module in modules if mesh_info.mesh.size() > 1 else ():
         # Those that are sharded already belong to a unit inside this one.
         own = [each for each in units.experts_in(module) if not any(map(fsdp2.FSDP2.holds, each.parameters()))]

@@ -47,7 +47,6 @@ def _each_storage(engine: str, way: str, options: str) -> dict[str, str]:
     }
 
 
-_BY_MODULE = "--patched --skip zero3_gather_by_layer"
 _WHOLE_SCALES = "--patched --skip zero3_shard_scales"
 SUITES = {
     "zero3": [
@@ -65,19 +64,13 @@ SUITES = {
     ],
     "step": [
         *_simulated(
-            "step-7b-zero3",
+            "step-7b",
             "7b",
-            "--alternate --steps 11",
+            "--alternate --steps 9",
             _each_storage("zero3", "patched", "--patched")
-            | _each_storage("zero3", "by-module", f"{_BY_MODULE} --steps 5")
-            | _each_storage("zero3", "stock", "--steps 5"),
-        ),
-        *_simulated(
-            "step-7b-fsdp",
-            "7b",
-            "--alternate --steps 11",
-            _each_storage("fsdp2", "patched", "--patched")
+            | _each_storage("fsdp2", "patched", "--patched")
             | _each_storage("fsdp1", "patched", "--patched")
+            | _each_storage("zero3", "stock", "--steps 5")
             | {f"{engine}-bfloat16/stock": f"--engine {engine}" for engine in ("fsdp1", "fsdp2")},
         ),
         *_simulated(
@@ -154,7 +147,7 @@ def _batches(runs: list[Run]) -> Iterator[list[Run]]:
     """Imports take longer than most runs, so several runs import at once. Those that alternate must."""
     at_once = max(1, (os.cpu_count() or 1) // 2)
     for group, members in itertools.groupby(runs, lambda run: "--alternate" in run.options and run.name.split("/")[0]):
-        while batch := list(itertools.islice(members, None if group else at_once)):  # noqa: B031
+        while batch := list(itertools.islice(members, None if group else at_once)):
             yield batch
 
 

@@ -25,19 +25,24 @@ def auto_settings(hidden: int) -> dict[str, Any]:
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
-    if not options.alternate:
+    times_set_up = options.engine != "none" and not options.simulate
+    if times_set_up:
         meters.wait_for_turn(options.reports)
     holder = job.configure(options, auto_settings(tf.AutoConfig.from_pretrained(options.checkpoint).hidden_size))
-    model = job.add_lora(job.load(options), recompute=True, r=16, target_modules="all-linear")
-    model, update = job.prepare(model, options.engine, holder)
+    start, model, loaded = meters.now(), job.load(options), meters.now()
+    model = job.add_lora(model, recompute=True, r=16, target_modules="all-linear")
+    adapted, (model, update), ready = meters.now(), job.prepare(model, options.engine, holder), meters.now()
     meters.gpu_memory("engine")
     steps = []
-    for _ in range(UNTIMED_STEPS + options.steps):
-        if options.alternate:  # A host's speed drifts by tens of percent within a minute.
+    for step in range(UNTIMED_STEPS + options.steps):
+        # A host's speed drifts by tens of percent within a minute, so runs that fit the GPU together alternate.
+        if options.alternate or not (step or times_set_up):
             meters.wait_for_turn(options.reports)
         steps.append(job.take_step(model, update, TOKENS))
     seconds = [taken for taken, _ in steps[UNTIMED_STEPS:]]
     figures = {"step_s": round(statistics.median(seconds), 3), "steps": len(seconds), **meters.gpu_memory("step")}
+    if times_set_up:
+        figures |= {"load_s": round(loaded - start, 2), "prepare_s": round(ready - adapted, 2)}
     return figures if options.simulate else {**figures, "first_loss": round(steps[0][1], 4)}
 
 

@@ -36,7 +36,7 @@ def _partition_new_parameters(proceed: Proceed, module: nn.Module) -> None:
     from deepspeed import comm
 
     parameters = list(module.parameters())
-    old = next(filter(partitions.is_partitioned, parameters), None)
+    old: Any = next(filter(partitions.is_partitioned, parameters), None)
     new = [each for each in parameters if not partitions.is_partitioned(each)]
     # Anything else has to be moved first, has scales to send, or belongs to a group of its own.
     are_plain = old is not None and all(

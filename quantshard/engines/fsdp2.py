@@ -109,10 +109,11 @@ class _MovingBytes:
         self.param_dtype = None
 
     def init_unsharded_param(self: Any) -> None:
-        is_new = not hasattr(self, "_unsharded_param")
+        if hasattr(self, "_unsharded_param"):
+            return
         super().init_unsharded_param()  # type: ignore[misc]
         layer = self._module_info.module
-        if is_new and self._module_info.param_name == "weight" and (found := core.format_of(layer)):
+        if self._module_info.param_name == "weight" and (found := core.format_of(layer)):
             self._unsharded_param = found.as_weight(layer, self._unsharded_param)
 
     @property
@@ -121,7 +122,7 @@ class _MovingBytes:
         if getattr(self.mesh_info, "shard_mesh_size", 1) == 1:  # Nothing travels: FSDP2 makes a plain copy.
             return list(inputs)
         # One uint8 input makes the whole unit travel as bytes. A float copy rewrites words that look like NaN.
-        return [tensor.view(torch.uint8) for tensor in inputs]
+        return [tensor if tensor.dtype is torch.uint8 else tensor.view(torch.uint8) for tensor in inputs]
 
     def init_all_gather_outputs(
         self: Any, numels: list[int], dtypes: list[torch.dtype], *args: object, **kwargs: object

@@ -139,7 +139,8 @@ def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
 def _gather_persistent(stock: Proceed, param_list: list[nn.Parameter] | None = None, **options: object) -> object:
     """After each step the engine gathers these again, with a collective for each."""
     if param_list and not options and can_gather(param_list) and all(each.ds_persist for each in param_list):
-        return gather_now(param_list)
+        gather_now(param_list)
+        return None
     return stock(param_list, **options)
 
 

@@ -168,7 +168,9 @@ class _Unit:
 
         def after(module: nn.Module, args: object, output: object) -> object:
             if self.id in self.holders:
-                return self.watch(output) if is_watched else None
+                if is_watched:
+                    self.watch(output)
+                return None
             release(module, args, output)
             return mark_outputs(module, args, output)
 
@@ -215,7 +217,7 @@ class _Unit:
 _watch_eagerly = torch.compiler.disable(_Unit.watch)
 
 
-def _group_gradients(module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
+def _group_gradients(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """A module's gradients for an input are summed before they meet others, as under DeepSpeed's hook: same bits."""
     if not torch.is_grad_enabled():
         return args
