@@ -79,6 +79,7 @@ SUITES = {
             "--steps 5",
             _each_storage("zero3", "patched", "--patched") | _each_storage("fsdp2", "patched", "--patched"),
         ),
+        Run("step-4-ranks/start", "--patched"),
         *_both("step-4-ranks/zero3-uint8", "--storage uint8 --steps 3", module="benchmarks.step"),
     ],
     "scale": [
