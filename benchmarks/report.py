@@ -21,12 +21,14 @@ _TITLES = {
     "engine_held": "Held, GiB",
     "step_peak": "Step peak, GiB",
     "step_s": "Step, s",
+    "step_ratio": "Times unsharded",
     "first_loss": "First loss",
 }
 _READY = ["load_s", "prepare_s", "host", "ready_peak", "ready_reserved", "engine_held"]
 TABLES = {
-    "load": (("unsharded", "floor", "zero3/"), ["load_s", "read", "load_peak", *_READY[1:]]),
-    "step": (("unsharded", "zero3"), ["step_peak", "step_s", "first_loss"]),
+    "load": (("unsharded", "floor", "zero3/"), ["load_s", "read", "load_peak", *_READY[2:]]),
+    "simulated": (("step-7b/", "step-70b/"), ["step_s", "step_ratio", "step_peak"]),
+    "step": (("step-4-ranks/", "zero3-recompute/"), ["load_s", "prepare_s", "step_s", "step_peak", "first_loss"]),
     "fsdp": (("fsdp",), [*_READY, "first_loss"]),
     "ranks": (("ranks-",), ["read", *_READY]),
     "other": (("0.7b", "cold", "transformers-", "405b"), ["load_s", "read", "host", "load_peak", "load_held"]),
@@ -40,11 +42,17 @@ def _with_totals(figures: dict[str, Any]) -> dict[str, Any]:
     return figures | {f"ready_{kind}": max(figures[f"load_{kind}"], figures[f"engine_{kind}"]) for kind in kinds}
 
 
+def _with_ratio(results: Results, run: str) -> dict[str, Any]:
+    figures, unsharded = results[run], results.get(f"{run.split('/')[0]}/unsharded", {})
+    if "step_s" in figures and "step_s" in unsharded:
+        return figures | {"step_ratio": figures["step_s"] / unsharded["step_s"]}
+    return figures
+
+
 def table(results: Results, name: str) -> str:
     prefixes, columns = TABLES[name]
-    runs = {
-        run: _with_totals(results[run]) for prefix in prefixes for run in sorted(results) if run.startswith(prefix)
-    }
+    names = sorted(results, key=lambda run: (not run.endswith("/unsharded"), run))
+    runs = {run: _with_totals(_with_ratio(results, run)) for each in prefixes for run in names if run.startswith(each)}
     columns = [column for column in columns if any(column in figures for figures in runs.values())]
     rows = [["Run", *(_TITLES[column] for column in columns)]]
     for run, figures in runs.items():

@@ -13,7 +13,8 @@ from quantshard.engines import units, zero3
 from quantshard.patch import Hook, Patch, Proceed
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
-_REDUCE = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
+_PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
+_REDUCE = f"{_PRIVATE}avg_scatter_grads"
 _BUCKET_ELEMENTS = 2**21
 
 
@@ -26,6 +27,8 @@ def _set_up_optimizer(proceed: Proceed, self: Any) -> None:
     reach_all_ranks = all(each.partition_numel() * (self.partition_count - 1) < each.ds_numel for each in trained)
     if self.reduce_scatter and reach_all_ranks:
         self.contiguous_gradients = False  # A reduce-scatter copies the gradients into a buffer of its own.
+        if not hasattr(self, "ipg_buckets"):  # Older releases delete their one buffer, whether they made it or not.
+            setattr(self, f"{_PRIVATE}ipg_bucket_flat_buffer", torch.empty(0))
     # On the instance, since DeepSpeed's decorators hide these methods' signatures.
     setattr(self, _REDUCE, functools.partial(_reduce_bucket, getattr(self, _REDUCE)))
     if self.model_parallel_rank == 0:  # Other ranks count only some of the parameters.

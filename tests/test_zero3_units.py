@@ -30,7 +30,9 @@ def require_by_module(checkpointing):
 def train(path, build, settings):
     with zero3.configured(**{**steps.AUTO, **settings}) as config:
         engine = zero3.initialize(steps.qlora(path, **build), {**config, "gradient_clipping": 0.1})
-        return steps.under_zero3(engine, 4)
+        seen = steps.under_zero3(engine, 4)
+        engine.destroy()
+        return seen
 
 
 @parameterized.expand(
@@ -57,10 +59,12 @@ def test_losses_and_gradients_keep_their_bits(kind, world, build, settings):
 
 
 def traffic_of_a_step(path, checkpointing, leaves=None, **settings):
+    from deepspeed.utils import set_z3_leaf_modules
+
     with zero3.configured(**{**steps.AUTO, **settings}) as config:
         model = steps.qlora(path, checkpointing)
         if leaves:
-            pytest.importorskip("deepspeed").utils.set_z3_leaf_modules(model, [leaves])
+            set_z3_leaf_modules(model, [type(getattr(steps.layers_of(model)[0], leaves))])
         engine, layers = zero3.initialize(model, config), steps.layers_of(model)
         zero3.train(engine, 3)
         with traffic.Collectives() as seen, traffic.present(layers) as samples:
@@ -104,7 +108,7 @@ def test_the_users_limits_win(settings, layers):
 
 def test_the_users_leaf_module_is_gathered_by_itself():
     settings = {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 0}
-    samples = ranks().run(traffic_of_a_step, checkpoint(), None, "LlamaMLP", **settings)[0]["layers"]
+    samples = ranks().run(traffic_of_a_step, checkpoint(), None, "mlp", **settings)[0]["layers"]
     attention, mlp = 8 / 23, 15 / 23  # Their shares of a layer's weights.
     assert [sum(sample) for sample in samples[:7]] == pytest.approx([attention] * 4 + [mlp] * 3)
 
@@ -275,6 +279,43 @@ def test_remote_code_whose_ranks_take_different_experts(settings, layers):
     for losses, reference, present in ranks().run(train_experts, checkpoint("remote_experts"), **settings):
         assert losses == pytest.approx(reference, abs=1e-4)
         assert present <= layers
+
+
+def train_recomputing_experts(path):
+    def recompute(expert):
+        forward = expert.forward
+        expert.forward = lambda hidden: torch.utils.checkpoint.checkpoint(forward, hidden, use_reentrant=True)
+
+    def loss_of(engine, step):
+        ids = torch.arange(8, device=jobs.DEVICE)[None] + step
+        return engine(input_ids=ids, labels=ids).loss
+
+    with zero3.configured(dtype="float32", reduce_bucket_size=10**6) as config:
+        model = steps.qlora(path, dtype="float32", target_modules=["q_proj", "v_proj"])
+        for layer in steps.layers_of(model):
+            for expert in layer.experts:
+                recompute(expert)
+        return steps.under_zero3(zero3.initialize(model, config), 2, loss_of)
+
+
+def test_experts_may_recompute_themselves():
+    by_layer, by_module = both(train_recomputing_experts, checkpoint("remote_experts"))
+    assert by_layer == by_module
+
+
+def adapter_under_autocast(path):
+    with zero3.configured(dtype="float32", stage3_param_persistence_threshold=700) as config:
+        model = steps.qlora(path, dtype="float32")
+        engine = zero3.initialize(model, {**config, "torch_autocast": {"enabled": True, "dtype": "bfloat16"}})
+        losses = zero3.train(engine)
+        with jobs.gathered(jobs.trainable(model)):
+            return losses, list(map(jobs.digest, jobs.trainable(model)))
+
+
+def test_deepspeeds_autocast_does_not_round_what_stays_gathered():
+    require("deepspeed>=0.20")
+    by_layer, by_module = both(adapter_under_autocast, checkpoint())
+    assert by_layer == by_module
 
 
 def gathered_together(path, auto):

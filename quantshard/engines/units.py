@@ -85,6 +85,22 @@ def reach_all_experts(unit: nn.Module, experts: list[nn.Module]) -> list[Removab
 
         return pytree.tree_map_only(Tensor, add, output) if pending else output
 
-    if not any(each.requires_grad for each in together.parameters()):
-        return []
-    return [unit.register_forward_pre_hook(take_slices), unit.register_forward_hook(add_slices)]
+    def notice_recomputation(module: nn.Module, args: object) -> None:
+        if not torch.is_grad_enabled():  # A reentrant checkpoint brings these gradients in a backward of its own.
+            pending.clear()
+
+    handles = [each.register_forward_pre_hook(notice_recomputation) for each in _trained_layers(together)]
+    if handles:
+        handles += [unit.register_forward_pre_hook(take_slices), unit.register_forward_hook(add_slices)]
+    return handles
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return "base_layer" in module._modules
+
+
+def _trained_layers(module: nn.Module) -> Iterator[nn.Module]:
+    if any(each.requires_grad for each in module.parameters(recurse=is_adapted(module))):
+        yield module
+    for child in () if is_adapted(module) else module.children():
+        yield from _trained_layers(child)

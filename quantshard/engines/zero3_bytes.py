@@ -54,19 +54,19 @@ def _fetch(stock: Proceed, params: Iterable[nn.Parameter], *args: object, **kwar
     is_one_tensor = len(params) == 1 and not zero3_scales.released(params)  # DeepSpeed gathers that without a copy.
     if args or any(kwargs.values()) or is_one_tensor or not can_gather(params):
         return stock(params, *args, **kwargs)
-    return _Gather(params)
+    return _Gather(params, for_compute=True)
 
 
 class _Gather:
     """The handle that the coordinator expects of a gather in flight."""
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, parameters: list[nn.Parameter], for_compute: bool = False) -> None:
         from deepspeed import comm
 
         self.parameters = sorted(parameters, key=lambda each: each.ds_id)  # A set's order differs among ranks.
         self.parameters += zero3_scales.released(self.parameters)
         group, device = parameters[0].ds_process_group, parameters[0].device
-        parts = [_as_sent(each, device) for each in self.parameters]
+        parts = [_as_sent(each, device, for_compute) for each in self.parameters]
         self.dtypes, self.lengths = [part.dtype for part in parts], [part.nbytes for part in parts]
         self.table: Tensor | None = torch.empty(group.size(), sum(self.lengths), dtype=torch.uint8, device=device)
         raw = [part if part.dtype is torch.uint8 else part.view(torch.uint8) for part in parts]
@@ -98,9 +98,9 @@ class _Gather:
                 parameter.data, parameter.ds_status = values.view(*parameter.ds_shape or [()]), available
 
 
-def _as_sent(parameter: nn.Parameter, device: torch.device) -> Tensor:
-    """DeepSpeed's autocast names a dtype to send."""
-    own, dtype = parameter.ds_tensor, vars(parameter).get("comm_dtype")
+def _as_sent(parameter: nn.Parameter, device: torch.device, for_compute: bool) -> Tensor:
+    """DeepSpeed's autocast names a dtype to send. What stays gathered may be saved, and so must be exact."""
+    own, dtype = parameter.ds_tensor, vars(parameter).get("comm_dtype") if for_compute else None
     return own if dtype is None and own.device == device else own.to(device, dtype)
 
 

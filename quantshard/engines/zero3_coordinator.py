@@ -74,10 +74,15 @@ def _wait_once(coordinator: object, parameters: Sequence[nn.Parameter]) -> None:
 
     The values are copied out on the stream that uses them, so that freeing them takes no event either.
     """
+    from deepspeed.accelerator import get_accelerator
+
     in_flight = _private(coordinator, "inflight_param_registry").data
-    if zero3_bytes.can_gather(parameters[:1]):
-        for handle in dict.fromkeys(map(in_flight.pop, [each for each in parameters if each in in_flight][1:])):
+    arriving = [each for each in parameters if each in in_flight][1:]
+    if zero3_bytes.can_gather(arriving):
+        for handle in dict.fromkeys(map(in_flight.pop, arriving)):
             handle.wait()
+        if not get_accelerator().resolves_data_dependency():  # The event that paces the host must come after this.
+            _private(coordinator, "allgather_stream").wait_stream(get_accelerator().current_stream())
 
 
 @contextmanager

@@ -74,15 +74,11 @@ def _hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def _is_adapted(module: nn.Module) -> bool:
-    return "base_layer" in module._modules
-
-
 def _lift_hooks_inside_adapters(unit: nn.Module, keys: set[int]) -> list[RemovableHandle]:
     """Two thirds of a layer's hooked modules are these, and torch calls a module much faster if it has no hooks."""
     linears = {
         part: None
-        for adapted in filter(_is_adapted, _with_hooks(unit))
+        for adapted in filter(units.is_adapted, _with_hooks(unit))
         for part in _with_hooks(adapted)
         if isinstance(part, nn.Linear)
     }
@@ -158,7 +154,7 @@ class _Unit:
         if next(part.parameters(), None) is None:
             return _group_gradients if groups_gradients else None, None
         # A loss may reach a part without passing through the unit's output.
-        is_watched = bool(is_leaf(part) or part._parameters or _is_adapted(part))
+        is_watched = bool(is_leaf(part) or part._parameters or units.is_adapted(part))
 
         def before(module: nn.Module, args: tuple[object, ...]) -> object:
             if self.id in self.holders:

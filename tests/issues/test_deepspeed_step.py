@@ -28,7 +28,7 @@ def test_a_step_gathers_each_layer_at_most_four_times(way, storage, checkpointin
     if way != "patched" and not have("deepspeed>=0.20"):
         checkpointing = "reentrant"  # The other kind fails there.
     for count in ranks(way).run(gathers_per_layer, checkpoint("tall"), storage, checkpointing):
-        assert count > 10 if shows_fault(way, "zero3_gather_by_layer") else count <= 4
+        assert (count > 4) == shows_fault(way, "zero3_gather_by_layer"), count
 
 
 def collectives_to_start(path):
