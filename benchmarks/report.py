@@ -26,7 +26,7 @@ _TITLES = {
 }
 _READY = ["load_s", "prepare_s", "host", "ready_peak", "ready_reserved", "engine_held"]
 TABLES = {
-    "load": (("unsharded", "floor", "zero3/"), ["load_s", "read", "load_peak", *_READY[2:]]),
+    "load": (("unsharded", "floor", "zero3/"), ["load_s", "read", "load_peak", *_READY[2:], "first_loss"]),
     "simulated": (("step-7b/", "step-70b/"), ["step_s", "step_ratio", "step_peak"]),
     "step": (("step-4-ranks/", "zero3-recompute/"), ["load_s", "prepare_s", "step_s", "step_peak", "first_loss"]),
     "fsdp": (("fsdp",), [*_READY, "first_loss"]),

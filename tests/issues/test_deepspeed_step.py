@@ -31,6 +31,14 @@ def test_a_step_gathers_each_layer_at_most_four_times(way, storage, checkpointin
         assert (count > 4) == shows_fault(way, "zero3_gather_by_layer"), count
 
 
+def train_with_checkpointing(path):
+    return zero3.train_both(lambda: steps.qlora(path, "plain"), steps=3)
+
+
+def test_non_reentrant_checkpointing_trains_on_every_release():
+    assert_trains_alike(ranks().run(train_with_checkpointing, checkpoint()))
+
+
 def collectives_to_start(path):
     with zero3.configured() as settings:
         model = steps.qlora(path, storage="bfloat16", r=1, target_modules=["q_proj", "v_proj"])
