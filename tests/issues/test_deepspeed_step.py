@@ -28,7 +28,8 @@ def test_a_step_gathers_each_layer_at_most_four_times(way, storage, checkpointin
     if way != "patched" and not have("deepspeed>=0.20"):
         checkpointing = "reentrant"  # The other kind fails there.
     for count in ranks(way).run(gathers_per_layer, checkpoint("tall"), storage, checkpointing):
-        assert (count > 4) == shows_fault(way, "zero3_gather_by_layer"), count
+        limit = 7 if way == "both" else 4  # With our diff for the scales, DeepSpeed gathers each dtype by itself.
+        assert (count > limit) == shows_fault(way, "zero3_gather_by_layer"), count
 
 
 def train_with_checkpointing(path):
