@@ -93,7 +93,7 @@ def train_with_leaves(path, bits):
     def build():
         model = steps.qlora(path, storage="bfloat16", bits=bits)
         set_z3_leaf_modules(model, [type(steps.layers_of(model)[0])])
-        return model
+        return model if bits else model.to(jobs.DEVICE)
 
     return zero3.train_both(build)
 
