@@ -64,7 +64,6 @@ def _gather_for_backward(unit: Any, args: object) -> None:
 PATCH = Patch(
     module=__name__,
     symptom="FSDP1 gathers each adapter matrix three times a step, and waits for the GPU each time",
-    needs=("torch",),
     requires=("fsdp1_packed_weights",),
     uses=(f"{_RUNTIME}:_pre_backward_hook",),
     hooks=(Hook(fsdp1.WRAPPER, _wrap),),

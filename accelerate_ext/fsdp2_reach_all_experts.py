@@ -22,7 +22,7 @@ PATCH = Patch(
     module=__name__,
     symptom="FSDP2 hangs, or mixes up gradients, when ranks take different experts that have adapters",
     links=("pytorch/pytorch#158719",),
-    needs=("torch",),
+    needs=(fsdp2.TORCH,),
     requires=("fsdp2_packed_weights",),
     hooks=(Hook(fsdp2.UNIT, _make_unit),),
 )

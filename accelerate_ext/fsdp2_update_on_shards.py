@@ -33,7 +33,7 @@ def _adam(proceed: Proceed, params: list[Tensor], differentiable: bool, **option
 PATCH = Patch(
     module=__name__,
     symptom="Under FSDP2, Adam works out each adapter tensor's sharding anew for each of its operations",
-    needs=("torch",),
+    needs=(fsdp2.TORCH,),
     requires=("fsdp2_packed_weights",),
     hooks=(Hook(fsdp2.UNIT, _make_unit), Hook("torch.optim.adam:adam", _adam)),
 )

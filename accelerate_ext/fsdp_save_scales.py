@@ -64,7 +64,7 @@ PATCH = Patch(
     symptom="Under FSDP, a saved 4-bit model has no scales",
     links=("bitsandbytes-foundation/bitsandbytes#1405",),
     needs=("bitsandbytes",),
-    requires=("fsdp1_packed_weights", "fsdp2_packed_weights"),
+    extends=("fsdp1_packed_weights", "fsdp2_packed_weights"),
     landed="accelerate.utils.fsdp_4bit:fsdp2_add_quant_states",
     hooks=(
         Hook("accelerate.accelerator:Accelerator.get_state_dict", _accelerate_state_dict),

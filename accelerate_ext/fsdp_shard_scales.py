@@ -23,7 +23,10 @@ PATCH = Patch(
     module=__name__,
     symptom="Under FSDP, every rank keeps all 4-bit scales",
     needs=("bitsandbytes",),
-    requires=("fsdp1_packed_weights", "fsdp2_packed_weights", "fsdp_save_scales"),
+    requires=("fsdp_save_scales",),
     landed="accelerate.utils.fsdp_4bit:PackedWeight.take_absmax",
-    hooks=(Hook(fsdp1.UNIT, _make_fsdp1_unit), Hook(fsdp2.UNIT, _make_fsdp2_unit)),
+    hooks=(
+        Hook(fsdp1.UNIT, _make_fsdp1_unit, beside="fsdp1_packed_weights"),
+        Hook(fsdp2.UNIT, _make_fsdp2_unit, beside="fsdp2_packed_weights"),
+    ),
 )

@@ -1,5 +1,7 @@
 """Backward reads a 4-bit weight from its parameter, not from a view of the gathered data."""
 
+from collections.abc import Iterator
+
 import torch
 
 from quantshard import log
@@ -7,13 +9,24 @@ from quantshard.engines import partitions
 from quantshard.patch import Hook, Patch, Proceed
 
 
+class _Transposed:
+    """Before 0.50 the layer passes `weight.t()`. This takes that view anew when backward unpacks the pair."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._weight = weight
+
+    def __iter__(self) -> Iterator[torch.Tensor | None]:
+        return iter((None, self._weight.t()))
+
+
 def _matmul_4bit(proceed: Proceed, A: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
     output = proceed()
-    if partitions.is_partitioned(B) and output.grad_fn is not None:
+    weight = B if partitions.is_partitioned(B) or B.shape[0] != 1 else B._base
+    if partitions.is_partitioned(weight) and output.grad_fn is not None:
         # The graph node of an autograd.Function is its ctx. ZeRO-3 gathers into the parameter again before backward.
         kept = getattr(output.grad_fn, "tensors", None)
         if kept is not None and kept[1] is not None:
-            output.grad_fn.tensors = (kept[0], B)
+            output.grad_fn.tensors = (kept[0], B) if weight is B else _Transposed(weight)
         elif kept is None and A.numel() and A.requires_grad:
             log.warn_once("this bitsandbytes release keeps weights for backward in a new way; they may stay gathered.")
     return output

@@ -25,7 +25,7 @@ def _inject_adapter(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Mod
         with access.editable(target.get_base_layer() if hasattr(target, "get_base_layer") else target):
             return method(config, name, target, *args, **kwargs)
 
-    core.meet("initialise an adapter from sharded weights")
+    core.meet("initialise an adapter from sharded weights", team=core.team_of(model.parameters()))
     with ledger.wrapping(self, "_create_and_replace", create):
         return proceed()
 
@@ -33,7 +33,7 @@ def _inject_adapter(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Mod
 def _loftq_step(proceed: Proceed, qweight: torch.Tensor) -> object:
     if not access.is_released(qweight):
         return proceed()
-    core.meet("compute LoftQ weights from a sharded model")
+    core.meet("compute LoftQ weights from a sharded model", team=core.team_of([qweight]))
     with access.editable(torch.nn.ParameterList([qweight])):
         return proceed()
 

@@ -32,7 +32,7 @@ def _merge(proceed: Proceed, self: nn.Module) -> object:
     if not released and not (quantized and any(map(partitions.is_partitioned, parameters))):
         return proceed()
     patience = 0 if released else chosen_patience() or _GATHERED_PATIENCE_SECONDS
-    if not Agreement(_PURPOSE).exchange(_PURPOSE, True, patience=patience):
+    if not Agreement(_PURPOSE, core.team_of(parameters)).exchange(_PURPOSE, True, patience=patience):
         return proceed()  # The script has gathered the model, and merges on this rank alone.
     if quantized:
         log.warn_once(f"quantizing again after a merge can erase a small adapter. To keep it, {_RECIPE}")

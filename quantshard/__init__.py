@@ -1,9 +1,15 @@
 """Each of N ranks reads, quantizes and holds 1/N of a QLoRA model, under ZeRO-3 or FSDP."""
 
-from quantshard.api import IncompatiblePatchError, PatchStatus, apply_patches, remove_patches, status
-from quantshard.errors import RankError, UnsupportedSetupError
-from quantshard.scope import disabled
-from quantshard.zero_init import skip_zero_init
+# Every process of `quantshard run` imports this package, so each name is imported only when it is used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from quantshard.activation import PatchStatus
+    from quantshard.api import apply_patches, load_shares, remove_patches, status
+    from quantshard.errors import IncompatiblePatchError, RankError, UnsupportedSetupError
+    from quantshard.scope import disabled
+    from quantshard.zero_init import skip_zero_init
+
+__version__ = "0.1.0"
 
 __all__ = [
     "IncompatiblePatchError",
@@ -12,7 +18,21 @@ __all__ = [
     "UnsupportedSetupError",
     "apply_patches",
     "disabled",
+    "load_shares",
     "remove_patches",
     "skip_zero_init",
     "status",
 ]
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    for module in ("errors", "scope", "api", "zero_init") if name in __all__ else ():
+        if value := vars(import_module(f"{__name__}.{module}")).get(name):
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> "list[str]":
+    return sorted({*globals(), *__all__})

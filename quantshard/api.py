@@ -1,138 +1,63 @@
-"""Decides each patch's state, and applies or removes the patches."""
+"""Applies and removes the patches, and tells their states."""
 
-import importlib
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from quantshard import catalogue, ledger, log
-from quantshard.patch import Hook, Patch
-from quantshard.releases import State, Versions, installed_versions, rule_out, satisfied
-
-
-class IncompatiblePatchError(RuntimeError):
-    """A patch that was asked for by name cannot be applied."""
-
-
-@dataclass(frozen=True)
-class PatchStatus:
-    id: str
-    library: str
-    state: State
-    reason: str
-
-
-_decided: dict[str, PatchStatus] = {}
+from quantshard import activation, catalogue, on_import, scope
+from quantshard.activation import PatchStatus
+from quantshard.errors import IncompatiblePatchError as IncompatiblePatchError  # Its first home.
+from quantshard.releases import installed_versions
+from quantshard.selection import Selection, as_ids
 
 
 def apply_patches(
-    only: Iterable[str] | None = None, skip: Iterable[str] = (), *, quantize_experts: bool = False
+    only: Iterable[str] | None = None,
+    skip: Iterable[str] = (),
+    *,
+    quantize_experts: bool = False,
+    strict: bool = False,
 ) -> dict[str, PatchStatus]:
     """Apply the patches that the installed libraries need, and return `status()`.
 
     `only` names patches that must apply (those that they depend on come along), and `skip` names patches to leave
-    out. `quantize_experts` also quantizes the fused experts of MoE models, which changes the numbers.
-    A later call adds to an earlier one.
+    out. `quantize_experts` also quantizes the fused experts of MoE models, which changes the numbers. With `strict`,
+    a quantized model that an engine would get whole is an error. A later call adds to an earlier one.
     """
-    from quantshard.loading.from_pretrained import AGREEMENT_HOOKS
-
-    patches, versions = catalogue.all_patches(), installed_versions()
-    named = set() if only is None else _known_ids(only, patches)
-    skipped = _known_ids(skip, patches)
-    wanted = {patch.id for patch in patches.values() if not patch.option} if only is None else set()
-    wanted |= named | ({"quantize_experts"} if quantize_experts else set())
-    for patch in reversed(patches.values()):  # Those that it depends on come along.
-        if patch.id in wanted:
-            wanted.update(other for other in (*patch.requires, *patch.extends) if not patches[other].option)
-
-    decided: dict[str, PatchStatus] = {}
-    for patch in patches.values():
-        if ledger.is_applied(patch.id):
-            verdict: tuple[State, str] = "applied", patch.symptom
-        elif patch.id in skipped:
-            verdict = "skipped", "named in skip="
-        elif patch.id not in wanted:
-            verdict = "skipped", f"opt in with {patch.option}=True" if patch.option else "not named in only="
-        else:
-            verdict = _obstacle(patch, versions) or _unmet_dependency(patch, decided) or ("applied", patch.symptom)
-        decided[patch.id] = PatchStatus(patch.id, patch.library, *verdict)
-
-    for patch_id in sorted(named - skipped):
-        if decided[patch_id].state not in ("applied", "upstream"):
-            raise IncompatiblePatchError(f"{patch_id} cannot be applied: {decided[patch_id].reason}")
-
-    log.show_log()
-    with suppress(Exception):  # The patches that need these hooks report it.
-        if any(entry.state == "applied" for entry in decided.values()):
-            ledger.install(_hooks_for(AGREEMENT_HOOKS, versions))
-    for entry in decided.values():
-        if entry.state == "applied":
-            ledger.install(_hooks_for(patches[entry.id].hooks, versions))
-            ledger.applied_ids.add(entry.id)
-        elif entry.state == "incompatible":
-            log.warn_once(f"{entry.id} is not applied ({entry.reason}). As in stock: {patches[entry.id].symptom}.")
-    _decided.update(decided)
+    on_import.finish()
+    selection = Selection(None if only is None else as_ids(only), as_ids(skip), quantize_experts, strict)
+    activation.Activation(selection).advance()
     return status()
 
 
 def remove_patches() -> None:
     """Give the libraries their own functions back. Models that are already sharded stay sharded."""
-    ledger.uninstall()
-    ledger.applied_ids.clear()
-    log.warn_once.cache_clear()
-    _decided.clear()
+    on_import.cancel()
+    activation.reset()
 
 
 def status() -> dict[str, PatchStatus]:
     """Each patch's state and the reason for it, by id."""
-    if _decided:
-        return dict(_decided)
-    versions = installed_versions()
-    idle: tuple[State, str] = "skipped", "apply_patches() has not been called"
-    return {
-        patch.id: PatchStatus(patch.id, patch.library, *(_obstacle(patch, versions) or idle))
-        for patch in catalogue.all_patches().values()
-    }
+    on_import.finish()
+    if activation.decided:
+        return dict(activation.decided)
+    versions, states = installed_versions(), dict[str, PatchStatus]()
+    for patch in catalogue.all_patches().values():
+        obstacle = activation.obstacle(patch, versions, states, lambda module: True)
+        state, reason = obstacle or ("skipped", "apply_patches() has not been called")
+        states[patch.id] = PatchStatus(patch.id, patch.library, state, reason)
+    return states
 
 
-def _known_ids(ids: Iterable[str], patches: dict[str, Patch]) -> set[str]:
-    chosen = {ids} if isinstance(ids, str) else set(ids)
-    if unknown := sorted(chosen - patches.keys()):
-        raise ValueError(f"unknown patch {unknown[0]!r}; the patches are {', '.join(patches)}")
-    return chosen
+@contextmanager
+def load_shares(ranks: object = None) -> Iterator[None]:
+    """Inside the block, `from_pretrained` keeps only this rank's share of a quantized model, for `fully_shard`.
 
+    `ranks` is the `DeviceMesh` that `fully_shard` will get, or a process group; by default, all ranks. Each rank in
+    it must make the same loads. If the patches are not on yet, this applies them, and they stay.
+    """
+    from quantshard.engines import fsdp
 
-def _hooks_for(hooks: Iterable[Hook], versions: Versions) -> list[Hook]:
-    """The hooks that these releases take, each checked against its target."""
-    chosen = [hook for hook in hooks if not hook.when or satisfied(hook.when, versions)]
-    for hook in chosen:
-        ledger.check(hook)
-    return chosen
-
-
-def _obstacle(patch: Patch, versions: Versions) -> tuple[State, str] | None:
-    if verdict := rule_out(patch, versions):
-        return verdict
-    try:
-        importlib.import_module(patch.library)
-    except Exception as error:  # DeepSpeed without a CUDA toolkit, say, must not stop an FSDP job.
-        return "unavailable", f"{patch.library} fails to import: {error}"
-    with suppress(ledger.TargetMovedError):
-        if patch.landed and ledger.locate(patch.landed):
-            return "upstream", f"{patch.landed} is present"
-    try:
-        _hooks_for(patch.hooks, versions)
-        for target in patch.uses:
-            ledger.locate(target)
-    except Exception as error:  # transformers imports lazily, so looking for a name can raise anything.
-        return "incompatible", str(error)
-    return None
-
-
-def _unmet_dependency(patch: Patch, decided: dict[str, PatchStatus]) -> tuple[State, str] | None:
-    for other in patch.requires:
-        if decided[other].state not in ("applied", "upstream"):
-            return "skipped", f"needs {other}, which is {decided[other].state}"
-    if patch.extends and not any(decided[other].state == "applied" for other in patch.extends):
-        return "skipped", f"needs one of {', '.join(patch.extends)}"
-    return None
+    if not (activation.decided or on_import.is_waiting()):
+        apply_patches()
+    with scope.setting(fsdp.chosen_group, fsdp.group_for(ranks)):
+        yield

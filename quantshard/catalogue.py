@@ -4,7 +4,8 @@ import importlib
 import pkgutil
 from graphlib import TopologicalSorter
 
-from quantshard.patch import LIBRARIES, Patch
+from quantshard.libraries import LIBRARIES
+from quantshard.patch import Patch
 
 
 def all_patches() -> dict[str, Patch]:

@@ -2,18 +2,13 @@
 
 import argparse
 import contextlib
-import dataclasses
-import json
-import os
-import runpy
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from quantshard import api, releases
-from quantshard.planning import report
-from quantshard.planning.estimate import ENGINES, Cluster
-from quantshard.planning.footprint import PlanError, Quantization, measure
+from quantshard import __version__
+from quantshard.planning import ENGINES
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,21 +31,22 @@ def _gibibytes(text: str) -> float:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="quantshard", description="Shard QLoRA models under ZeRO-3 and FSDP.")
+    parser.add_argument("--version", action="version", version=f"quantshard {__version__}")
     # The deepspeed launcher puts --local_rank before all other arguments.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", required=True)
 
     status = commands.add_parser("status", help="show library versions, and what apply_patches() would do")
     status.add_argument("--json", action="store_true")
-    status.set_defaults(handler=_status)
 
-    run = commands.add_parser("run", help="run a script with the patches applied")
+    run = commands.add_parser("run", help="run a command, and patch every Python process that it starts")
     run.add_argument("--only", action="append", metavar="ID", help="apply just this patch; repeatable")
     run.add_argument("--skip", action="append", metavar="ID", default=[], help="leave this patch out; repeatable")
-    run.add_argument("--quantize-experts", action="store_true")
-    run.add_argument("script")
-    run.add_argument("arguments", nargs=argparse.REMAINDER)
-    run.set_defaults(handler=_run)
+    run.add_argument("--quantize-experts", action="store_true", help="also quantize the fused experts of MoE models")
+    run.add_argument("--strict", action="store_true", help="fail wherever a quantized model would be loaded whole")
+    run.add_argument("-m", dest="is_module", action="store_true", help="COMMAND is a Python module")
+    run.add_argument("name", metavar="COMMAND", help="a Python script, a console script or a launcher")
+    run.add_argument("arguments", metavar="ARGUMENT", nargs="*", default=[], help="passed on unchanged")
 
     plan = commands.add_parser("plan", help="estimate the memory that a model's weights need, from its config")
     plan.add_argument("model", help="a hub name, or a folder with a config.json")
@@ -65,52 +61,24 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--quantize-experts", action="store_true")
     plan.add_argument("--trust-remote-code", action="store_true")
     plan.add_argument("--json", action="store_true")
-    plan.set_defaults(handler=_plan)
     return parser
 
 
-def _status(options: argparse.Namespace) -> None:
-    with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed prints while it is imported.
-        patches = list(api.apply_patches().values())
-    versions = releases.installed_versions()
-    if options.json:
-        print(json.dumps({"versions": versions, "patches": list(map(dataclasses.asdict, patches))}, indent=2))
-        return
-    print(", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items()), end="\n\n")
-    for patch in patches:
-        print(f"{patch.id:<28}{patch.state:<14}{patch.reason}")
-
-
-def _run(options: argparse.Namespace) -> None:
-    if not os.path.exists(options.script):
-        _fail(f"no such script: {options.script}")
-    local_rank = [] if options.local_rank is None else [f"--local_rank={options.local_rank}"]
-    sys.argv = [options.script, *local_rank, *options.arguments]
-    sys.path[0] = os.path.dirname(os.path.realpath(options.script))
-    try:
-        api.apply_patches(options.only, options.skip, quantize_experts=options.quantize_experts)
-    except (ValueError, api.IncompatiblePatchError) as error:
-        _fail(str(error))
-    runpy.run_path(options.script, run_name="__main__")
-
-
-def _plan(options: argparse.Namespace) -> None:
-    quantization = Quantization(*(getattr(options, field.name) for field in dataclasses.fields(Quantization)))
-    cluster = Cluster(options.engine, options.gpus, options.gpus_per_node, options.gpu_memory)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            model = measure(options.model, quantization, options.trust_remote_code)
-        plan = report.build(options.model, model, cluster)
-    except PlanError as error:
-        _fail(str(error))
-    print(json.dumps(plan, indent=2) if options.json else report.render(plan))
-
-
-def _fail(message: str) -> NoReturn:
-    raise SystemExit(f"quantshard: {message}")
+def _command_start(arguments: Sequence[str]) -> int:
+    """Where the command of `run` begins. argparse must not see the rest: it would take options there for ours."""
+    take_values = "--local_rank", "--local-rank", "--only", "--skip"
+    names = [
+        at
+        for at, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False))
+        if not word.startswith("-") and not (len(before) > 2 and any(each.startswith(before) for each in take_values))
+    ]
+    return names[1] if len(names) > 1 and arguments[names[0]] == "run" else len(arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
-    options.handler(options)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    ours = _command_start(arguments) + 1
+    options = _parser().parse_args(arguments[:ours])
+    options.arguments = list(arguments[ours:])
+    importlib.import_module(f"quantshard.commands.{options.command}").main(options)
     return 0

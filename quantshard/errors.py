@@ -1,4 +1,8 @@
-"""The errors that patched libraries can raise."""
+"""The errors that quantshard and the patched libraries can raise."""
+
+
+class IncompatiblePatchError(RuntimeError):
+    """A patch that was asked for by name cannot be applied."""
 
 
 class RankError(RuntimeError):

@@ -16,12 +16,21 @@ class TargetMovedError(LookupError):
     """A name that a patch relies on is gone, or has another shape."""
 
 
+OMITTED = object()
+"""`proceed(name=OMITTED)` drops a keyword argument."""
+
 _installed: dict[Hook, ExitStack] = {}
 applied_ids: set[str] = set()
+left_out: dict[str, str] = {}
+"""Why each patch is off whose change the libraries lack."""
 
 
 def is_applied(patch_id: str) -> bool:
     return patch_id in applied_ids
+
+
+def is_installed(hook: Hook) -> bool:
+    return hook in _installed
 
 
 def locate(target: str) -> list[tuple[object, str]]:
@@ -118,7 +127,8 @@ def _wrapped(owner: object, name: str, wrapper: Proceed) -> Iterator[None]:
             if not changes:  # Some hooks run thousands of times a step.
                 return function(*args, **kwargs)
             leading = [changes.pop(key, value) for key, value in zip(positional, args, strict=False)]
-            return function(*leading, *args[len(leading) :], **{**kwargs, **changes})
+            keywords = {key: value for key, value in {**kwargs, **changes}.items() if value is not OMITTED}
+            return function(*leading, *args[len(leading) :], **keywords)
 
         if takes_all:
             wanted = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}

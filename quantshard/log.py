@@ -5,11 +5,18 @@ import inspect
 import logging
 import warnings
 
-from quantshard.patch import LIBRARIES
+from quantshard.libraries import LIBRARIES
 
 logger = logging.getLogger("quantshard")
 
-_NOT_THE_CALLER = {"quantshard", "torch", "contextlib", *LIBRARIES, *(f"{name}_ext" for name in LIBRARIES)}
+_NOT_THE_CALLER = {
+    "quantshard",
+    "torch",
+    "contextlib",
+    "importlib",
+    *LIBRARIES,
+    *(f"{name}_ext" for name in LIBRARIES),
+}
 
 
 def show_log() -> None:

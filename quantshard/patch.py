@@ -7,9 +7,6 @@ from typing import Any
 Proceed = Callable[..., Any]
 """Goes on to the wrapped function."""
 
-LIBRARIES = ("bitsandbytes", "deepspeed", "accelerate", "transformers", "peft")
-"""Where two patches wrap one function, the wrapper of the later library is the outer."""
-
 
 @dataclass(frozen=True)
 class Hook:
@@ -25,6 +22,8 @@ class Hook:
     wrapper: Callable[..., object]
     when: str = ""
     """A requirement such as `transformers>=5`, for a target that only some releases have."""
+    beside: str = ""
+    """A patch without which this hook stays out, while the rest of its own patch goes in."""
 
 
 @dataclass(frozen=True)

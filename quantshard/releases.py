@@ -1,5 +1,6 @@
 """Which library releases are installed, and what that means for a patch."""
 
+import functools
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Literal
@@ -16,10 +17,12 @@ OLDEST = {
     "transformers": "4.41",
     "deepspeed": "0.14.4",
     "accelerate": "1.1",
-    "bitsandbytes": "0.50",
+    "bitsandbytes": "0.46.1",
     "peft": "0.11",
-    "torch": "2.11",
+    "torch": "2.4",
 }
+
+_parse = functools.cache(Requirement)  # `run` decides anew after each import.
 
 
 def installed_versions() -> dict[str, str | None]:
@@ -28,21 +31,21 @@ def installed_versions() -> dict[str, str | None]:
 
 def satisfied(requirement: str, versions: Versions) -> bool:
     """Dev builds count as the release that they lead to."""
-    parsed = Requirement(requirement)
+    parsed = _parse(requirement)
     version = versions[parsed.name]
     return version is not None and parsed.specifier.contains(Version(version).base_version)
 
 
 def rule_out(patch: Patch, versions: Versions) -> tuple[State, str] | None:
     """The state and reason of a patch that version numbers alone exclude."""
-    libraries = dict.fromkeys([patch.library, *(Requirement(need).name for need in patch.needs)])
+    libraries = dict.fromkeys([patch.library, "torch", *(_parse(need).name for need in patch.needs)])
     for library in libraries:
         if versions[library] is None:
             return "unavailable", f"{library} is not installed"
     if patch.fixed_in and satisfied(patch.fixed_in, versions):
-        library = Requirement(patch.fixed_in).name
+        library = _parse(patch.fixed_in).name
         return "upstream", f"{library} {versions[library]} does not have this fault"
-    for need in (*(f"{library}>={OLDEST[library]}" for library in libraries), *patch.needs):
-        if not satisfied(need, versions):
-            return "incompatible", f"needs {need}, found {versions[Requirement(need).name]}"
-    return None
+    needs = (*(f"{library}>={OLDEST[library]}" for library in libraries), *patch.needs)
+    unmet = {_parse(need).name: need for need in needs if not satisfied(need, versions)}
+    reason = "; ".join(f"needs {need}, found {versions[library]}" for library, need in unmet.items())
+    return ("incompatible", reason) if unmet else None

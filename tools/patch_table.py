@@ -10,11 +10,13 @@ PAGE = ROOT / "docs/patches.md"
 
 
 def pinned_sets() -> list[dict[str, str]]:
+    """Each has its tox environment's name under `name`. The current one is the last."""
+
     def pins(path: Path) -> dict[str, str]:
-        return dict(re.findall(r"^(\w+)==(\S+)$", path.read_text(), flags=re.MULTILINE))
+        return dict(re.findall(r"^(\w+)==(\S+)", path.read_text(), flags=re.MULTILINE), name=path.stem)
 
     base = pins(ROOT / "requirements/base.txt")
-    return [base | pins(path) for path in sorted(ROOT.glob("requirements/tf*.txt"))]
+    return [base | pins(path) for kind in ("torch", "tf") for path in sorted(ROOT.glob(f"requirements/{kind}*.txt"))]
 
 
 def markdown_table(rows: list[list[str]]) -> str:
@@ -33,7 +35,7 @@ def _link(reference: str) -> str:
 
 def render(page: str) -> str:
     sets = pinned_sets()
-    rows = [["Patch", "Library", "Symptom", *(pins["transformers"] for pins in sets)]]
+    rows = [["Patch", "Library", "Symptom", *(pins["name"] for pins in sets)]]
     for patch in catalogue.all_patches().values():
         on = "opt-in" if patch.option else "applied"
         states = [(releases.rule_out(patch, pins) or (on,))[0] for pins in sets]
@@ -41,7 +43,7 @@ def render(page: str) -> str:
         rows.append([f"`{patch.id}`", patch.library, patch.symptom + links, *states])
     libraries = list(releases.OLDEST)
     versions = [["Set", *libraries], ["Oldest accepted", *releases.OLDEST.values()]]
-    versions += [[pins["transformers"], *(pins[library] for library in libraries)] for pins in sets]
+    versions += [[pins["name"], *(pins[library] for library in libraries)] for pins in sets]
     return fill(fill(page, "patches", markdown_table(rows)), "sets", markdown_table(versions))
 
 

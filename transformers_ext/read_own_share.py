@@ -11,7 +11,7 @@ from torch import nn
 from quantshard import core
 from quantshard.loading.load import sharded_load
 from quantshard.loading.slices import Slices
-from quantshard.loading.v5 import CONVERTERS
+from quantshard.loading.v5 import CONVERTERS, source_keys
 from quantshard.patch import Hook, Patch, Proceed
 
 _PIECES_AHEAD = 16
@@ -39,6 +39,7 @@ def _convert(proceed: Proceed, self: object, layer_name: str, model: nn.Module, 
         parameter, pieces = load.slices.replace(self, module, name)
         if parameter is not None:
             load.slices.reader.pipeline.wait_for(pieces - _PIECES_AHEAD)  # Keeps the progress bar true.
+            load.progress.count(source_keys(self))
             load.keep_share(module, layer_name, parameter)
             setattr(module, name, parameter)
             loading_info.missing_keys.discard(layer_name)

@@ -58,8 +58,11 @@ def _torch_state_dict(proceed: Proceed, model: nn.Module, info: Any) -> object:
         return proceed()
     with saving.together():
         whole = saving.gather(model, model.state_dict(keep_vars=True), not info.cpu_offload or dist.get_rank() == 0)
+    # torch looks each key up in the model, and before bitsandbytes 0.50 fails on those of scales.
+    scales = {key: whole.pop(key) for layer in core.packed_layers(model) for key in layer.scale_keys if key in whole}
     with ledger.wrapping(model, "state_dict", lambda state_dict: whole):
-        return proceed()
+        state_dict = proceed()
+    return state_dict and state_dict | ({} if info.ignore_frozen_params else scales)
 
 
 PATCH = Patch(

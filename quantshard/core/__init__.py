@@ -19,4 +19,13 @@ from quantshard.core.reader import Reader, Request
 from quantshard.core.rendezvous import Agreement, current_agreement, is_alone, meet
 from quantshard.core.scales import Scales, ScaleWords
 from quantshard.core.share import ShardGroup, Share, as_bytes, as_words, assemble, copy_from_rank0
-from quantshard.core.weights import cut, cut_rank0s, lend, meet_before_engine, scale_tensors, scales_of, with_scales
+from quantshard.core.weights import (
+    cut,
+    cut_rank0s,
+    lend,
+    meet_before_engine,
+    scale_tensors,
+    scales_of,
+    team_of,
+    with_scales,
+)

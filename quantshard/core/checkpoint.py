@@ -29,6 +29,10 @@ class StoredTensor:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
     def read_into(self, buffer: memoryview, values: range) -> None:
         wanted, position = ranges.scaled(values, self.dtype.itemsize), 0
         for path, extent in self.extents:

@@ -16,8 +16,8 @@ class Engine(Protocol):
     def is_configured(self) -> bool:
         """Whether the process is set up to load a model for this engine."""
 
-    def accepts(self, weights: Format, device_map: object) -> bool:
-        """Whether this load can keep shares. If not, it warns or raises. It involves no other rank."""
+    def objection(self, weights: Format, device_map: object) -> str | None:
+        """Why this load cannot keep shares, and what to change. It may raise, and involves no other rank."""
 
     def open_group(self) -> ShardGroup:
         """The ranks among which it will divide the model. All ranks call this."""

@@ -47,18 +47,21 @@ def chosen_patience() -> float | None:
 class Agreement:
     """The ranks' common view of one task, such as a load: they pass its steps together, or all fail with one cause."""
 
-    def __init__(self, task: str = LOAD) -> None:
-        self._task = task
+    def __init__(self, task: str = LOAD, team: dist.ProcessGroup | None = None) -> None:
+        self._task, self._team = task, team
         self.token = ""
         """That of the first meeting, which names this task in the store. Empty until the task has started."""
         self._all_know = False
         self._last_poll = 0.0
 
     def seat(self) -> tuple[dist.Store, int, int] | None:
-        """The store, this rank and the world size; None without other ranks."""
+        """The store, this rank's place and the number of ranks; None without other ranks."""
         if is_alone():
             return None
-        return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+        store = dist.distributed_c10d._get_default_store()
+        if self._team is not None:
+            store = dist.PrefixStore(str(dist.get_process_group_ranks(self._team)), store)
+        return store, dist.get_rank(self._team), dist.get_world_size(self._team)
 
     def exchange(self, purpose: str, payload: object = None, conclude: Conclude = any, patience: float = 0) -> Any:
         """What `conclude` makes of all ranks' payloads. It runs on rank 0, and its `RankError` is raised on all.
@@ -98,7 +101,7 @@ class Agreement:
 
     def fail(self, error: Exception, peers_expected: bool = True) -> Exception:
         """Tell the other ranks about `error`, and return the exception that this rank should raise."""
-        if self._all_know or not (seat := self.seat()):
+        if self._all_know or not self.seat():
             return error
         kind = type(error).__name__
         if isinstance(error, RankError):
@@ -106,7 +109,7 @@ class Agreement:
         elif _is_lost_peer(error):
             cause, kind = self._lost_peer(error), RankError.__name__
         else:
-            cause = f"rank {seat[1]} failed to {self._task}: {kind}: {error}"
+            cause = f"rank {dist.get_rank()} failed to {self._task}: {kind}: {error}"
         outcome: dict[str, Any] = {}
         with suppress(dist.DistError):  # If the store's host has exited, there is nobody left to tell.
             if self.token:
@@ -155,6 +158,8 @@ class Agreement:
         return Meeting(self._store(board), *seat[1:], patience or seconds, remind, interrupt)
 
     def _absence(self, ranks: list[int], seconds: float) -> str:
+        if self._team is not None:
+            ranks = [dist.get_global_rank(self._team, rank) for rank in ranks]
         waiting = f"rank {dist.get_rank()} is waiting for ranks {ranks}"
         if self.token:
             return f"{waiting} to {self._task}, after {seconds:.0f} s. They are slow, or were lost."
@@ -213,12 +218,12 @@ def _raise_difference(what: str, usual: int, odd: int, views: list[Any]) -> None
 current_agreement: ContextVar[Agreement | None] = ContextVar("quantshard_agreement", default=None)
 
 
-def meet(purpose: str, payload: object = None, conclude: Conclude = any) -> Any:
-    """Wait for every rank to come for the same `purpose`.
+def meet(purpose: str, payload: object = None, conclude: Conclude = any, team: dist.ProcessGroup | None = None) -> Any:
+    """Wait for every rank, or all of `team`, to come for the same `purpose`.
 
     This guards collectives that we add to calls which a script might make on one rank alone.
     """
-    return (current_agreement.get() or Agreement(purpose)).exchange(purpose, payload, conclude)
+    return (current_agreement.get() or Agreement(purpose, team)).exchange(purpose, payload, conclude)
 
 
 def require_same_order(names: list[list[str]]) -> None:

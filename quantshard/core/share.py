@@ -27,6 +27,8 @@ class ShardGroup:
     whole_rows: bool = False
     """FSDP2 cuts along dimension 0; ZeRO-3 cuts the flattened tensor anywhere."""
     process_group: dist.ProcessGroup | None = None
+    team: dist.ProcessGroup | None = None
+    """The ranks that load and use the model together, if not all do."""
 
     def chunk_length(self, shape: Sequence[int]) -> int:
         return ranges.chunk_length(math.prod(shape), self.size, max(1, math.prod(shape[1:])) if self.whole_rows else 1)
@@ -101,7 +103,7 @@ def assemble_bytes(share: Share, wanted: range, purpose: str) -> tuple[int, torc
     group, chunk = share.group, share.local.nbytes
     if len(wanted) < share.shape.numel() * share.local.itemsize:
         ends = [wanted.start - wanted.start % _WIDEST_ITEM, wanted.stop]
-        start, stop = meet(purpose, ends, lambda spans: [min(map(min, spans)), max(map(max, spans))])
+        start, stop = meet(purpose, ends, lambda spans: [min(map(min, spans)), max(map(max, spans))], group.team)
         parts = [ranges.overlap(range(start, stop), ranges.scaled(range(i, i + 1), chunk)) for i in range(group.size)]
         if 0 < (width := max(map(len, parts))) < chunk:
             own, part = share.local.new_zeros(width, dtype=torch.uint8), parts[group.rank]
@@ -111,6 +113,7 @@ def assemble_bytes(share: Share, wanted: range, purpose: str) -> tuple[int, torc
     return 0, next(assemble([share], purpose))
 
 
+@torch.inference_mode(False)  # In older torch, gloo writes the result from a thread that is not in that mode.
 def _assemble_bucket(shares: list[Share], purpose: str | None) -> list[torch.Tensor]:
     group = shares[0].group
     if group.size == 1:
@@ -120,7 +123,8 @@ def _assemble_bucket(shares: list[Share], purpose: str | None) -> list[torch.Ten
     table = torch.empty(group.size, sum(lengths), dtype=torch.uint8, device=group.device)
     own = torch.cat([as_bytes(share.local) for share in shares]).to(group.device)
     if purpose:
-        meet(purpose, [f"{share.name} ({share.local.nbytes} bytes per rank)" for share in shares], require_same_order)
+        names = [f"{share.name} ({share.local.nbytes} bytes per rank)" for share in shares]
+        meet(purpose, names, require_same_order, group.team)
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Renamed in torch 2.13.
     gather(table.view(-1), own, group=group.process_group)
     return [
@@ -129,11 +133,13 @@ def _assemble_bucket(shares: list[Share], purpose: str | None) -> list[torch.Ten
     ]
 
 
-def copy_from_rank0(tensor: torch.Tensor, device: torch.device, purpose: str | None = None) -> torch.Tensor:
-    """Rank 0's bytes, on `device`. Overwrites `tensor` if it is there already."""
+def copy_from_rank0(
+    tensor: torch.Tensor, device: torch.device, purpose: str | None = None, team: dist.ProcessGroup | None = None
+) -> torch.Tensor:
+    """The first rank's bytes, on `device`. Overwrites `tensor` if it is there already."""
     result = tensor.data.to(device).contiguous()
     if dist.is_initialized() and result.numel():
         if purpose:
-            meet(purpose)
-        dist.broadcast(as_bytes(result), src=0)
+            meet(purpose, team=team)
+        dist.broadcast(as_bytes(result), 0 if team is None else dist.get_global_rank(team, 0), team)
     return result

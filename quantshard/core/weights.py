@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from quantshard.core.format import format_of, is_packed
 from quantshard.core.parameter import Sharded, hold, is_share, make_whole, new_sharded, share_in
@@ -46,7 +47,8 @@ def cut(parameter: nn.Parameter, group: ShardGroup, cuts_scales: bool, name: str
 def cut_rank0s(parameter: nn.Parameter, group: ShardGroup, cuts_scales: bool, name: str) -> None:
     """The same, for a parameter that the ranks may have set differently. Rank 0's values count, as in an engine."""
     if not (is_share(parameter) or is_packed(parameter)):
-        hold(parameter, group.share_of(copy_from_rank0(parameter.data, group.device, "share a new parameter")))
+        whole = copy_from_rank0(parameter.data, group.device, "share a new parameter", group.team)
+        hold(parameter, group.share_of(whole))
     cut(parameter, group, cuts_scales, name)
 
 
@@ -59,7 +61,12 @@ def lend(parameter: nn.Parameter, purpose: str | None) -> Callable[[nn.Parameter
     return functools.partial(cut_rank0s, group=share.group, cuts_scales=cuts_scales, name=share.name)
 
 
+def team_of(parameters: Iterable[Tensor]) -> ProcessGroup | None:
+    """The ranks that loaded these shares together, if not all did."""
+    return next((share.group.team for share in map(share_in, parameters) if share), None)
+
+
 def meet_before_engine(model: nn.Module) -> None:
     """A rank that waits alone to read a parameter fails now, where the others would enter the engine's collectives."""
     if any(map(is_share, model.parameters())):
-        Agreement(_HAND_OVER).exchange(_HAND_OVER, patience=_HAND_OVER_SECONDS)
+        Agreement(_HAND_OVER, team_of(model.parameters())).exchange(_HAND_OVER, patience=_HAND_OVER_SECONDS)

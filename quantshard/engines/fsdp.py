@@ -2,19 +2,25 @@
 
 import functools
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from quantshard import core, errors, log
+from quantshard import core, errors, fallback
 from quantshard.engines.zero3 import ZERO3
 
 SCALES_MODULE = "_scales"
 
 Slot = tuple[nn.Module, str, nn.Parameter]
+
+chosen_group: ContextVar[core.ShardGroup | None] = ContextVar("quantshard_chosen_group", default=None)
+"""Set by `load_shares`, for a script that calls FSDP itself."""
 
 
 def _flag(name: str) -> bool:
@@ -24,7 +30,26 @@ def _flag(name: str) -> bool:
 
 
 def is_in_use() -> bool:
-    return _flag("ACCELERATE_USE_FSDP") or "FSDP_CPU_RAM_EFFICIENT_LOADING" in os.environ
+    is_announced = _flag("ACCELERATE_USE_FSDP") or "FSDP_CPU_RAM_EFFICIENT_LOADING" in os.environ
+    return is_announced or chosen_group.get() is not None
+
+
+def _accelerate_setting(name: str) -> Any:
+    state = sys.modules.get("accelerate.state")
+    return state and state.AcceleratorState._shared_state.get(name)
+
+
+def version_in_use() -> str:
+    """FSDP1 or FSDP2; just FSDP until the script or its launcher has chosen."""
+    version = getattr(_accelerate_setting("fsdp_plugin"), "fsdp_version", os.getenv("FSDP_VERSION"))
+    return f"FSDP{version}" if str(version) in ("1", "2") else "FSDP"
+
+
+def strategy() -> str:
+    """The names of the sharding strategy, which accelerate keeps under two settings."""
+    if (plugin := _accelerate_setting("fsdp_plugin")) is None:
+        return (os.getenv("FSDP_SHARDING_STRATEGY", "") + os.getenv("FSDP_RESHARD_AFTER_FORWARD", "")).upper()
+    return f"{plugin.sharding_strategy}{getattr(plugin, 'reshard_after_forward', '')}".upper()
 
 
 class Fsdp(core.Engine):
@@ -34,33 +59,31 @@ class Fsdp(core.Engine):
 
     def is_configured(self) -> bool:
         """transformers' `is_fsdp_enabled` also wants ACCELERATE_USE_FSDP, which Trainer under torchrun omits."""
-        return _flag("FSDP_CPU_RAM_EFFICIENT_LOADING") and not ZERO3.is_configured()
+        is_asked_for = chosen_group.get() is not None or _flag("FSDP_CPU_RAM_EFFICIENT_LOADING")
+        return is_asked_for and not ZERO3.is_configured()
 
-    def accepts(self, weights: core.Format, device_map: object) -> bool:
+    def objection(self, weights: core.Format, device_map: object) -> str | None:
+        if obstacle := fallback.obstacle(version_in_use()):
+            return obstacle
         if not dist.is_initialized():
-            log.warn_once("this load is not sharded: create the Accelerator or TrainingArguments before it.")
-            return False
+            return "the ranks have no process group yet. Create the Accelerator or TrainingArguments before the load."
         _refuse_unless_plain(weights)
-        if is_elsewhere := core.devices_in(device_map or core.own_device()) != {core.own_device()}:
-            log.warn_once("this load is not sharded, as its device is not this rank's own. Leave device_map out.")
-        return not is_elsewhere
+        if core.devices_in(device_map or core.own_device()) != {core.own_device()}:
+            return "its device is not this rank's own. Leave device_map out."
+        return None
 
     def open_group(self) -> core.ShardGroup:
         """A forecast. If FSDP cuts otherwise, each unit is regrouped."""
-        from accelerate.state import AcceleratorState
-
-        state = AcceleratorState._shared_state
-        plugin, parallelism = state.get("fsdp_plugin"), state.get("parallelism_config")
-        if plugin is None:
+        if chosen := chosen_group.get():
+            return chosen
+        if (plugin := _accelerate_setting("fsdp_plugin")) is None:
             offloads = _flag("FSDP_OFFLOAD_PARAMS")
-            strategy = os.getenv("FSDP_SHARDING_STRATEGY", "") + os.getenv("FSDP_RESHARD_AFTER_FORWARD", "")
         else:
             offload = plugin.cpu_offload
             offloads = getattr(offload, "offload_params", type(offload).__name__ == "CPUOffloadPolicy")
-            strategy = f"{plugin.sharding_strategy}{getattr(plugin, 'reshard_after_forward', '')}"
 
-        world = dist.get_world_size()
-        if "HYBRID" in strategy.upper():
+        world, parallelism = dist.get_world_size(), _accelerate_setting("parallelism_config")
+        if "HYBRID" in strategy():
             size = int(os.environ.get("LOCAL_WORLD_SIZE", world))
         else:
             replicas = getattr(parallelism, "dp_replicate_size", os.getenv("PARALLELISM_CONFIG_DP_REPLICATE_SIZE"))
@@ -69,6 +92,20 @@ class Fsdp(core.Engine):
         home = torch.device("cpu") if offloads else device
         ranks = None if size in (1, world) else _subgroup(dist.group.WORLD, size)
         return core.ShardGroup(dist.get_rank() % size, size, device, home, whole_rows=True, process_group=ranks)
+
+
+def group_for(ranks: Any) -> core.ShardGroup:
+    """How `fully_shard` cuts over a device mesh, whose last dimension shards, or over a process group."""
+    if not dist.is_initialized():
+        raise errors.UnsupportedSetupError("load_shares needs the ranks: call init_process_group or fabric.launch.")
+    is_mesh, ranks = hasattr(ranks, "get_coordinate"), dist.group.WORLD if ranks is None else ranks
+    if not (ranks.get_coordinate() is not None if is_mesh else isinstance(ranks, dist.ProcessGroup)):
+        raise errors.UnsupportedSetupError(
+            f"load_shares takes a DeviceMesh or a ProcessGroup that has rank {dist.get_rank()} in it, not {ranks!r}."
+        )
+    shards = ranks.get_group(ranks.ndim - 1) if is_mesh else ranks
+    device, team = core.own_device(), None if ranks.size() == dist.get_world_size() else shards
+    return core.ShardGroup(dist.get_rank(shards), shards.size(), device, device, True, shards, team)
 
 
 @functools.cache

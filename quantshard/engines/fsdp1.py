@@ -59,7 +59,7 @@ def adopt(unit: nn.Module, module: nn.Module, sync_module_states: bool) -> bool:
     parameters = [parameter for _, _, parameter in own]
     for slot in own:
         prepare_layer(*slot)
-    assembled = set(filter(core.is_share, parameters))
+    assembled, team = set(filter(core.is_share, parameters)), core.team_of(parameters)
     core.make_ordinary([*parameters, *core.scale_tensors(parameters)], None)
     if raw := [slot for slot in own if holds_bytes(slot[0], slot[2])]:
         dtype = _unit_dtype(unit, [parameter for owner, _, parameter in own if not holds_bytes(owner, parameter)])
@@ -67,7 +67,7 @@ def adopt(unit: nn.Module, module: nn.Module, sync_module_states: bool) -> bool:
         for _, _, parameter in raw:
             parameter.data = core.as_words(parameter, dtype).view(-1, 1)
     if assembled and sync_module_states:  # What was just assembled is the same everywhere already.
-        _sync(module, [parameter for parameter in parameters if parameter not in assembled], assembled.pop().device)
+        _sync(module, [each for each in parameters if each not in assembled], assembled.pop().device, team)
         return False
     return sync_module_states
 
@@ -89,9 +89,9 @@ def _unit_dtype(unit: nn.Module, floats: list[nn.Parameter]) -> torch.dtype:
     return dtype
 
 
-def _sync(module: nn.Module, parameters: list[nn.Parameter], device: torch.device) -> None:
+def _sync(module: nn.Module, parameters: list[nn.Parameter], device: torch.device, team: object) -> None:
     from torch.distributed.fsdp._init_utils import _sync_module_params_and_buffers
 
     for tensor in (*parameters, *module.buffers()):
         tensor.data = tensor.data.to(device)
-    _sync_module_params_and_buffers(module, parameters, torch.distributed.group.WORLD)
+    _sync_module_params_and_buffers(module, parameters, team or torch.distributed.group.WORLD)

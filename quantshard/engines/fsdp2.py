@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from quantshard import core, ledger
 from quantshard.engines.fsdp import Fsdp, Slot, holds_bytes, prepare_layer, slots
 
+TORCH = "torch>=2.8"
+"""Before that, FSDP2 wants all of a unit's parameters in one dtype, even the frozen ones."""
 UNIT = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.__init__"
 PREPARE_MODEL = "accelerate.accelerator:fsdp2_prepare_model"
 
@@ -75,11 +77,13 @@ def _stand_in(parameter: nn.Parameter) -> nn.Parameter:
     return vars(parameter).setdefault("_fsdp_stand_in", new)
 
 
-def _fits(share: core.Share | None, mesh_info: object) -> bool:
+def _fits(share: core.Share | None, mesh_info: Any) -> bool:
     if not (share and hasattr(mesh_info, "shard_process_group") and share.group.whole_rows and share.fits_group):
         return False
-    first = dist.get_rank() - share.group.rank
-    return dist.get_process_group_ranks(mesh_info.shard_process_group) == [*range(first, first + share.group.size)]
+    if share.group.size == 1:
+        return mesh_info.shard_mesh_size == 1
+    ours = dist.get_process_group_ranks(share.group.process_group or dist.group.WORLD)
+    return dist.get_process_group_ranks(mesh_info.shard_process_group) == ours
 
 
 def _install_share(record: Any, parameter: nn.Parameter, device: torch.device) -> None:

@@ -5,6 +5,7 @@ Until then a sharded parameter only answers for one of ZeRO-3's, as far as `Gath
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from quantshard import core, errors, ledger, log
+from quantshard import core, errors, ledger
 from quantshard.core.parameter import release
 from quantshard.engines import partitions, zero3_scales
 
@@ -56,10 +57,12 @@ class Zero3(core.Engine):
 
         return bool(is_deepspeed_zero3_enabled())
 
-    def accepts(self, weights: core.Format, device_map: object) -> bool:
-        if is_mics := int(_config().get("zero_optimization", {}).get("mics_shard_size", 0)) > 0:
-            log.warn_once("with MiCS every rank loads the whole model. Use zero_hpz_partition_size instead.")
-        return dist.is_initialized() and not is_mics
+    def objection(self, weights: core.Format, device_map: object) -> str | None:
+        if int(_config().get("zero_optimization", {}).get("mics_shard_size", 0)) > 0:
+            return "with MiCS every rank loads the whole model. Use zero_hpz_partition_size instead."
+        if not dist.is_initialized():
+            return "the ranks have no process group yet. Call deepspeed.init_distributed() before from_pretrained."
+        return None
 
     def open_group(self) -> core.ShardGroup:
         import deepspeed
@@ -78,6 +81,12 @@ class Zero3(core.Engine):
 
 
 ZERO3 = Zero3()
+
+
+def is_in_use() -> bool:
+    """`accelerate launch` says so before the script has configured anything."""
+    launched = os.getenv("ACCELERATE_USE_DEEPSPEED", "").lower(), os.getenv("ACCELERATE_DEEPSPEED_ZERO_STAGE")
+    return ZERO3.is_configured() or launched == ("true", "3")
 
 
 def _config() -> dict[str, Any]:

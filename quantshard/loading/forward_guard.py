@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from quantshard import core, log
+from quantshard import core, fallback
 
 
 class _Guard:
@@ -12,7 +12,7 @@ class _Guard:
         # Once, not per layer: without an engine, nothing keeps the ranks' forward passes in step.
         sharded = [parameter for parameter in module.parameters() if isinstance(parameter, core.Sharded)]
         if any(map(core.is_packed, filter(core.is_share, sharded))):
-            log.warn_once(
+            fallback.warn_or_refuse(
                 "a sharded model runs without its engine, so every rank holds it whole until one takes it. Hand it to "
                 "the engine first (with TRL's precompute_ref_log_probs, pass a ref_model). If it should stay whole, "
                 "as a reward model may, load it inside `with quantshard.disabled():`."

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core, ledger, log, scope
-from quantshard.engines import access
-from quantshard.loading import raw_memory, v4, v5
+from quantshard import core, ledger, scope
+from quantshard.engines import access, fsdp
+from quantshard.loading import old_torch, raw_memory, v4, v5
 from quantshard.loading.load import Load, current_load
 from quantshard.patch import Hook, Proceed
 
@@ -25,7 +25,12 @@ _taking_turns = ContextVar("quantshard_taking_turns", default=False)
 def _new_load(kwargs: dict[str, object]) -> Load:
     self_distributed = any(kwargs.get(key) is not None for key in ("distributed_config", "tp_plan", "device_mesh"))
     configured = any(engine.is_configured() for engine in access.ENGINES) and not self_distributed
-    return Load(configured and not _taking_turns.get(), bool(kwargs.get("ignore_mismatched_sizes")))
+    chosen = fsdp.chosen_group.get()
+    load = Load(configured and not _taking_turns.get(), bool(kwargs.get("ignore_mismatched_sizes")))
+    load.agreement, load.self_distributed = core.Agreement(team=chosen and chosen.team), self_distributed
+    if _taking_turns.get():
+        load.objection = "a load inside main_process_first() is not sharded, as that takes all ranks. Move it out."
+    return load
 
 
 @contextmanager
@@ -63,14 +68,10 @@ def _auto_from_pretrained(proceed: Proceed, **options: object) -> object:
 
 
 def _offer_load(engine: core.Engine, scales: str, proceed: Proceed, self: Any, device_map: object = None) -> object:
-    load, config = current_load.get(), self.quantization_config
-    if load and load.together and engine.is_configured():
-        if (weights := core.format_for(vars(config))) is None:
-            log.warn_once(
-                f"{getattr(config.quant_method, 'value', config.quant_method)} weights are not sharded while loading, "
-                f"so every rank holds the whole model. Only {core.format_names()} weights are."
-            )
-        elif engine.accepts(weights, device_map):
+    load, weights = current_load.get(), core.format_for(vars(self.quantization_config))
+    if load and weights and load.together and engine.is_configured():
+        load.objection = engine.objection(weights, device_map)
+        if not load.objection:
             load.engine, load.cuts_scales = engine, ledger.is_applied(scales)
     return proceed()
 
@@ -78,8 +79,6 @@ def _offer_load(engine: core.Engine, scales: str, proceed: Proceed, self: Any, d
 def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] | None = None) -> object:
     result = proceed()
     if (load := current_load.get()) and (weights := core.format_for(vars(self.quantization_config))):
-        if _taking_turns.get() and any(engine.is_configured() for engine in access.ENGINES):
-            log.warn_once("a load inside main_process_first() is not sharded, as that takes all ranks. Move it out.")
         load.weights, load.quantizer, load.files = weights, self, list(map(str, checkpoint_files or ()))
         load.begin(self.quantization_config.to_dict())
     return result
@@ -113,4 +112,4 @@ AGREEMENT_HOOKS = (
 def load_for(engine: core.Engine, scales_patch: str) -> tuple[Hook, ...]:
     """The hooks for a load in shares. `scales_patch` is the patch with which `engine` takes scales as shares too."""
     offer = Hook(PREPROCESS, functools.partial(_offer_load, engine, scales_patch))
-    return (*AGREEMENT_HOOKS, *v4.HOOKS, *v5.HOOKS, *raw_memory.HOOKS, offer)
+    return (*AGREEMENT_HOOKS, *v4.HOOKS, *v5.HOOKS, *raw_memory.HOOKS, *old_torch.HOOKS, offer)

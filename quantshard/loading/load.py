@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import core, ledger, log
+from quantshard import core, fallback, ledger, log
 from quantshard.loading import forward_guard
+from quantshard.loading.progress import Progress
 from quantshard.loading.slices import Slices
 
 _UNSHARDED_PATIENCE_SECONDS = 10.0
@@ -30,6 +31,10 @@ class Load:
     quantizer: object = None
     engine: core.Engine | None = None
     """The one that has accepted this load."""
+    objection: str | None = None
+    """Why none has, if that is known."""
+    self_distributed: bool = False
+    """Whether transformers itself spreads the model over the ranks."""
     cuts_scales: bool = False
     group: core.ShardGroup | None = None
     """Set for as long as the load keeps shares."""
@@ -37,6 +42,7 @@ class Load:
     keys: dict[int, str] = field(default_factory=dict)
     """The checkpoint key of each unread tensor, by `id`."""
     slices: Slices | None = None
+    progress: Progress = field(default_factory=Progress)
     finished: bool = False
 
     def begin(self, settings: Mapping[str, object]) -> None:
@@ -48,12 +54,8 @@ class Load:
         if self.engine:
             with torch.device("cpu"):  # We are inside the model's meta-device context.
                 self.group = self.engine.open_group()
-            if torch.distributed.get_rank() != 0:
-                from transformers.utils import logging
-
-                # The public switch would also reset the user's choice for huggingface_hub's bars.
-                self.cleanup.callback(setattr, logging, "_tqdm_active", logging.is_progress_bar_enabled())
-                logging._tqdm_active = False
+            is_first = torch.distributed.get_rank(self.group.team) == 0
+            self.cleanup.enter_context(self.progress.in_place_of_stock(shown=is_first))
 
     @functools.cached_property
     def stored(self) -> dict[str, core.StoredTensor]:
@@ -61,6 +63,7 @@ class Load:
 
     def check_checkpoint(self, state_dict: Mapping[str, Any], stored: dict[str, core.StoredTensor]) -> None:
         """Each rank keeps a part of what it reads, so different checkpoints would give a mixture."""
+        self.progress.expect(state_dict, stored)
         if self.together:
             read = {key: value for key, value in state_dict.items() if torch.is_tensor(value) and not value.is_meta}
             facts = {key: _describe(value) for key, value in state_dict.items()}
@@ -95,7 +98,7 @@ class Load:
         parameters = list(named.values())
         self.agreement.require_same("parameters", {name: _describe(value) for name, value in named.items()})
         if any(core.is_packed(parameter) and not core.is_share(parameter) for parameter in parameters):
-            log.warn_once("transformers loaded weights past our hooks, so each rank briefly held them whole.")
+            fallback.report("transformers loaded weights past our hooks. Use a release that quantshard has tested.")
         for name, parameter in named.items():  # Still whole are new heads, and what transformers has changed.
             core.cut_rank0s(parameter, group, self.cuts_scales, name)
         if not self.cuts_scales:
@@ -106,7 +109,8 @@ class Load:
         engine.announce(parameters, group)
         forward_guard.install(model)
         self.agreement.exchange("finish the load")
-        if torch.distributed.get_rank() == 0:
+        self.progress.finish()
+        if torch.distributed.get_rank(group.team) == 0:
             tensors, seconds = core.with_scales(parameters), time.perf_counter() - self.started_at
             total = log.format_bytes(sum(tensor.nbytes for tensor in tensors))
             held = log.format_bytes(sum(s.local.nbytes if (s := core.share_in(t)) else t.nbytes for t in tensors))

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from typing import Any
 
 from torch import nn
 
@@ -29,7 +30,19 @@ def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]
         for name, parameter in before.items():
             if module is not None and (loaded := module._parameters[name]) is not parameter:
                 load.keep_share(module, f"{path}.{name}", loaded)
+        load.progress.count(keys)
     return result
 
 
-HOOKS = (Hook("transformers.modeling_utils:_load_state_dict_into_meta_model", _load_file, "transformers<5"),)
+def _load_files(proceed: Proceed, checkpoint_files: Any = None, resolved_archive_file: Any = None) -> object:
+    """Releases before 4.50 have the second name, and a string for a single file."""
+    if load := sharded_load():
+        files = checkpoint_files or resolved_archive_file or []
+        load.progress.start([files] if isinstance(files, str) else files)
+    return proceed()
+
+
+HOOKS = (
+    Hook("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _load_files, "transformers<5"),
+    Hook("transformers.modeling_utils:_load_state_dict_into_meta_model", _load_file, "transformers<5"),
+)

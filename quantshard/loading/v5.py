@@ -1,6 +1,7 @@
 """Adapter for transformers 5's loader: one tensor at a time, each cut down to a share as it is set."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,6 +29,7 @@ def _load_files(proceed: Proceed, state_dict: object, load_config: object = None
 def _load_state_dict(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]) -> object:
     if (load := sharded_load()) is None:
         return proceed()
+    load.progress.start(load.files)
     load.check_checkpoint(state_dict, load.stored)
     load.keys = {id(tensor): key for key, tensor in state_dict.items()}
     result = proceed()
@@ -56,17 +58,25 @@ def _spawn(proceed: Proceed, thread_pool: object, tensor: object, dtype: torch.d
     return unread
 
 
-def _convert(proceed: Proceed, layer_name: str) -> object:
+def source_keys(conversion: Any) -> list[str | None]:
+    """Those of the checkpoint's tensors that a conversion has yet to read."""
+    return [getattr(tensor, "key", None) for group in conversion.collected_tensors.values() for tensor in group]
+
+
+def _convert(proceed: Proceed, self: object, layer_name: str) -> object:
     """transformers notes a failed conversion and goes on, while the other ranks need the cause now."""
     from transformers.core_model_loading import SkipParameters
 
-    try:
+    if (load := sharded_load()) is None:
         return proceed()
+    keys = source_keys(self)
+    try:
+        converted = proceed()
     except SkipParameters as skip:
-        if sharded_load() is None:
-            raise
         cause = skip.__context__
         raise RuntimeError(f"{layer_name} could not be converted: {type(cause).__name__}: {cause}") from cause
+    load.progress.count(keys)
+    return converted
 
 
 def _set_parameter(proceed: Proceed, model: nn.Module, target_name: str) -> None:

@@ -1,1 +1,3 @@
 """`quantshard plan`: memory for loading and holding a model, from its config alone."""
+
+ENGINES = ("zero3", "fsdp1", "fsdp2")

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from quantshard.planning.footprint import Footprint
 
-ENGINES = ("zero3", "fsdp1", "fsdp2")
 GIB = 2**30
 
 _STAGING = 0.07 * GIB

@@ -1,0 +1,173 @@
+"""Decides each patch's state, and puts its hooks in: all at once, or as far as the libraries have been imported."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from quantshard import catalogue, fallback, ledger, log
+from quantshard.errors import IncompatiblePatchError, UnsupportedSetupError
+from quantshard.patch import Hook, Patch
+from quantshard.releases import State, Versions, installed_versions, rule_out, satisfied
+from quantshard.selection import Selection
+
+MayImport = Callable[[str], bool]
+"""Whether a module may be imported now. What lies in the others is taken on trust until it may."""
+Verdict = tuple[State, str]
+
+
+@dataclass(frozen=True)
+class PatchStatus:
+    id: str
+    library: str
+    state: State
+    reason: str
+
+    @property
+    def is_in_effect(self) -> bool:
+        return self.state in ("applied", "upstream")
+
+
+decided: dict[str, PatchStatus] = {}
+
+
+class Activation:
+    """One selection on its way into the libraries. It adds to the patches that were on when it was made."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection, self._patches, self._versions = selection, catalogue.all_patches(), installed_versions()
+        self._earlier = set(ledger.applied_ids)
+        self._installed: list[Hook] = []
+        if unknown := sorted({*(selection.only or ()), *selection.skip} - self._patches.keys()):
+            raise ValueError(f"unknown patch {unknown[0]!r}; the patches are {', '.join(self._patches)}")
+
+    def decide(self, may_import: MayImport) -> dict[str, PatchStatus]:
+        """Raises if the selection cannot be honoured. It changes nothing."""
+        wanted, states = self._wanted(), dict[str, PatchStatus]()
+        for patch in self._patches.values():
+            if patch.id in self._earlier:
+                verdict: Verdict = "applied", patch.symptom
+            elif patch.id in self._selection.skip:
+                verdict = "skipped", "named in skip="
+            elif patch.id not in wanted:
+                verdict = "skipped", f"opt in with {patch.option}=True" if patch.option else "not named in only="
+            else:
+                found = obstacle(patch, self._versions, states, may_import) or _unmet_dependency(patch, states)
+                verdict = found or ("applied", patch.symptom)
+            states[patch.id] = PatchStatus(patch.id, patch.library, *verdict)
+
+        for patch_id in sorted({*(self._selection.only or ())} - {*self._selection.skip}):
+            if not states[patch_id].is_in_effect:
+                raise IncompatiblePatchError(f"{patch_id} cannot be applied: {states[patch_id].reason}")
+        if self._selection.strict:
+            _require_an_engine(states)
+        return states
+
+    def advance(self, may_import: MayImport = lambda module: True) -> None:
+        from quantshard.loading import from_pretrained, whole_loads
+
+        states = self.decide(may_import)
+        applied = [self._patches[entry.id] for entry in states.values() if entry.state == "applied"]
+        due = functools.partial(_due_hooks, versions=self._versions, states=states, may_import=may_import)
+        hooks = []
+        for together in (*([hook] for hook in whole_loads.HOOKS), from_pretrained.AGREEMENT_HOOKS if applied else ()):
+            with suppress(Exception):  # The patches that need these targets report it.
+                hooks += due(together)
+        hooks += [hook for patch in applied for hook in due(patch.hooks)]
+
+        log.show_log()
+        ledger.uninstall([hook for hook in self._installed if hook not in hooks])  # A later import ruled these out.
+        self._installed += ledger.install(hooks)
+        ledger.applied_ids = {patch.id for patch in applied}
+        ledger.left_out = {entry.id: entry.reason for entry in states.values() if not entry.is_in_effect}
+        fallback.is_strict |= self._selection.strict
+        decided.update(states)
+        for entry in states.values():
+            if entry.state == "incompatible" and may_import(entry.library):
+                symptom = self._patches[entry.id].symptom
+                log.warn_once(f"{entry.id} is not applied ({entry.reason}). As in stock: {symptom}.")
+
+    def _wanted(self) -> set[str]:
+        only, patches = self._selection.only, self._patches
+        wanted = {patch.id for patch in patches.values() if not patch.option} if only is None else set(only)
+        wanted |= {"quantize_experts"} if self._selection.quantize_experts else set()
+        for patch in reversed(patches.values()):  # Those that it depends on come along.
+            if patch.id in wanted:
+                wanted.update(other for other in (*patch.requires, *patch.extends) if not patches[other].option)
+        return wanted
+
+
+def reset() -> None:
+    ledger.uninstall()
+    ledger.applied_ids.clear()
+    ledger.left_out.clear()
+    fallback.is_strict = False
+    log.warn_once.cache_clear()
+    decided.clear()
+
+
+def obstacle(
+    patch: Patch, versions: Versions, states: Mapping[str, PatchStatus], may_import: MayImport
+) -> Verdict | None:
+    if verdict := rule_out(patch, versions):
+        return verdict
+    try:
+        if may_import(patch.library):
+            importlib.import_module(patch.library)
+    except Exception as error:  # DeepSpeed without a CUDA toolkit, say, must not stop an FSDP job.
+        return "unavailable", f"{patch.library} fails to import: {error}"
+    with suppress(ledger.TargetMovedError):
+        if patch.landed and may_import(_module_of(patch.landed)) and ledger.locate(patch.landed):
+            return "upstream", f"{patch.landed} is present"
+    try:
+        _due_hooks(patch.hooks, versions, states, may_import)
+        for target in patch.uses:
+            if may_import(_module_of(target)):
+                ledger.locate(target)
+    except Exception as error:  # transformers imports lazily, so looking for a name can raise anything.
+        return "incompatible", str(error)
+    return None
+
+
+def _module_of(target: str) -> str:
+    return target.partition(":")[0]
+
+
+def _due_hooks(
+    hooks: Iterable[Hook], versions: Versions, states: Mapping[str, PatchStatus], may_import: MayImport
+) -> list[Hook]:
+    """The hooks that these releases take, each checked against its target."""
+    due = [
+        hook
+        for hook in hooks
+        if (not hook.when or satisfied(hook.when, versions))
+        and (not hook.beside or (hook.beside in states and states[hook.beside].is_in_effect))
+        and may_import(_module_of(hook.target))
+    ]
+    for hook in due:
+        if not ledger.is_installed(hook):
+            ledger.check(hook)
+    return due
+
+
+def _unmet_dependency(patch: Patch, states: Mapping[str, PatchStatus]) -> Verdict | None:
+    for other in patch.requires:
+        if not states[other].is_in_effect:
+            return "skipped", f"needs {other}, which is {states[other].state}"
+    if patch.extends and not any(states[other].is_in_effect for other in patch.extends):
+        return "skipped", f"needs one of {', '.join(patch.extends)}"
+    return None
+
+
+def missing_for(engine: str, states: Mapping[str, PatchStatus]) -> PatchStatus | None:
+    """The patch for lack of which a load for `engine` would not be sharded."""
+    return next((states[each] for each in fallback.ENGINE_PATCHES[engine] if not states[each].is_in_effect), None)
+
+
+def _require_an_engine(states: Mapping[str, PatchStatus]) -> None:
+    """Which engine the job will use is not known yet, but that does not matter if none would shard."""
+    missing = {engine: entry for engine in fallback.ENGINE_PATCHES if (entry := missing_for(engine, states))}
+    if len(missing) == len(fallback.ENGINE_PATCHES):
+        causes = " ".join(f"{engine}: {entry.id} is off ({entry.reason})." for engine, entry in missing.items())
+        raise UnsupportedSetupError(f"strict mode: no load would be sharded here. {causes}")

@@ -1,0 +1,53 @@
+"""What happens where a quantized model cannot be sharded: a warning, or in strict mode an error."""
+
+import os
+import sys
+
+from quantshard import ledger, log
+from quantshard.errors import UnsupportedSetupError
+
+ENGINE_PATCHES = {
+    "ZeRO-3": ("zero3_partition_on_load",),
+    "FSDP1": ("fsdp1_packed_weights", "fsdp_shard_on_load"),
+    "FSDP2": ("fsdp2_packed_weights", "fsdp_shard_on_load"),
+}
+"""Those without which a load is not sharded."""
+
+is_strict = False
+
+
+def obstacle(engine: str) -> str | None:
+    """Why the patches cannot shard a load for `engine`. A bare "FSDP" stands for whichever version they can."""
+    causes = [
+        next((f"{patch} is off ({ledger.left_out[patch]})" for patch in patches if patch in ledger.left_out), None)
+        for name, patches in ENGINE_PATCHES.items()
+        if name.startswith(engine)
+    ]
+    return f"{causes[0]}. `quantshard status` says what to upgrade." if all(causes) else None
+
+
+def _place() -> tuple[int, int]:
+    """This rank and the world size, even before the process group exists."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def has_peers() -> bool:
+    return _place()[1] > 1
+
+
+def report(why: str) -> None:
+    """For a model that is loaded whole. All ranks find that alike, so only the first says it."""
+    if is_strict or _place()[0] == 0:
+        warn_or_refuse(
+            f"this model is loaded whole, not sharded: {why} "
+            "If it should be whole, load it inside `with quantshard.disabled():`."
+        )
+
+
+def warn_or_refuse(message: str) -> None:
+    if is_strict:
+        raise UnsupportedSetupError(f"strict mode: {message}")
+    log.warn_once(message)

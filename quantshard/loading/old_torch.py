@@ -1,0 +1,16 @@
+"""What a sharded parameter needs on older releases of torch."""
+
+from torch import nn
+
+from quantshard import core
+from quantshard.patch import Hook, Proceed
+
+
+def _is_instance(proceed: Proceed, self: type, instance: object) -> object:
+    """A tensor subclass that serves as a parameter passes for every class of parameter, `Params4bit` included."""
+    if self is not nn.Parameter and issubclass(type(instance), core.Sharded):
+        return issubclass(type(instance), self)
+    return proceed()
+
+
+HOOKS = (Hook("torch.nn.parameter:_ParameterMeta.__instancecheck__", _is_instance, "torch<2.6"),)

@@ -1,0 +1,115 @@
+"""Notices a quantized model that is loaded whole for an engine: at the load if it can, else when the engine takes it.
+
+These hooks go in whichever patches do, since a patch that is off is one of the causes.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from quantshard import core, fallback, scope
+from quantshard.engines import access, fsdp, fsdp1, fsdp2, zero3
+from quantshard.loading.from_pretrained import FROM_PRETRAINED, PREPROCESS
+from quantshard.loading.load import current_load
+from quantshard.patch import Hook, Proceed
+
+# A string on each module: an engine may get any part of the model, or a copy, and a pickle must open without us.
+_WHY = "_why_loaded_whole"
+_NOTHING_TO_SAY = ""
+_NO_ENGINE = "no engine"
+_UNSEEN = "from_pretrained did not load it while the patches were on. Call quantshard.apply_patches() before the load."
+_NO_ZERO3 = (
+    "ZeRO-3 was not configured at the load. Before from_pretrained, create TrainingArguments(deepspeed=...), an "
+    "Accelerator with zero3_init_flag: true, or an HfDeepSpeedConfig that stays alive."
+)
+_NO_FSDP = (
+    "FSDP's cpu_ram_efficient_loading was off at the load. Turn it on, and create the TrainingArguments or the "
+    "Accelerator before from_pretrained. If you call FSDP yourself, load inside `with quantshard.load_shares(mesh):`."
+)
+
+
+def _explain(why: str, engine: str) -> None:
+    if why in (_NO_ENGINE, _UNSEEN):
+        why = fallback.obstacle(engine) or {_NO_ENGINE: _NO_ZERO3 if engine == "ZeRO-3" else _NO_FSDP}.get(why, why)
+    fallback.report(why)
+
+
+def _expected_engine() -> str | None:
+    if zero3.is_in_use():
+        return "ZeRO-3"
+    return fsdp.version_in_use() if fsdp.is_in_use() and "NO_SHARD" not in fsdp.strategy() else None
+
+
+def _why_whole(config: Any) -> str:
+    load = current_load.get()
+    if scope.is_disabled() or (load and (load.engine or load.self_distributed)):
+        return _NOTHING_TO_SAY
+    if core.format_for(vars(config)) is None:
+        method = getattr(config.quant_method, "value", config.quant_method)
+        return f"{method} weights are not sharded while loading. Only {core.format_names()} weights are."
+    return (load and load.objection) or _NO_ENGINE
+
+
+def _before_reading(proceed: Proceed, self: Any, model: nn.Module) -> object:
+    result, why = proceed(), _why_whole(self.quantization_config)
+    if why and fallback.has_peers() and (engine := _expected_engine()):
+        _explain(why, engine)
+        why = _NOTHING_TO_SAY
+    for module in model.modules():
+        vars(module)[_WHY] = why
+    return result
+
+
+def _from_pretrained(proceed: Proceed) -> object:
+    model = proceed()
+    loaded = model[0] if isinstance(model, tuple) else model
+    if fsdp.chosen_group.get() and not scope.is_disabled() and _WHY not in vars(loaded):
+        fallback.report("load_shares shards only quantized models. Pass a quantization_config.")
+    return model
+
+
+def _engine_takes(roots: Iterable[nn.Module], engine: str) -> None:
+    modules = [module for root in roots for module in root.modules()]
+    for module in modules if fallback.has_peers() else ():
+        why = vars(module).get(_WHY)
+        if why is None and core.is_packed(module) and not any(map(access.is_sharded, module._parameters.values())):
+            why = _UNSEEN
+        if why:
+            return _explain(why, engine)
+
+
+def _fsdp_takes(roots: Iterable[nn.Module], parameters: Iterable[nn.Parameter], engine: str) -> None:
+    """A load does not always know which FSDP will come, and only a patched one can take shares."""
+    _engine_takes(roots, engine)
+    if (obstacle := fallback.obstacle(engine)) and (shares := list(filter(core.is_share, parameters))):
+        fallback.report(obstacle)
+        core.make_ordinary(core.with_scales(shares), None)
+
+
+def _start_zero3(proceed: Proceed, self: Any, model: nn.Module) -> object:
+    if self.zero_optimization_partition_weights():
+        _engine_takes([model], "ZeRO-3")
+    return proceed()
+
+
+def _start_fsdp1(proceed: Proceed, module: nn.Module, sharding_strategy: Any) -> object:
+    replicates = getattr(sharding_strategy, "name", None) == "NO_SHARD"
+    _fsdp_takes([] if replicates else [module], module.parameters(), "FSDP1")
+    return proceed()
+
+
+def _start_fsdp2(proceed: Proceed, params: list[nn.Parameter], modules: Any = (), module: Any = None) -> object:
+    _fsdp_takes(modules or [module], params, "FSDP2")
+    return proceed()
+
+
+HOOKS = (
+    Hook(PREPROCESS, _before_reading),
+    Hook(FROM_PRETRAINED, _from_pretrained),
+    Hook(zero3.CONFIGURE_MODEL, _start_zero3, "deepspeed"),
+    Hook(fsdp1.WRAPPER, _start_fsdp1),
+    Hook(fsdp2.UNIT, _start_fsdp2, "torch>=2.6"),
+    Hook("torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup.__init__", _start_fsdp2, "torch<2.6"),
+)
+"""They go in first, so that a patch's wrapper of the same function has had its say."""
