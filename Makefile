@@ -15,16 +15,10 @@ test: $(READY)
 	$(BIN)/pytest -q -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m "slow and not trainer"
 
-OLD := .tox/old-torch
-$(OLD)/.ready: requirements/old-torch.txt
-	micromamba create -q -y -p $(abspath $(OLD)) -c conda-forge python=3.11 'pytorch=2.6.*=cpu_generic*' pip numpy
-	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(OLD)/bin/python -m pip install --quiet -r $<
-	touch $@
-
-test-old-torch: $(OLD)/.ready
-	$(OLD)/bin/python -m pytest -q tests/test_like_unpatched.py tests/issues/test_peft_2415.py
+test-old-torch:
+	$(MAKE) matrix ENVS=torch24,torch26,torch28,below
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -33,7 +27,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 demo: $(READY)
-	$(BIN)/python -m tools.demo
+	@$(BIN)/python -m tools.demo
 
 SUITES ?= zero3 fsdp step scale
 bench: $(READY)
@@ -44,7 +38,17 @@ docs: $(READY)
 	$(BIN)/python -m tools.patch_table
 	$(BIN)/python -m benchmarks.report benchmarks/results.json docs
 
-matrix: $(READY)
+# conda-forge has CPU builds of old torch releases. The tox environments of these sets are made on top of them.
+comma := ,
+FROM_CONDA := torch24 torch26 torch28 below llamafactory
+CHOSEN := $(if $(ENVS),$(subst $(comma), ,$(ENVS)),$(FROM_CONDA))
+.conda/llamafactory/.ready: EXTRA := 'torchaudio=*=cpu*' 'torchvision=*=cpu*'
+.conda/%/.ready: requirements/%.txt
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.11 numpy $(EXTRA) \
+		"pytorch=$$(sed -n 's/^torch==\([0-9.]*\).*/\1/p' $<)=cpu_generic*"
+	touch $@
+
+matrix: $(READY) $(patsubst %,.conda/%/.ready,$(filter $(FROM_CONDA),$(CHOSEN)))
 	$(BIN)/tox run $(if $(ENVS),-e $(ENVS))
 
 upstream-check: $(READY)

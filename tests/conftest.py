@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(items):
             if seen[test] % thinned.args[0]:
                 item.add_marker(pytest.mark.rest)
             seen[test] += 1
-        if item.get_closest_marker("rest"):
+        if item.get_closest_marker("rest") or item.get_closest_marker("trainer"):
             item.add_marker(pytest.mark.slow)
 
 

@@ -19,16 +19,9 @@ from torch.utils._pytree import tree_map
 from tests.support import fsdp, jobs, memory, scripts
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import needed, ranks, require, scratch
+from tests.support.ranks import ranks, require, require_engine, scratch
 
 ENGINES = ["zero3", "fsdp"]
-
-
-def require_engine(engine):
-    if engine == "zero3":
-        require("deepspeed")
-    elif not needed("fsdp_shard_on_load"):
-        pytest.skip("this release does not load shares under FSDP")
 
 
 @contextlib.contextmanager

@@ -7,11 +7,13 @@ import pytest
 import transformers as tf
 from parameterized import parameterized
 
-from quantshard import catalogue
+import quantshard
+from quantshard import PatchStatus, catalogue, releases
 from quantshard.cli import main
+from quantshard.commands.status import outlook
 from tests.support import jobs, memory
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import ROOT, ranks, require, scratch
+from tests.support.ranks import ROOT, have, ranks, require, scratch
 
 
 @pytest.mark.rest
@@ -20,6 +22,43 @@ def test_status_as_json_is_all_that_stdout_gets():
     status = json.loads(output.stdout)
     assert status["versions"]["transformers"] == tf.__version__
     assert [patch["id"] for patch in status["patches"]] == list(catalogue.all_patches())
+
+
+def outlooks(**versions):
+    installed = {**dict.fromkeys(releases.OLDEST, "99"), **versions}
+    states = {
+        patch.id: PatchStatus(patch.id, patch.library, *(releases.rule_out(patch, installed) or ("applied", "")))
+        for patch in catalogue.all_patches().values()
+    }
+    return [outlook(engine, states, installed) for engine in ("ZeRO-3", "FSDP1", "FSDP2")]
+
+
+@pytest.mark.parametrize(
+    ("versions", "sharded", "advice"),
+    [
+        ({"torch": "2.6.0"}, [True, True, False], "needs torch>=2.8, found 2.6.0"),
+        ({"deepspeed": None}, [False, True, True], "deepspeed is not installed"),
+        ({"bitsandbytes": "0.45.5"}, [False] * 3, "needs bitsandbytes>=0.46.1, found 0.45.5"),
+    ],
+)
+def test_each_engines_outlook_says_what_to_upgrade(versions, sharded, advice):
+    assert outlooks(**versions) == [(each, "" if each else advice) for each in sharded]
+
+
+def test_status_ends_with_a_line_for_each_engine(capsys):
+    try:
+        main(["status"])
+    finally:
+        quantshard.remove_patches()
+    expected = {"ZeRO-3": have("deepspeed"), "FSDP1": True, "FSDP2": have("torch>=2.8")}
+    for line, (engine, sharded) in zip(capsys.readouterr().out.splitlines()[-3:], expected.items(), strict=True):
+        assert line.startswith(f"{engine}: a load would {'be' if sharded else 'not be'} sharded")
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"quantshard {quantshard.__version__}\n"
 
 
 def plan(capsys, *arguments):

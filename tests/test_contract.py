@@ -30,6 +30,7 @@ def unpatched():
 
 def attributes():
     hooks = (h for patch in NEEDED for h in patch.hooks if not h.when or releases.satisfied(h.when, VERSIONS))
+    hooks = [hook for hook in hooks if not hook.beside or PATCHES[hook.beside] in NEEDED]
     places = [place for hook in hooks for place in ledger.locate(hook.target)]
     return {(owner, name): (inspect.getattr_static(owner, name), name in vars(owner)) for owner, name in places}
 
@@ -86,11 +87,17 @@ def test_importing_changes_nothing_and_loads_no_library():
 def test_only_brings_dependencies_and_skip_takes_dependents():
     quantshard.apply_patches(only=["fsdp_save_scales"])
     applied = {patch_id for patch_id, state in states().items() if state == "applied"}
-    assert applied == {"fsdp_save_scales", "fsdp1_packed_weights", "fsdp2_packed_weights"}
+    engines = {"fsdp1_packed_weights", "fsdp2_packed_weights"} & {patch.id for patch in NEEDED}
+    assert applied == {"fsdp_save_scales", *engines}
     quantshard.remove_patches()
     status = quantshard.apply_patches(skip=["fsdp_save_scales"])
     assert status["fsdp_shard_scales"].reason == "needs fsdp_save_scales, which is skipped"
     assert status["quantize_experts"].state == "skipped"
+
+
+def test_one_engines_patches_do_not_wait_for_anothers():
+    quantshard.apply_patches(skip=["fsdp2_packed_weights", "zero3_partition_on_load"])
+    assert {states()[each] for each in ("fsdp_shard_on_load", "fsdp_save_scales", "fsdp_shard_scales")} == {"applied"}
 
 
 def test_an_unknown_id_is_an_error():
@@ -122,6 +129,8 @@ def test_a_moved_target_gives_one_warning_and_stock_behaviour(monkeypatch, targe
         ("zero3_init_skip", {"transformers": "4.40.2"}, "incompatible"),
         ("zero3_init_skip", {"transformers": "4.46.3", "deepspeed": None}, "unavailable"),
         ("release_4bit_weights", {"bitsandbytes": "0.43.1"}, "incompatible"),
+        ("fsdp2_packed_weights", {"torch": "2.7.1"}, "incompatible"),
+        ("save_gathered_adapter", {"torch": "2.3.1"}, "incompatible"),
     ]
 )
 def test_versions_give_coarse_bounds(patch_id, versions, state):

@@ -8,6 +8,7 @@ from parameterized import parameterized
 
 from tests.support import fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint, prequantized
+from tests.support.checks import only_rank0_warns
 from tests.support.ranks import ranks, require
 
 pytest.importorskip("deepspeed")
@@ -16,7 +17,7 @@ pytest.importorskip("deepspeed")
 def load(path, engine, **options):
     with zero3.configured() if engine == "zero3" else warnings.catch_warnings(), pytest.warns() as caught:
         if engine == "fsdp":
-            fsdp.configure(2)
+            fsdp.configure(1)
         warnings.warn("so that there is one", stacklevel=1)
         for _ in range(2):
             model = jobs.load(path, **options)
@@ -26,7 +27,6 @@ def load(path, engine, **options):
 
 @parameterized.expand(["zero3", "fsdp"])
 def test_auto_means_this_ranks_device_with_one_warning(engine):
-    require("transformers>=5" if engine == "fsdp" else "transformers")
     assert ranks().run(load, checkpoint(), engine, device_map="auto") == [(True, 1)] * 2
 
 
@@ -74,7 +74,7 @@ def load_with_another_quantizer(path):
         def is_serializable(self):
             return True
 
-    with zero3.configured(), pytest.warns(match="identity weights are not sharded"):
+    with zero3.configured(), only_rank0_warns("identity weights are not sharded"):
         model = jobs.load(path, bits=None, quantization_config=IdentityConfig())
     return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 

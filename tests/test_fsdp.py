@@ -12,15 +12,14 @@ from parameterized import parameterized
 from tests.support import fsdp, jobs, memory
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import have, needed, ranks, require, scratch
+from tests.support.ranks import ranks, require, scratch
 
 VERSIONS = [1, 2]
 
 
 @pytest.fixture(autouse=True)
 def loads_in_shares():
-    if not (needed("fsdp_shard_on_load") and have("accelerate>=1.6")):
-        pytest.skip("these releases do not load shares under both versions of FSDP")
+    require("accelerate>=1.6")
 
 
 def load_both(path, **settings):
@@ -151,7 +150,7 @@ def test_casts_and_copies_leave_shares_as_shares():
 def train_hybrid(path, version, announced):
     from accelerate import ParallelismConfig
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
     reference = jobs.add_lora(jobs.load(path))
     size, expected = memory.model_bytes(reference), jobs.train_plainly(reference)
@@ -168,7 +167,7 @@ def train_hybrid(path, version, announced):
     else:  # Direct calls, as TRL makes for a reference model.
         mesh = init_device_mesh(jobs.DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
         if version == 2:
-            fully_shard(model, mesh=mesh)
+            torch.distributed.fsdp.fully_shard(model, mesh=mesh)
         else:
             options = {"device_id": torch.empty(0, device=jobs.DEVICE).device, "use_orig_params": True}
             model = FullyShardedDataParallel(model, None, ShardingStrategy.HYBRID_SHARD, device_mesh=mesh, **options)

@@ -1,17 +1,12 @@
-"""`python -m quantshard run` under each launcher, with a script that has never heard of quantshard."""
+"""`quantshard run` before and behind each launcher, with a script that has never heard of quantshard."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support import commands
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import ROOT, scratch
-from tools import launch
 
 pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="these launchers want a GPU per rank")
@@ -67,23 +62,20 @@ torch.distributed.barrier()
 
 
 @pytest.mark.parametrize(
-    "launcher",
+    "line",
     [
-        "accelerate launch --config_file {yaml} --main_process_port {port} -m quantshard",
-        "torchrun --nproc-per-node 2 --master-port {port} -m quantshard",
-        "deepspeed --num_accelerators 2 --master_port {port} --module quantshard",
+        "quantshard run accelerate launch --config_file zero3.yaml --main_process_port $PORT",
+        "quantshard run torchrun --nproc-per-node 2 --master-port $PORT",
+        "quantshard run deepspeed --num_accelerators 2 --master_port $PORT",
+        "accelerate launch --config_file zero3.yaml --main_process_port $PORT -m quantshard run",
+        "torchrun --nproc-per-node 2 --master-port $PORT -m quantshard run",
+        "deepspeed --num_accelerators 2 --master_port $PORT --module quantshard run",
     ],
 )
 @pytest.mark.slow
-def test_an_unedited_script_runs_patched(launcher):
-    folder = Path(scratch())
-    (folder / "train.py").write_text(SCRIPT)
-    (folder / "zero3.yaml").write_text(YAML)
-    own = launch.rank_environments(2)[0]
-    command = launcher.format(yaml=folder / "zero3.yaml", port=own["MASTER_PORT"]).split()
-    env = {key: own[key] for key in ("DS_ACCELERATOR", "GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS") if key in own}
-    env |= {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    command += ["run", str(folder / "train.py"), checkpoint(), str(folder)]
-    result = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr[-4000:]
-    assert [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)] == [[True, "__main__", True]] * 2
+def test_an_unedited_script_runs_patched(line, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "zero3.yaml").write_text(YAML)
+    commands.run(f"{line} train.py {checkpoint()} {tmp_path}", tmp_path)
+    reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    assert reports == [[True, "__main__", True]] * 2

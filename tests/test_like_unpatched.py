@@ -5,8 +5,9 @@ from pathlib import Path
 import torch
 from parameterized import parameterized
 
-from tests.support import fsdp, jobs, zero3
+from tests.support import commands, fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
+from tests.support.checks import our_warnings
 from tests.support.ranks import fresh_cpu_ranks, ranks, require, scratch
 
 
@@ -30,6 +31,33 @@ def test_the_losses_are_those_of_the_stock_libraries(engine):
     require("deepspeed" if engine == "zero3" else "accelerate")
     stock, patched = (ranks(way).run(train, checkpoint(), scratch(), engine) for way in ("stock", "patched"))
     assert patched == stock
+
+
+def train_under_an_old_fsdp2(path):
+    """The only way that works unpatched there: all in one dtype, and accelerate's loading flag off."""
+    with our_warnings() as messages:
+        accelerator = fsdp.accelerator(2, efficient=False, below_the_floor=True)
+        model, optimizer = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path)))
+    return jobs.train_plainly(model, 2, optimizer), messages
+
+
+def test_fsdp2_below_its_floor_trains_as_unpatched_and_names_the_floor():
+    require("torch>=2.6,<2.8", "accelerate>=1.6")
+    stock, patched = (ranks(way).run(train_under_an_old_fsdp2, checkpoint()) for way in ("stock", "patched"))
+    assert [losses for losses, _ in patched] == [losses for losses, _ in stock]
+    assert ["needs torch>=2.8" in message for _, messages in patched for message in messages] == [True]
+
+
+def test_below_the_floors_the_first_rank_and_status_name_them():
+    require("torch<2.4", "bitsandbytes<0.46.1")
+    group, floors = ranks(), ("needs torch>=2.4", "needs bitsandbytes>=0.46.1")
+    group.run(train, checkpoint(), scratch(), "zero3")
+    (warning,) = [line for line in group.output.splitlines() if "loaded whole" in line]
+    status = commands.run(f"{commands.QUANTSHARD} status", scratch()).stdout.splitlines()
+    assert all(floor in line for floor in floors for line in (warning, *status[-3:-1]))
+    assert (
+        "no load would be sharded" in commands.attempt(f"{commands.QUANTSHARD} run --strict -m this", scratch()).stderr
+    )
 
 
 def save_under_tensor_parallelism(path, folder):

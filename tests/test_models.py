@@ -48,6 +48,8 @@ def current_releases():
 def test_architectures(engine, kind):
     if engine == "fsdp1" and kind in ("marian", "llava"):
         pytest.skip("accelerate and peft fail to wrap these, unpatched too")
+    if kind == "llava" and engine == "fsdp2":
+        require("accelerate>=1.16")
     assert_trains_alike(ranks().run(train, checkpoint(kind), engine, *MODELS[kind], seconds=60))
 
 

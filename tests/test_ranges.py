@@ -14,7 +14,7 @@ from quantshard.core.reader import Reader, Request
 from quantshard.core.share import ShardGroup, as_bytes
 from quantshard.formats.bnb_4bit import Bnb4Bit
 from quantshard.formats.bnb_8bit import Bnb8Bit
-from tests.support.ranks import scratch
+from tests.support.ranks import require, scratch
 
 CPU = torch.device("cpu")
 
@@ -64,6 +64,8 @@ def test_shares_join_into_the_whole_quantization(seed):
     torch.manual_seed(seed)
     storage, world = generator.choice([torch.uint8, torch.bfloat16, torch.float32]), generator.randint(1, 7)
     weight = torch.randn(generator.randint(1, 30) * (1 if storage is torch.uint8 else 8), generator.randint(1, 99))
+    if weight.numel() % 2:
+        require("bitsandbytes>=0.50")  # Older CPU kernels cannot pack an odd number of values.
     source = stored({"weight": weight})
     settings = {"quant_type": generator.choice(["nf4", "fp4"]), "quant_storage": storage, "compress_statistics": False}
     settings["blocksize"] = generator.choice([64, 128])

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import needed, ranks, require, scratch
+from tests.support.ranks import ranks, require, require_engine, scratch
 
 
 def damaged(damage):
@@ -37,11 +37,6 @@ def damaged(damage):
 def engine_configured(engine):
     with zero3.configured() if engine == "zero3" else contextlib.nullcontext(fsdp.configure(2)):
         yield
-
-
-def require_engine(engine):
-    if not needed("zero3_partition_on_load" if engine == "zero3" else "fsdp_shard_on_load"):
-        pytest.skip("these releases load the stock way")
 
 
 class RunsOutOfMemory(torch.overrides.TorchFunctionMode):

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from tests.support import adapters, fsdp, jobs, trainers, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import ranks, require, scratch
+from tests.support.ranks import ranks, require, require_modules_to_save, scratch
 
 ENGINES = ["zero3", "fsdp1", "fsdp2"]
 KINDS = [*adapters.CONFIGS, *adapters.LOADED]
@@ -117,6 +117,8 @@ def assert_saves_alike(engine, kind, ways, **options):
 @pytest.mark.thinned(7)
 def test_every_way_of_saving(engine, kind):
     require("deepspeed", "transformers>=5")
+    if engine == "zero3" and "head" in kind:
+        require_modules_to_save()
     assert_saves_alike(engine, kind, list(WAYS))
 
 

@@ -47,6 +47,7 @@ def test_accumulation_follows_the_unsharded_curve(engine):
 @parameterized.expand(itertools.product(ENGINES, [("patched", "patched"), ("stock", "patched"), ("patched", "stock")]))
 @pytest.mark.thinned(2)
 def test_a_checkpoint_resumes_exactly(engine, ways):
+    require("torch>=2.6")  # Before that, transformers refuses to unpickle the scheduler.
     require_engine(engine)
     if engine == "fsdp2" and "stock" in ways and torch.cuda.is_available():
         pytest.skip("stock FSDP2 trains on corrupted weights here")

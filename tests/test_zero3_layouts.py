@@ -7,7 +7,7 @@ import torch
 
 from tests.support import jobs, nvme, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.checks import assert_trains_alike
+from tests.support.checks import assert_trains_alike, only_rank0_warns
 from tests.support.ranks import fresh_cpu_ranks, ranks, require, scratch
 
 deepspeed = pytest.importorskip("deepspeed")
@@ -39,7 +39,7 @@ def test_hpz_with_a_second_model(reference_bits):
 
 def train_with_mics(path):
     deepspeed.comm.has_coalescing_manager = lambda: False  # gloo cannot, and MiCS has a gather for such backends.
-    with pytest.warns(match="with MiCS every rank loads the whole model"):
+    with only_rank0_warns("with MiCS every rank loads the whole model"):
         return zero3.train_both(lambda: jobs.add_lora(jobs.load(path)), mics_shard_size=2)
 
 

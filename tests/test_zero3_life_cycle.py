@@ -13,7 +13,14 @@ from parameterized import parameterized
 from tests.support import jobs, zero3
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import have, ranks, require, require_8bit, require_peft_to_dequantize, scratch
+from tests.support.ranks import (
+    ranks,
+    require,
+    require_8bit,
+    require_modules_to_save,
+    require_peft_to_dequantize,
+    scratch,
+)
 
 pytest.importorskip("deepspeed")
 
@@ -85,11 +92,6 @@ BUILDS = {
 }
 
 
-def require_modules_to_save():
-    if have("deepspeed>=0.18,<0.19"):
-        pytest.skip("modules_to_save fails on this DeepSpeed unpatched too")
-
-
 def train(path, build="plain", zero=None, **settings):
     return zero3.train_both(lambda: BUILDS[build](jobs.load(path, **settings)), **(zero or {}))
 
@@ -143,7 +145,7 @@ def test_training(kind, build, settings):
 
 
 def test_a_mixture_of_experts_trains_as_it_does_unpatched():
-    require("transformers>=4.57")
+    require("transformers>=4.57", "torch>=2.5")  # Before, a step does not lower this loss, unpatched too.
     expected, unsharded = ranks("stock").run(train, checkpoint("mixtral"))[0]
     # Routing magnifies how a bf16 update is rounded, so only the first loss is comparable without an engine.
     assert expected[0] == unsharded[0] > expected[1]
@@ -164,7 +166,8 @@ def generate_both(path, engine, **settings):
         if engine:
             zero3.initialize(model, config)
         tokens = generate(model)
-    return tokens == generate(zero3.cast_as_configured(jobs.add_lora(jobs.load(path, **settings)).eval()))
+    whole = jobs.add_lora(jobs.load(path, **settings)).eval()
+    return tokens == generate(zero3.cast_as_configured(whole) if engine else whole)
 
 
 @parameterized.expand([(True, 4), (False, 4), (False, 8)])

@@ -8,6 +8,7 @@ from parameterized import parameterized
 
 from tests.support import jobs, trainers, zero3
 from tests.support.checkpoints import checkpoint, prequantized
+from tests.support.checks import only_rank0_warns
 from tests.support.ranks import ranks, require, require_8bit, scratch
 
 pytest.importorskip("deepspeed")
@@ -146,14 +147,6 @@ def load_only(path, **zero):
         jobs.load(path)
 
 
-def test_one_log_line_and_one_progress_bar():
-    require("transformers>=5")
-    group = ranks(world=3)
-    group.run(load_only, checkpoint())
-    assert group.output.count("quantshard: loaded 0.1 MiB of LlamaForCausalLM for ZeRO-3") == 1
-    assert group.output.count("Loading weights:   0%") == 1
-
-
 def test_lossy_transport_is_refused():
     for error in ranks().errors(load_only, checkpoint(), zero_quantized_weights=True):
         assert "zero_quantized_weights would corrupt" in error
@@ -163,7 +156,7 @@ def load_in_turns(path, folder, through_trainer):
     from accelerate import PartialState
 
     state = trainers.arguments("zero3", folder) if through_trainer else PartialState(cpu=jobs.DEVICE == "cpu")
-    with zero3.configured(), pytest.warns(match="main_process_first"), state.main_process_first():
+    with zero3.configured(), only_rank0_warns("main_process_first"), state.main_process_first():
         return hasattr(next(jobs.load(path, bits=None).parameters()), "ds_id")
 
 

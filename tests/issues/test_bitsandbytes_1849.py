@@ -52,7 +52,7 @@ def test_experts_are_quantized(way):
         assert size > 0.9 if shows_fault(way, "quantize_experts") else size < 0.35
 
 
-def reference_step(path, double, dtype):
+def reference_step(path, engine, double, dtype):
     """Loss and LoRA gradients of a model with 16-bit experts that were quantized and dequantized."""
     model = jobs.load(path, double=double, dtype=dtype, skip=["lm_head", "experts", ".*experts"])
     experts = [parameter for parameter in model.parameters() if parameter.ndim == 3]
@@ -60,13 +60,15 @@ def reference_step(path, double, dtype):
     for parameter in experts:
         parameter.data = F.dequantize_4bit(*F.quantize_4bit(parameter, quant_type="nf4", compress_statistics=double))
     model = jobs.add_lora(model, dtype)
+    if engine == "zero3":
+        zero3.cast_as_configured(model, dtype)
     loss = jobs.loss_of(model)
     loss.backward()
     return loss.item(), [parameter.grad.float() for parameter in jobs.trainable(model)]
 
 
 def step(path, engine, double, dtype, **options):
-    expected_loss, expected_gradients = reference_step(path, double, dtype)
+    expected_loss, expected_gradients = reference_step(path, engine, double, dtype)
     size = memory.model_bytes(jobs.load(path, bits=None))
     before = memory.live_bytes()
 

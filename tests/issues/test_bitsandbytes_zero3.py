@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 import pytest
+import torch
 from parameterized import parameterized
 
 from tests.support import jobs, memory, zero3
@@ -47,8 +48,10 @@ def step_and_measure(path, bits, recompute, with_lora):
         after_step = (memory.live_bytes() - before) / size
     reference = zero3.cast_as_configured(build())
     reference(**jobs.batch(length=2), use_cache=False).loss.backward()
-    pairs = zip(gradients, jobs.trainable(reference), strict=True)
-    assert all(ours.equal(theirs.grad.float()) for ours, theirs in pairs)
+    pairs = zip(gradients, (parameter.grad.float() for parameter in jobs.trainable(reference)), strict=True)
+    ours, theirs = (torch.cat([each.flatten() for each in side]) for side in zip(*pairs, strict=True))
+    # Before torch 2.5, attention's backward rounds so coarsely that the order of a sum shows, unpatched too.
+    assert ours.equal(theirs) if torch.__version__ >= "2.5" else (ours - theirs).norm() < 0.05 * theirs.norm()
     assert any(gradient.any() for gradient in gradients)
     return after_forward, after_step
 
@@ -91,6 +94,25 @@ def move_in_place(path, bits):
 def test_a_move_that_changes_nothing_keeps_the_parameter(way, bits):
     kept = ranks(way).run(move_in_place, checkpoint(), bits)
     assert kept == [not shows_fault(way, "keep_partitioned_parameter")] * 2
+
+
+def rebuild(path, bits):
+    """As peft does when it merges."""
+    model = load_to_train(path, bits, with_lora=False, sharded=True)
+    weight = model.model.layers[0].mlp.up_proj.weight
+    with jobs.gathered([weight]):
+        try:
+            return jobs.digest(type(weight)(weight.data, requires_grad=False, **vars(weight))) == jobs.digest(weight)
+        except TypeError as error:
+            return str(error)
+
+
+@parameterized.expand(each_way(4, 8))
+def test_a_partitioned_weight_can_be_rebuilt_from_its_attributes(way, bits):
+    if bits == 4 and have("bitsandbytes>=0.49"):
+        pytest.skip("Params4bit was fixed before Int8Params")
+    for outcome in ranks(way).run(rebuild, checkpoint(), bits):
+        assert "unexpected keyword" in outcome if shows_fault(way, "accept_extra_attributes") else outcome is True
 
 
 def train_dora(path):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from parameterized import parameterized
 
 from tests.support import fsdp, jobs, memory, zero3
-from tests.support.checkpoints import checkpoint, prequantized
+from tests.support.checkpoints import checkpoint, for_peaks, prequantized
 from tests.support.ranks import each_way, ranks, require_8bit, scratch, shows_fault
 
 pytest.importorskip("deepspeed")
@@ -35,7 +35,7 @@ def load_and_measure(path, **settings):
 def test_each_rank_holds_its_share(way, bits):
     require_8bit(bits)
     fault = shows_fault(way, "zero3_partition_on_load")
-    for load in ranks(way).run(load_and_measure, checkpoint("deeper"), bits=bits):
+    for load in ranks(way).run(load_and_measure, for_peaks("deeper", bits), bits=bits):
         assert load["identical"]
         if fault:
             assert load["partitioned"] == {False}

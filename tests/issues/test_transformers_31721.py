@@ -4,9 +4,11 @@ import pytest
 from parameterized import parameterized
 
 from tests.support import fsdp, jobs, memory
-from tests.support.checkpoints import checkpoint
+from tests.support.checkpoints import checkpoint, for_peaks
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import each_way, needed, ranks, require, shows_fault
+from tests.support.ranks import each_way, have, ranks, require_engine, shows_fault
+
+ON_FIRST_RANK_ALONE = have("transformers>=4.45,<5")
 
 
 def load_and_measure(path):
@@ -22,12 +24,13 @@ def load_and_measure(path):
 @parameterized.expand(each_way())
 def test_the_ranks_do_not_keep_a_copy_each(way):
     held = ranks(way).run(load_and_measure, checkpoint("deep"))
-    if shows_fault(way, "fsdp_shard_on_load"):
-        assert min(held) > 0.9
-    elif needed("fsdp_shard_on_load"):
+    if not shows_fault(way, "fsdp_shard_on_load"):
         assert max(held) < 0.56  # Half, even if the scales were to stay whole.
-    else:  # These releases keep the model on the first rank alone.
+    elif ON_FIRST_RANK_ALONE:
+        assert held[0] > 0.8
         assert held[1] < 0.2
+    else:
+        assert min(held) > 0.9
 
 
 def train_and_measure(path, version):
@@ -44,10 +47,10 @@ def train_and_measure(path, version):
 @parameterized.expand(each_way(1, 2))
 @pytest.mark.thinned(3)
 def test_no_rank_holds_the_model_until_prepare_returns(way, version):
-    if not needed("fsdp_shard_on_load"):
+    if way == "stock" and ON_FIRST_RANK_ALONE:
         pytest.skip("these releases keep the model on the first rank")
-    require("accelerate>=1.6" if version == 2 else "accelerate")
-    outcomes = ranks(way).run(train_and_measure, checkpoint("deeper"), version)
+    require_engine(f"fsdp{version}")
+    outcomes = ranks(way).run(train_and_measure, for_peaks("deeper"), version)
     if way == "stock":
         assert min(peak for peak, _ in outcomes) > 0.9
     else:

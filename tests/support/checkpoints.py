@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 
 from tests.support import jobs
-from tests.support.ranks import ranks, scratch
+from tests.support.ranks import have, ranks, require, scratch
 
 VOCABULARY = 101
 _TEXT = {"vocab_size": VOCABULARY, "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
@@ -149,6 +149,8 @@ _MODELS = {
 @functools.cache
 def checkpoint(kind="llama", layout="single"):
     """`layout` is single, sharded or bin."""
+    if layout == "bin" and have("transformers>=4.52"):
+        require("torch>=2.6")  # transformers refuses to unpickle before that.
     folder = Path(scratch())
     torch.manual_seed(int(kind == "reseeded"))
     if kind.startswith("remote"):
@@ -180,3 +182,9 @@ def prequantized(kind="llama", **settings):
     folder = scratch()
     ranks("stock").run(_save_quantized, checkpoint(kind), folder, **settings)
     return folder
+
+
+def for_peaks(kind, bits=4):
+    """Before bitsandbytes 0.50, the CPU's 4-bit kernel makes temporaries that are larger than a tiny model."""
+    is_wasteful = bits == 4 and jobs.DEVICE == "cpu" and have("bitsandbytes<0.50")
+    return prequantized(kind) if is_wasteful else checkpoint(kind)

@@ -1,6 +1,7 @@
 """FSDP jobs on a rank."""
 
 import os
+import unittest
 
 import peft
 import torch
@@ -9,8 +10,10 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from tests.support import jobs
 
 
-def configure(version, efficient=True):
+def configure(version, efficient=True, below_the_floor=False):
     """What `accelerate launch` sets up. On the CPU accelerate would fall back to DDP, so it is told otherwise."""
+    if version == 2 and torch.__version__ < "2.8" and not below_the_floor:
+        raise unittest.SkipTest("FSDP2 needs torch>=2.8")
     os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_VERSION=str(version))
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(efficient)
     if jobs.DEVICE == "cpu":
@@ -19,8 +22,8 @@ def configure(version, efficient=True):
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
 
 
-def accelerator(version, efficient=True, mixed_precision="no", parallelism=None, **options):
-    configure(version, efficient)
+def accelerator(version, efficient=True, mixed_precision="no", parallelism=None, below_the_floor=False, **options):
+    configure(version, efficient, below_the_floor)
     if version == 1:
         options = {"sharding_strategy": "FULL_SHARD", "use_orig_params": False, **options}
     else:
@@ -62,3 +65,16 @@ def train_both(build, version, steps=2, **options):
     engine = accelerator(version, **options)
     model, optimizer = prepare(engine, build())
     return jobs.train_plainly(model, steps, optimizer, engine.backward), reference
+
+
+def by_hand(model, version, **options):
+    """Shards a model with an adapter through torch alone."""
+    from torch.distributed import fsdp
+
+    if version == 1:
+        device = torch.device(jobs.DEVICE, torch.cuda.current_device() if jobs.DEVICE == "cuda" else None)
+        policy = peft.utils.other.fsdp_auto_wrap_policy(model)
+        return fsdp.FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, **options)
+    for module in (*model.get_base_model().model.layers, model):
+        fsdp.fully_shard(module, **options)
+    return model

@@ -76,6 +76,9 @@ class Ranks:
             failures = "\n".join(outcome.traceback for outcome in outcomes.values() if isinstance(outcome, Failure))
             pytest.fail(f"a rank hung or died ({error!r})\n{failures}\n{self.log.read_text()[-3000:]}", pytrace=False)
         self.output = self.log.read_bytes()[logged:].decode(errors="replace")
+        for outcome in outcomes.values():
+            if isinstance(outcome, Failure) and outcome.error.startswith("SkipTest"):
+                pytest.skip(outcome.error)
         return [outcomes[pipe] for pipe in self.pipes]
 
     def run(self, case, *args, **kwargs):
@@ -167,6 +170,10 @@ def require(*requirements):
             pytest.skip(f"needs {requirement}")
 
 
+def require_engine(engine):
+    require(*{"zero3": ["deepspeed"], "fsdp2": ["accelerate>=1.6", "torch>=2.8"]}.get(engine, []))
+
+
 def each_way(*cases):
     """Arguments for `parameterized.expand`: every case in every way."""
     return [(way, *(case if isinstance(case, tuple) else (case,))) for case in cases or [()] for way in WAYS]
@@ -176,6 +183,11 @@ def require_8bit(bits):
     """Older releases fail unpatched too: transformers under ZeRO-3, and peft on this bitsandbytes."""
     if bits == 8:
         require("transformers>=4.57", "peft>=0.18")
+
+
+def require_modules_to_save():
+    if have("deepspeed>=0.17,<0.19"):
+        pytest.skip("modules_to_save fails on this DeepSpeed unpatched too")
 
 
 def require_peft_to_dequantize():

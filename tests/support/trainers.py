@@ -1,6 +1,7 @@
 """Trainer jobs on a rank, under any engine."""
 
 import os
+import shutil
 
 import transformers as tf
 
@@ -69,6 +70,14 @@ def assert_engine(trainer, engine):
 
 def losses(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def with_tokenizer(path, folder):
+    """A copy of a checkpoint, to which a chat tokenizer is added."""
+    chat = tokenizer()
+    chat.chat_template = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
+    chat.save_pretrained(shutil.copytree(path, folder))
+    return folder
 
 
 def tokenizer():

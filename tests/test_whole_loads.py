@@ -1,0 +1,168 @@
+"""A quantized model that reaches an engine whole is named once, with the way out. Strict mode refuses it."""
+
+import contextlib
+import copy
+import os
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from tests.support import fsdp, jobs, memory, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.checks import our_warnings
+from tests.support.ranks import fresh_cpu_ranks, ranks, require, require_engine
+
+STRICT = {"strict": True}
+
+
+def hand_over(model, engine):
+    if engine in ("zero3", "zero2"):
+        import deepspeed
+
+        optimizer = torch.optim.SGD(jobs.trainable(model), lr=0.05)
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=zero3.config(stage=int(engine[-1])))
+    if engine == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model)
+    if engine == "no_shard":
+        return fsdp.by_hand(model, 1, sharding_strategy=torch.distributed.fsdp.ShardingStrategy.NO_SHARD)
+    return fsdp.by_hand(model, int(engine[-1]))
+
+
+def load_first(path, engine, is_meant=False):
+    import quantshard
+
+    with our_warnings() as at_the_load, quantshard.disabled() if is_meant else contextlib.nullcontext():
+        model = jobs.add_lora(jobs.load(path))
+    with our_warnings() as at_the_engine:
+        for each in (copy.deepcopy(model), model):
+            hand_over(each, engine)
+    return at_the_load, at_the_engine
+
+
+@parameterized.expand([("zero3", "zero3_init_flag"), ("fsdp1", "cpu_ram_efficient"), ("fsdp2", "load_shares")])
+def test_rank_0_says_once_what_to_change(engine, advice):
+    require_engine(engine)
+    (at_the_load, (message,)), others = ranks().run(load_first, checkpoint(), engine)
+    assert advice in message
+    assert (at_the_load, others) == ([], ([], []))
+    for error in ranks().errors(load_first, checkpoint(), engine, patches=STRICT):
+        assert error.startswith("UnsupportedSetupError: strict mode")
+        assert advice in error
+
+
+@parameterized.expand([("ddp", False), ("zero2", False), ("no_shard", False), ("zero3", True), ("fsdp1", True)])
+def test_replication_and_a_load_that_is_meant_to_be_whole_stay_quiet(engine, is_meant):
+    require_engine("zero3" if engine.startswith("zero") else engine)
+    for patches in (None, STRICT):
+        assert ranks().run(load_first, checkpoint(), engine, is_meant, patches=patches) == [([], [])] * 2
+
+
+def load_sharded(path, engine):
+    with our_warnings() as messages:
+        if engine == "zero3":
+            zero3.train_both(lambda: jobs.add_lora(jobs.load(path)))
+        else:
+            fsdp.train_both(lambda: jobs.add_lora(jobs.load(path)), int(engine[-1]))
+    return messages
+
+
+@parameterized.expand(["zero3", "fsdp1", "fsdp2"])
+def test_a_sharded_job_is_quiet_and_passes_strict_mode(engine):
+    require_engine(engine)
+    assert ranks().run(load_sharded, checkpoint(), engine, patches=STRICT) == [[], []]
+
+
+@parameterized.expand([("zero3", "zero3_partition_on_load"), ("fsdp1", "fsdp_shard_on_load")])
+def test_a_patch_that_is_off_is_the_cause(engine, patch_id):
+    require_engine(engine)
+    require("transformers>=5" if engine == "fsdp1" and jobs.DEVICE == "cpu" else "transformers")
+    (message,), others = ranks().run(load_sharded, checkpoint(), engine, patches={"skip": [patch_id]})
+    assert f"{patch_id} is off (named in skip=)" in message
+    assert others == []
+
+
+def load_under_a_launcher(path, variables):
+    """Returns what was said, and how many bytes of tensors were made before an error."""
+    from quantshard import UnsupportedSetupError
+
+    os.environ.update(variables)
+    with our_warnings() as messages:
+        try:
+            model = jobs.load(path)
+        except UnsupportedSetupError as error:
+            messages.append(str(error))
+            model = error  # Its traceback keeps whatever was loaded.
+    held = memory.live_bytes()
+    del model
+    return messages, held
+
+
+@parameterized.expand(
+    [
+        ({"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}, "zero3_init_flag"),
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}, "cpu_ram_efficient_loading"),
+    ]
+)
+def test_what_the_launcher_gives_away_is_said_before_any_weight_is_read(variables, advice):
+    require_engine("zero3" if "zero3" in advice else "fsdp1")
+    ((message,), whole), (others, _) = ranks().run(load_under_a_launcher, checkpoint("deep"), variables)
+    assert advice in message
+    assert others == []
+    for (error,), held in ranks().run(load_under_a_launcher, checkpoint("deep"), variables, patches=STRICT):
+        assert error.startswith("strict mode")
+        assert held < whole / 20
+
+
+def run_before_the_engine(path):
+    with zero3.configured():
+        jobs.loss_of(jobs.load(path))
+
+
+def test_strict_mode_refuses_to_make_a_model_whole_for_a_forward_pass():
+    require_engine("zero3")
+    for error in ranks().errors(run_before_the_engine, checkpoint(), patches=STRICT):
+        assert "strict mode: a sharded model runs without its engine" in error
+
+
+def patch_after_the_load(path):
+    import quantshard
+
+    model = jobs.add_lora(jobs.load(path))
+    quantshard.apply_patches()
+    with our_warnings() as messages:
+        hand_over(model, "fsdp1")
+    return messages
+
+
+def test_patches_that_came_too_late_are_the_cause():
+    with fresh_cpu_ranks("stock") as group:
+        (message,), others = group.run(patch_after_the_load, checkpoint())
+    assert "Call quantshard.apply_patches() before the load" in message
+    assert others == []
+
+
+def give_shares_to_an_unpatched_fsdp(path):
+    import quantshard
+
+    with our_warnings() as messages:
+        with quantshard.load_shares():
+            model = jobs.add_lora(jobs.load(path))
+        loss = jobs.loss_of(fsdp.by_hand(model, 2)).item()
+    return messages, loss == jobs.loss_of(jobs.add_lora(jobs.load(path))).item()
+
+
+def test_an_fsdp_whose_patch_is_off_gets_whole_weights():
+    require_engine("fsdp2")
+    patches = {"skip": ["fsdp2_packed_weights"]}
+    ((message,), right), others = ranks().run(give_shares_to_an_unpatched_fsdp, checkpoint(), patches=patches)
+    assert "fsdp2_packed_weights is off" in message
+    assert (right, others) == (True, ([], True))
+
+
+def test_strict_mode_fails_at_once_where_no_engine_would_shard():
+    import quantshard
+
+    with pytest.raises(quantshard.UnsupportedSetupError, match="no load would be sharded"):
+        quantshard.apply_patches(skip=["zero3_partition_on_load", "fsdp_shard_on_load"], strict=True)
+    assert "applied" not in {entry.state for entry in quantshard.status().values()}

@@ -1,0 +1,44 @@
+"""TRL's command line, unedited."""
+
+import pytest
+
+from tests.support.commands import QUANTSHARD
+
+pytest.importorskip("trl.cli")
+pytestmark = pytest.mark.trainer
+
+COMMON = (
+    "--nproc_per_node 2 --master_port $PORT --model_name_or_path model --output_dir out --dtype bfloat16 --bf16 true "
+    "--load_in_4bit --use_peft --lora_r 1 --lora_target_modules q_proj v_proj --optim adamw_torch --max_steps 2 "
+    "--learning_rate 0.01 --save_strategy no --report_to none"
+)
+
+
+def test_sft_under_zero3(job):
+    job.train(
+        f"{QUANTSHARD} run --strict trl sft {COMMON} --dataset_name data --per_device_train_batch_size 1 "
+        f"--deepspeed zero3.json --use_cpu {job.on_cpu}"
+    )
+
+
+@pytest.mark.gpu
+def test_sft_under_fsdp2(job):
+    (job.folder / "fsdp2.json").write_text('{"version": 2, "cpu_ram_efficient_loading": true}')
+    job.train(
+        f"{QUANTSHARD} run --strict trl sft {COMMON} --dataset_name data --per_device_train_batch_size 1 "
+        "--fsdp --fsdp_config fsdp2.json",
+        engine="fsdp2",
+    )
+
+
+def test_grpo_stays_sharded_while_it_generates(job):
+    (job.folder / "prompts").mkdir()
+    (job.folder / "prompts/train.jsonl").write_text('{"prompt": "5 6 7"}\n' * 16)
+    (job.folder / "rewards.py").write_text(
+        "def total(completion_ids, **others):\n    return [float(sum(ids)) for ids in completion_ids]\n"
+    )
+    job.train(
+        f"{QUANTSHARD} run --strict trl grpo {COMMON} --dataset_name prompts --reward_funcs rewards.total "
+        "--per_device_train_batch_size 2 --num_generations 2 --max_completion_length 3 "
+        f"--ds3_gather_for_generation false --deepspeed zero3.json --use_cpu {job.on_cpu}"
+    )
