@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from parameterized import parameterized
 
 from tests.support import commands, fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import our_warnings
-from tests.support.ranks import fresh_cpu_ranks, ranks, require, scratch
+from tests.support.ranks import fresh_cpu_ranks, have, ranks, require, scratch
 
 
 def train(path, folder, engine):
@@ -28,7 +29,7 @@ def train(path, folder, engine):
 
 @parameterized.expand([(None,), ("zero3",), ("fsdp1",)])
 def test_the_losses_are_those_of_the_stock_libraries(engine):
-    require("deepspeed" if engine == "zero3" else "accelerate")
+    require("deepspeed" if engine == "zero3" else "bitsandbytes>=0.47" if engine else "accelerate")
     stock, patched = (ranks(way).run(train, checkpoint(), scratch(), engine) for way in ("stock", "patched"))
     assert patched == stock
 
@@ -49,8 +50,10 @@ def test_fsdp2_below_its_floor_trains_as_unpatched_and_names_the_floor():
 
 
 def test_below_the_floors_the_first_rank_and_status_name_them():
-    require("torch<2.4", "bitsandbytes<0.46.1")
-    group, floors = ranks(), ("needs torch>=2.4", "needs bitsandbytes>=0.46.1")
+    floors = [f"needs {floor}" for floor in ("torch>=2.4", "bitsandbytes>=0.46.1") if not have(floor)]
+    if not floors:
+        pytest.skip("these releases are above the floors")
+    group = ranks()
     group.run(train, checkpoint(), scratch(), "zero3")
     (warning,) = [line for line in group.output.splitlines() if "loaded whole" in line]
     status = commands.run(f"{commands.QUANTSHARD} status", scratch()).stdout.splitlines()

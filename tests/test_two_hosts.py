@@ -82,10 +82,11 @@ def hosts():
 def start_agent(host, number, folder, engine, output):
     shutil.copytree(checkpoint(layout="sharded"), folder / "model")
     (folder / "train.py").write_text(SCRIPT)
+    before, behind = (f"{sys.executable} -m quantshard run", "") if engine == "zero3" else ("", "-m quantshard run")
     command = (
-        f"ip netns exec {host} {sys.executable} -m torch.distributed.run --nnodes 2 --nproc-per-node 1 "
+        f"ip netns exec {host} {before} {sys.executable} -m torch.distributed.run --nnodes 2 --nproc-per-node 1 "
         f"--max-restarts 2 --rdzv-backend c10d --rdzv-endpoint 10.77.0.1:29400 --rdzv-conf is_host={number == 1} "
-        f"--local-addr 10.77.0.{number} -m quantshard run train.py {engine} {output}"
+        f"--local-addr 10.77.0.{number} {behind} train.py {engine} {output}"
     )
     env = {**os.environ, **worker.ENVIRONMENT, "GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"}
     env |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "PYTHONPATH": str(ROOT)}

@@ -16,7 +16,8 @@ def pinned_sets() -> list[dict[str, str]]:
         return dict(re.findall(r"^(\w+)==(\S+)", path.read_text(), flags=re.MULTILINE), name=path.stem)
 
     base = pins(ROOT / "requirements/base.txt")
-    return [base | pins(path) for kind in ("torch", "tf") for path in sorted(ROOT.glob(f"requirements/{kind}*.txt"))]
+    sets = [base | pins(path) for kind in ("torch", "tf") for path in sorted(ROOT.glob(f"requirements/{kind}*.txt"))]
+    return [each for each in sets if releases.satisfied(f"torch>={releases.OLDEST['torch']}", each)]
 
 
 def markdown_table(rows: list[list[str]]) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import inspect
+from importlib import metadata
 
 import peft
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import transformers as tf
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_ONLY_UINT8 = DEVICE == "cpu" and metadata.version("bitsandbytes").startswith("0.46.")  # For its CPU kernels.
 
 
 def load(path, *, bits=4, storage="bfloat16", dtype="bfloat16", double=False, quant_type="nf4", skip=None, **kwargs):
@@ -21,7 +23,7 @@ def load(path, *, bits=4, storage="bfloat16", dtype="bfloat16", double=False, qu
             load_in_8bit=bits == 8,
             bnb_4bit_quant_type=quant_type,
             bnb_4bit_compute_dtype=kwargs.pop("compute_dtype", dtype),
-            bnb_4bit_quant_storage=storage,
+            bnb_4bit_quant_storage="uint8" if _ONLY_UINT8 else storage,
             bnb_4bit_use_double_quant=double,
             llm_int8_skip_modules=skip,
             **kwargs.pop("config_options", {}),
