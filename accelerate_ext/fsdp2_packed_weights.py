@@ -9,6 +9,7 @@ from torch import nn
 from quantshard import core, ledger
 from quantshard.engines import fsdp2
 from quantshard.patch import Hook, Patch, Proceed
+from quantshard.releases import FSDP2_TORCH
 
 
 def _prepare_model(proceed: Proceed, model: nn.Module) -> object:
@@ -55,7 +56,7 @@ PATCH = Patch(
     module=__name__,
     symptom="FSDP2 corrupts 4-bit weights in float storage, and does not shard those in uint8",
     links=("bitsandbytes-foundation/bitsandbytes#1945", "huggingface/accelerate#3983"),
-    needs=("bitsandbytes", fsdp2.TORCH),
+    needs=("bitsandbytes", FSDP2_TORCH),
     uses=tuple(f"torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.{name}" for name in _USED),
     landed="accelerate.utils.fsdp_4bit:fsdp2_restore",
     hooks=(Hook(fsdp2.UNIT, _make_unit), Hook(fsdp2.PREPARE_MODEL, _prepare_model, "accelerate>=1.6")),

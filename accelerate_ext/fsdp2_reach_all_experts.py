@@ -7,6 +7,7 @@ from torch import nn
 from quantshard import core
 from quantshard.engines import fsdp2, units
 from quantshard.patch import Hook, Patch, Proceed
+from quantshard.releases import FSDP2_TORCH
 
 
 def _make_unit(proceed: Proceed, modules: list[nn.Module], mesh_info: Any) -> None:
@@ -22,7 +23,7 @@ PATCH = Patch(
     module=__name__,
     symptom="FSDP2 hangs, or mixes up gradients, when ranks take different experts that have adapters",
     links=("pytorch/pytorch#158719",),
-    needs=(fsdp2.TORCH,),
+    needs=(FSDP2_TORCH,),
     requires=("fsdp2_packed_weights",),
     hooks=(Hook(fsdp2.UNIT, _make_unit),),
 )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from quantshard import core
 from quantshard.engines import fsdp2
 from quantshard.patch import Hook, Patch, Proceed
+from quantshard.releases import FSDP2_TORCH
 
 _PER_PARAMETER = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
 
@@ -33,7 +34,7 @@ def _adam(proceed: Proceed, params: list[Tensor], differentiable: bool, **option
 PATCH = Patch(
     module=__name__,
     symptom="Under FSDP2, Adam works out each adapter tensor's sharding anew for each of its operations",
-    needs=(fsdp2.TORCH,),
+    needs=(FSDP2_TORCH,),
     requires=("fsdp2_packed_weights",),
     hooks=(Hook(fsdp2.UNIT, _make_unit), Hook("torch.optim.adam:adam", _adam)),
 )

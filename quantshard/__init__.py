@@ -26,11 +26,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    from importlib import import_module
+    from importlib import import_module, util
 
     for module in ("errors", "scope", "api", "zero_init") if name in __all__ else ():
         if value := vars(import_module(f"{__name__}.{module}")).get(name):
             return value
+    if not name.startswith("_") and util.find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -2,14 +2,15 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from quantshard import catalogue, fallback, ledger, log
 from quantshard.errors import IncompatiblePatchError, UnsupportedSetupError
 from quantshard.patch import Hook, Patch
-from quantshard.releases import State, Versions, installed_versions, rule_out, satisfied
+from quantshard.releases import FSDP2_TORCH, State, Versions, installed_versions, rule_out, satisfied
 from quantshard.selection import Selection
 
 MayImport = Callable[[str], bool]
@@ -37,6 +38,7 @@ class Activation:
 
     def __init__(self, selection: Selection) -> None:
         self._selection, self._patches, self._versions = selection, catalogue.all_patches(), installed_versions()
+        self._can_hook = catalogue.can_import_patches()
         self._earlier = set(ledger.applied_ids)
         self._installed: list[Hook] = []
         if unknown := sorted({*(selection.only or ()), *selection.skip} - self._patches.keys()):
@@ -60,18 +62,16 @@ class Activation:
         for patch_id in sorted({*(self._selection.only or ())} - {*self._selection.skip}):
             if not states[patch_id].is_in_effect:
                 raise IncompatiblePatchError(f"{patch_id} cannot be applied: {states[patch_id].reason}")
-        if self._selection.strict:
+        if self._selection.strict and self._versions["torch"]:  # Without torch, a process loads no model.
             _require_an_engine(states)
         return states
 
     def advance(self, may_import: MayImport = lambda module: True) -> None:
-        from quantshard.loading import from_pretrained, whole_loads
-
         states = self.decide(may_import)
         applied = [self._patches[entry.id] for entry in states.values() if entry.state == "applied"]
         due = functools.partial(_due_hooks, versions=self._versions, states=states, may_import=may_import)
         hooks = []
-        for together in (*([hook] for hook in whole_loads.HOOKS), from_pretrained.AGREEMENT_HOOKS if applied else ()):
+        for together in _common_hooks(bool(applied)) if self._can_hook else ():
             with suppress(Exception):  # The patches that need these targets report it.
                 hooks += due(together)
         hooks += [hook for patch in applied for hook in due(patch.hooks)]
@@ -80,13 +80,22 @@ class Activation:
         ledger.uninstall([hook for hook in self._installed if hook not in hooks])  # A later import ruled these out.
         self._installed += ledger.install(hooks)
         ledger.applied_ids = {patch.id for patch in applied}
-        ledger.left_out = {entry.id: entry.reason for entry in states.values() if not entry.is_in_effect}
+        ledger.left_out = {entry.id: self._describe(entry) for entry in states.values() if not entry.is_in_effect}
         fallback.is_strict |= self._selection.strict
         decided.update(states)
-        for entry in states.values():
-            if entry.state == "incompatible" and may_import(entry.library):
-                symptom = self._patches[entry.id].symptom
-                log.warn_once(f"{entry.id} is not applied ({entry.reason}). As in stock: {symptom}.")
+        self._warn([entry for entry in states.values() if entry.state == "incompatible" and may_import(entry.library)])
+
+    def _describe(self, entry: PatchStatus) -> str:
+        symptom = self._patches[entry.id].symptom
+        return f"{entry.id} is not applied ({entry.reason}).{symptom and f' As in stock: {symptom}.'}"
+
+    def _warn(self, incompatible: list[PatchStatus]) -> None:
+        """Once for each cause and host. FSDP2's own floor matters to few jobs, and those hear when FSDP2 starts."""
+        reasons = {entry.reason for entry in incompatible if not entry.reason.startswith(f"needs {FSDP2_TORCH}")}
+        for reason in sorted(reasons) if os.environ.get("LOCAL_RANK", "0") in ("0", "-1") else ():
+            first, *others = (entry for entry in incompatible if entry.reason == reason)
+            more = " Nor are others, for the same reason: see `quantshard status`." if others else ""
+            log.warn_once(self._describe(first) + more)
 
     def _wanted(self) -> set[str]:
         only, patches = self._selection.only, self._patches
@@ -96,6 +105,13 @@ class Activation:
             if patch.id in wanted:
                 wanted.update(other for other in (*patch.requires, *patch.extends) if not patches[other].option)
         return wanted
+
+
+def _common_hooks(with_patches: bool) -> list[Sequence[Hook]]:
+    """Those that belong to no patch, in groups that go in whole or not at all."""
+    from quantshard.loading import from_pretrained, whole_loads
+
+    return [*([hook] for hook in whole_loads.HOOKS), from_pretrained.AGREEMENT_HOOKS if with_patches else ()]
 
 
 def reset() -> None:
@@ -169,5 +185,7 @@ def _require_an_engine(states: Mapping[str, PatchStatus]) -> None:
     """Which engine the job will use is not known yet, but that does not matter if none would shard."""
     missing = {engine: entry for engine in fallback.ENGINE_PATCHES if (entry := missing_for(engine, states))}
     if len(missing) == len(fallback.ENGINE_PATCHES):
-        causes = " ".join(f"{engine}: {entry.id} is off ({entry.reason})." for engine, entry in missing.items())
+        causes = " ".join(
+            f"{engine}: {entry.id} is not applied ({entry.reason})." for engine, entry in missing.items()
+        )
         raise UnsupportedSetupError(f"strict mode: no load would be sharded here. {causes}")

@@ -4,20 +4,34 @@ import importlib
 import pkgutil
 from graphlib import TopologicalSorter
 
+from quantshard import releases
 from quantshard.libraries import LIBRARIES
 from quantshard.patch import Patch
 
 
 def all_patches() -> dict[str, Patch]:
     """By id, each after those that it requires or extends."""
-    importlib.import_module("quantshard.formats")
-    patches = {
-        module.name: importlib.import_module(f"{library}_ext.{module.name}").PATCH
+    modules = {
+        module.name: f"{library}_ext.{module.name}"
         for library in LIBRARIES
         for module in pkgutil.iter_modules(importlib.import_module(f"{library}_ext").__path__)
         if not module.name.startswith("_")
     }
+    if not can_import_patches():
+        return {patch_id: Patch(module, symptom="", hooks=()) for patch_id, module in modules.items()}
+    patches = {patch_id: importlib.import_module(module).PATCH for patch_id, module in modules.items()}
     sorter: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(patches, ()))
     for patch in patches.values():
         sorter.add(patch.id, *patch.requires, *patch.extends)
     return {patch_id: patches[patch_id] for patch_id in sorter.static_order()}
+
+
+def can_import_patches() -> bool:
+    """Without torch, or far below its floor, they cannot be. Each is then ruled out by its name alone."""
+    try:
+        importlib.import_module("quantshard.formats")
+    except (ImportError, AttributeError):
+        if releases.satisfied(f"torch>={releases.OLDEST['torch']}", releases.installed_versions()):
+            raise
+        return False
+    return True

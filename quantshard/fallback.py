@@ -19,11 +19,11 @@ is_strict = False
 def obstacle(engine: str) -> str | None:
     """Why the patches cannot shard a load for `engine`. A bare "FSDP" stands for whichever version they can."""
     causes = [
-        next((f"{patch} is off ({ledger.left_out[patch]})" for patch in patches if patch in ledger.left_out), None)
+        next((ledger.left_out[patch] for patch in patches if patch in ledger.left_out), None)
         for name, patches in ENGINE_PATCHES.items()
         if name.startswith(engine)
     ]
-    return f"{causes[0]}. `quantshard status` says what to upgrade." if all(causes) else None
+    return f"{causes[0]} `quantshard status` says what to upgrade." if all(causes) else None
 
 
 def _place() -> tuple[int, int]:
@@ -38,9 +38,9 @@ def has_peers() -> bool:
     return _place()[1] > 1
 
 
-def report(why: str) -> None:
-    """For a model that is loaded whole. All ranks find that alike, so only the first says it."""
-    if is_strict or _place()[0] == 0:
+def report(why: str, first_rank: int = 0) -> None:
+    """For a model that is loaded whole. The ranks that have it find that alike, so only their first says it."""
+    if is_strict or _place()[0] == first_rank:
         warn_or_refuse(
             f"this model is loaded whole, not sharded: {why} "
             "If it should be whole, load it inside `with quantshard.disabled():`."

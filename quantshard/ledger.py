@@ -22,7 +22,7 @@ OMITTED = object()
 _installed: dict[Hook, ExitStack] = {}
 applied_ids: set[str] = set()
 left_out: dict[str, str] = {}
-"""Why each patch is off whose change the libraries lack."""
+"""For each patch whose change the libraries lack, a message that says why."""
 
 
 def is_applied(patch_id: str) -> bool:

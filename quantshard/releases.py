@@ -21,6 +21,8 @@ OLDEST = {
     "peft": "0.11",
     "torch": "2.4",
 }
+FSDP2_TORCH = "torch>=2.8"
+"""Before that, FSDP2 wants all of a unit's parameters in one dtype, even the frozen ones."""
 
 _parse = functools.cache(Requirement)  # `run` decides anew after each import.
 

@@ -10,6 +10,11 @@ class Selection(NamedTuple):
     quantize_experts: bool = False
     strict: bool = False
 
+    def within(self, outer: "Selection") -> "Selection":
+        """For a `run` inside another, which keeps what the outer one asked for."""
+        flags = self.quantize_experts or outer.quantize_experts, self.strict or outer.strict
+        return Selection(self.only or outer.only, (*outer.skip, *self.skip), *flags)
+
     def encode(self) -> str:
         """In characters that a launcher can put into a remote shell command unquoted."""
         flags = [name for name in ("quantize_experts", "strict") if getattr(self, name)]

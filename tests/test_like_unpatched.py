@@ -49,13 +49,18 @@ def test_fsdp2_below_its_floor_trains_as_unpatched_and_names_the_floor():
     assert ["needs torch>=2.8" in message for _, messages in patched for message in messages] == [True]
 
 
+def warnings_of_a_zero3_job(path):
+    with our_warnings() as messages:
+        train(path, None, "zero3")
+    return messages
+
+
 def test_below_the_floors_the_first_rank_and_status_name_them():
     floors = [f"needs {floor}" for floor in ("torch>=2.4", "bitsandbytes>=0.46.1") if not have(floor)]
     if not floors:
         pytest.skip("these releases are above the floors")
-    group = ranks()
-    group.run(train, checkpoint(), scratch(), "zero3")
-    (warning,) = [line for line in group.output.splitlines() if "loaded whole" in line]
+    (warning,), others = ranks().run(warnings_of_a_zero3_job, checkpoint())
+    assert others == []
     status = commands.run(f"{commands.QUANTSHARD} status", scratch()).stdout.splitlines()
     assert all(floor in line for floor in floors for line in (warning, *status[-3:-1]))
     assert (

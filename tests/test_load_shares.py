@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from tests.support import commands, fsdp, jobs, memory, trainers
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike, our_warnings
-from tests.support.ranks import ROOT, fresh_cpu_ranks, ranks, require_engine
+from tests.support.ranks import ROOT, fresh_cpu_ranks, ranks, require, require_engine
 
 
 def train_by_hand(path, version, over, mesh, **settings):
@@ -48,6 +48,7 @@ def assert_halves(outcomes):
 @parameterized.expand([(2, "mesh", "uint8", True), (2, "group", "bfloat16", False), (1, None, "uint8", False)])
 def test_each_rank_holds_its_half(version, kind, storage, double):
     require_engine(f"fsdp{version}")
+    require("bitsandbytes>=0.47" if version == 1 else "bitsandbytes")  # Older CPU kernels take no bf16 words.
     assert_halves(ranks().run(over_all_ranks, checkpoint("deep"), version, kind, storage=storage, double=double))
 
 

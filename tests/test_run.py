@@ -7,6 +7,7 @@ import subprocess
 import sys
 import venv
 
+import packaging
 import pytest
 
 from tests.support import commands
@@ -52,6 +53,24 @@ def test_each_kind_of_command_gets_its_arguments_and_the_options(folder, command
     arguments = ["--s", "--strict", "-m", "--", "--help", "--local", "a b", ""]
     line = f"{QUANTSHARD} run --quantize-experts {command} --s --strict -m -- --help --local 'a b' ''"
     assert json.loads(printed(line, folder)) == [arguments, "__main__", "on,quantize_experts"]
+
+
+def test_a_run_inside_another_keeps_the_outer_options(folder):
+    line = f"{QUANTSHARD} run --quantize-experts {QUANTSHARD} run env python report.py"
+    assert json.loads(printed(line, folder))[2] == "on,quantize_experts"
+
+
+def test_another_environments_console_script_runs_there_even_without_torch(folder):
+    venv.create(folder / "other")
+    script = folder / "other/bin/tokenize"
+    script.write_text(f"#!{folder}/other/bin/python\nimport sys, transformers\nprint(sys.prefix)")
+    script.chmod(0o755)
+    (folder / "site").mkdir()
+    (folder / "site/packaging").symlink_to(packaging.__path__[0])
+    (folder / "site/transformers.py").touch()  # Only its name matters.
+    env = {**commands.environment(), "PYTHONPATH": str(folder / "site")}
+    result = commands.run(f"{QUANTSHARD} run --strict {script}", ROOT, env)
+    assert (result.stdout.strip(), result.stderr) == (str(folder / "other"), "")
 
 
 def test_deepspeeds_local_rank_reaches_the_script(folder):

@@ -6,12 +6,14 @@ import os
 
 import pytest
 import torch
+import transformers as tf
 from parameterized import parameterized
+from torch.distributed.device_mesh import init_device_mesh
 
 from tests.support import fsdp, jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import our_warnings
-from tests.support.ranks import fresh_cpu_ranks, ranks, require, require_engine
+from tests.support.ranks import fresh_cpu_ranks, ranks, require, require_engine, scratch
 
 STRICT = {"strict": True}
 
@@ -24,6 +26,9 @@ def hand_over(model, engine):
         return deepspeed.initialize(model=model, optimizer=optimizer, config=zero3.config(stage=int(engine[-1])))
     if engine == "ddp":
         return torch.nn.parallel.DistributedDataParallel(model)
+    if engine == "replicas":
+        mesh = init_device_mesh(jobs.DEVICE, (2, 1), mesh_dim_names=("replicate", "shard"))
+        return fsdp.by_hand(model, 2, mesh=mesh)
     if engine == "no_shard":
         return fsdp.by_hand(model, 1, sharding_strategy=torch.distributed.fsdp.ShardingStrategy.NO_SHARD)
     return fsdp.by_hand(model, int(engine[-1]))
@@ -51,9 +56,11 @@ def test_rank_0_says_once_what_to_change(engine, advice):
         assert advice in error
 
 
-@parameterized.expand([("ddp", False), ("zero2", False), ("no_shard", False), ("zero3", True), ("fsdp1", True)])
+@parameterized.expand(
+    [("ddp", False), ("zero2", False), ("no_shard", False), ("replicas", False), ("zero3", True), ("fsdp1", True)]
+)
 def test_replication_and_a_load_that_is_meant_to_be_whole_stay_quiet(engine, is_meant):
-    require_engine("zero3" if engine.startswith("zero") else engine)
+    require_engine({"zero2": "zero3", "replicas": "fsdp2"}.get(engine, engine))
     for patches in (None, STRICT):
         assert ranks().run(load_first, checkpoint(), engine, is_meant, patches=patches) == [([], [])] * 2
 
@@ -78,7 +85,7 @@ def test_a_patch_that_is_off_is_the_cause(engine, patch_id):
     require_engine(engine)
     require("transformers>=5" if engine == "fsdp1" and jobs.DEVICE == "cpu" else "transformers")
     (message,), others = ranks().run(load_sharded, checkpoint(), engine, patches={"skip": [patch_id]})
-    assert f"{patch_id} is off (named in skip=)" in message
+    assert f"{patch_id} is not applied (named in skip=)" in message
     assert others == []
 
 
@@ -112,6 +119,33 @@ def test_what_the_launcher_gives_away_is_said_before_any_weight_is_read(variable
     for (error,), held in ranks().run(load_under_a_launcher, checkpoint("deep"), variables, patches=STRICT):
         assert error.startswith("strict mode")
         assert held < whole / 20
+
+
+def load_after_the_arguments(path, folder, strategy):
+    arguments = tf.TrainingArguments(folder, fsdp=strategy, fsdp_config={"version": 1}, use_cpu=jobs.DEVICE == "cpu")
+    with our_warnings() as messages:
+        jobs.load(path)
+    del arguments
+    return len(messages)
+
+
+@parameterized.expand([("full_shard", [1, 0]), ("no_shard", [0, 0])])
+def test_training_arguments_give_fsdp_away_too(strategy, warnings):
+    assert ranks().run(load_after_the_arguments, checkpoint(), scratch(), strategy) == warnings
+
+
+def load_whole_in_the_second_pair(path):
+    mesh = init_device_mesh(jobs.DEVICE, (2, 2), mesh_dim_names=("pairs", "shard"))["shard"]
+    with our_warnings() as messages:
+        if torch.distributed.get_rank() >= 2:
+            fsdp.by_hand(jobs.add_lora(jobs.load(path)), 2, mesh=mesh)
+    return len(messages)
+
+
+@pytest.mark.rest
+def test_a_group_without_rank_0_hears_from_its_own_first_rank():
+    require_engine("fsdp2")
+    assert ranks(world=4).run(load_whole_in_the_second_pair, checkpoint()) == [0, 0, 1, 0]
 
 
 def run_before_the_engine(path):
@@ -156,8 +190,9 @@ def test_an_fsdp_whose_patch_is_off_gets_whole_weights():
     require_engine("fsdp2")
     patches = {"skip": ["fsdp2_packed_weights"]}
     ((message,), right), others = ranks().run(give_shares_to_an_unpatched_fsdp, checkpoint(), patches=patches)
-    assert "fsdp2_packed_weights is off" in message
-    assert (right, others) == (True, ([], True))
+    assert "fsdp2_packed_weights is not applied" in message
+    assert others == ([], right)
+    assert right or jobs.DEVICE == "cuda"  # There FSDP2 corrupts packed weights without that patch.
 
 
 def test_strict_mode_fails_at_once_where_no_engine_would_shard():

@@ -19,7 +19,8 @@ jobs:
       matrix:
         env: >-
           ${{ fromJSON(github.event_name == 'schedule' && '["latest"]' ||
-          '["lint", "tf527", "slow", "upstream", "tf517", "tf457", "tf446", "tf441", "nodeepspeed", "package"]') }}
+          '["lint", "tf527", "slow", "upstream", "tf517", "tf457", "tf446", "tf441", "nodeepspeed", "package",
+          "torch23", "torch24", "torch26", "torch28", "bnb0460", "bnb0461", "trl", "llamafactory", "swift"]') }}
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
@@ -27,5 +28,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install tox
-      - run: tox run -e ${{ matrix.env }}
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+          micromamba-binary-path: /usr/local/bin/micromamba
+      - run: make matrix ENVS=${{ matrix.env }}

@@ -20,6 +20,7 @@ def main(options: Namespace) -> None:
         arguments.insert(0, f"--local_rank={options.local_rank}")
     only = tuple(options.only) if options.only else None
     selection = Selection(only, tuple(options.skip), options.quantize_experts, options.strict)
+    selection = selection.within(Selection.decode(os.environ.get(watcher.VARIABLE, "")))
     is_python = options.is_module or _is_python_script(name)
     _check(selection, is_python)
     inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _STARTUP]
@@ -52,13 +53,17 @@ def _check(selection: Selection, is_python: bool) -> None:
 
 
 def _is_python_script(path: str) -> bool:
-    if not os.path.isfile(path):  # In TRL's repository, `trl` is still the command.
+    if os.path.isdir(path):  # In TRL's repository, `trl` is still the command.
         return os.path.isfile(os.path.join(path, "__main__.py"))
-    if path.endswith((".py", ".pyc", ".pyz", ".zip")):
-        return True
+    if path.endswith((".py", ".pyc", ".pyz", ".zip")) or not os.path.isfile(path):  # Or a pipe.
+        return os.path.exists(path)
     with open(path, "rb") as file:
         line = file.readline(256)
-    return b"python" in line if line.startswith(b"#!") else b"\0" not in line
+    if not line.startswith(b"#!"):
+        return b"\0" not in line and not path.endswith(".sh")
+    folder = os.path.dirname(os.path.realpath(path))
+    is_another_environments = os.fsencode(folder + os.sep) in line and folder != os.path.dirname(sys.executable)
+    return b"python" in line and not is_another_environments
 
 
 def _become(program: str, arguments: list[str]) -> None:

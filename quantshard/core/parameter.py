@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from quantshard.core.operations import Kind, kind_of, written_by
 from quantshard.core.share import Share, assemble
 from quantshard.core.values import Values
+from quantshard.fallback import warn_or_refuse
 from quantshard.ledger import combined
-from quantshard.log import warn_once
 
 _set_data = torch._C.TensorBase.data.__set__
 _UNMAPPED = 1 << 62
@@ -197,7 +197,7 @@ def read(tensor: Tensor) -> Tensor:
 def writable(tensor: Tensor) -> Tensor:
     """An ordinary tensor on the same memory, which becomes whole for that."""
     if is_share(tensor) and tensor._values.is_packed:
-        warn_once(
+        warn_or_refuse(
             "this may change a quantized weight, so every rank holds that weight whole until the engine takes it. "
             "To only read it, work on `weight.detach().clone()`, which leaves it sharded."
         )

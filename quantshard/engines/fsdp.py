@@ -29,9 +29,12 @@ def _flag(name: str) -> bool:
     return bool(strtobool(os.environ.get(name) or "0"))
 
 
+def is_launched() -> bool:
+    return _flag("ACCELERATE_USE_FSDP")
+
+
 def is_in_use() -> bool:
-    is_announced = _flag("ACCELERATE_USE_FSDP") or "FSDP_CPU_RAM_EFFICIENT_LOADING" in os.environ
-    return is_announced or chosen_group.get() is not None
+    return is_launched() or "FSDP_CPU_RAM_EFFICIENT_LOADING" in os.environ or chosen_group.get() is not None
 
 
 def _accelerate_setting(name: str) -> Any:

@@ -14,8 +14,6 @@ from torch import Tensor, nn
 from quantshard import core, ledger
 from quantshard.engines.fsdp import Fsdp, Slot, holds_bytes, prepare_layer, slots
 
-TORCH = "torch>=2.8"
-"""Before that, FSDP2 wants all of a unit's parameters in one dtype, even the frozen ones."""
 UNIT = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.__init__"
 PREPARE_MODEL = "accelerate.accelerator:fsdp2_prepare_model"
 

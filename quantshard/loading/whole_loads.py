@@ -3,9 +3,11 @@
 These hooks go in whichever patches do, since a patch that is off is one of the causes.
 """
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from quantshard import core, fallback, scope
@@ -29,16 +31,36 @@ _NO_FSDP = (
 )
 
 
-def _explain(why: str, engine: str) -> None:
+_fsdp_arguments: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def _first_of(group: dist.ProcessGroup | None) -> int:
+    return 0 if group is None else dist.get_global_rank(group, 0)
+
+
+def _first_to_load() -> int:
+    chosen = fsdp.chosen_group.get()
+    return _first_of(chosen and chosen.team)
+
+
+def _explain(why: str, engine: str, first_rank: int) -> None:
     if why in (_NO_ENGINE, _UNSEEN):
         why = fallback.obstacle(engine) or {_NO_ENGINE: _NO_ZERO3 if engine == "ZeRO-3" else _NO_FSDP}.get(why, why)
-    fallback.report(why)
+    fallback.report(why, first_rank)
+
+
+def _note_arguments(proceed: Proceed, self: Any) -> None:
+    """Under torchrun, nothing else tells of a Trainer's FSDP until the model is loaded."""
+    proceed()
+    if self.fsdp and "no_shard" not in f"{self.fsdp}{self.fsdp_config}".lower():
+        _fsdp_arguments[id(self)] = self
 
 
 def _expected_engine() -> str | None:
     if zero3.is_in_use():
         return "ZeRO-3"
-    return fsdp.version_in_use() if fsdp.is_in_use() and "NO_SHARD" not in fsdp.strategy() else None
+    is_coming = _fsdp_arguments or fsdp.is_launched() or fsdp2.FSDP2.is_configured()
+    return fsdp.version_in_use() if is_coming and "NO_SHARD" not in fsdp.strategy() else None
 
 
 def _why_whole(config: Any) -> str:
@@ -54,7 +76,7 @@ def _why_whole(config: Any) -> str:
 def _before_reading(proceed: Proceed, self: Any, model: nn.Module) -> object:
     result, why = proceed(), _why_whole(self.quantization_config)
     if why and fallback.has_peers() and (engine := _expected_engine()):
-        _explain(why, engine)
+        _explain(why, engine, _first_to_load())
         why = _NOTHING_TO_SAY
     for module in model.modules():
         vars(module)[_WHY] = why
@@ -65,25 +87,25 @@ def _from_pretrained(proceed: Proceed) -> object:
     model = proceed()
     loaded = model[0] if isinstance(model, tuple) else model
     if fsdp.chosen_group.get() and not scope.is_disabled() and _WHY not in vars(loaded):
-        fallback.report("load_shares shards only quantized models. Pass a quantization_config.")
+        fallback.report("load_shares shards only quantized models. Pass a quantization_config.", _first_to_load())
     return model
 
 
-def _engine_takes(roots: Iterable[nn.Module], engine: str) -> None:
+def _engine_takes(roots: Iterable[nn.Module], engine: str, first_rank: int = 0) -> None:
     modules = [module for root in roots for module in root.modules()]
     for module in modules if fallback.has_peers() else ():
         why = vars(module).get(_WHY)
         if why is None and core.is_packed(module) and not any(map(access.is_sharded, module._parameters.values())):
             why = _UNSEEN
         if why:
-            return _explain(why, engine)
+            return _explain(why, engine, first_rank)
 
 
-def _fsdp_takes(roots: Iterable[nn.Module], parameters: Iterable[nn.Parameter], engine: str) -> None:
+def _fsdp_takes(roots: list[nn.Module], parameters: Iterable[nn.Parameter], engine: str, first_rank: int) -> None:
     """A load does not always know which FSDP will come, and only a patched one can take shares."""
-    _engine_takes(roots, engine)
+    _engine_takes(roots, engine, first_rank)
     if (obstacle := fallback.obstacle(engine)) and (shares := list(filter(core.is_share, parameters))):
-        fallback.report(obstacle)
+        fallback.report(obstacle, first_rank)
         core.make_ordinary(core.with_scales(shares), None)
 
 
@@ -93,18 +115,21 @@ def _start_zero3(proceed: Proceed, self: Any, model: nn.Module) -> object:
     return proceed()
 
 
-def _start_fsdp1(proceed: Proceed, module: nn.Module, sharding_strategy: Any) -> object:
-    replicates = getattr(sharding_strategy, "name", None) == "NO_SHARD"
-    _fsdp_takes([] if replicates else [module], module.parameters(), "FSDP1")
+def _start_fsdp1(proceed: Proceed, module: nn.Module, process_group: object, sharding_strategy: Any) -> object:
+    shards = getattr(sharding_strategy, "name", None) != "NO_SHARD"
+    first_rank = _first_of(process_group if isinstance(process_group, dist.ProcessGroup) else None)
+    _fsdp_takes([module] if shards else [], module.parameters(), "FSDP1", first_rank)
     return proceed()
 
 
-def _start_fsdp2(proceed: Proceed, params: list[nn.Parameter], modules: Any = (), module: Any = None) -> object:
-    _fsdp_takes(modules or [module], params, "FSDP2")
+def _start_fsdp2(proceed: Proceed, params: Any, mesh_info: Any, modules: Any = (), module: Any = None) -> object:
+    shards, first_rank = getattr(mesh_info, "shard_mesh_size", 1) > 1, int(mesh_info.mesh.mesh.min())
+    _fsdp_takes((modules or [module]) if shards else [], params, "FSDP2", first_rank)
     return proceed()
 
 
 HOOKS = (
+    Hook("transformers.training_args:TrainingArguments.__post_init__", _note_arguments),
     Hook(PREPROCESS, _before_reading),
     Hook(FROM_PRETRAINED, _from_pretrained),
     Hook(zero3.CONFIGURE_MODEL, _start_zero3, "deepspeed"),

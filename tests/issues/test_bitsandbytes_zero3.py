@@ -10,7 +10,15 @@ from parameterized import parameterized
 from tests.support import jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import each_way, have, ranks, require, require_peft_to_dequantize, shows_fault
+from tests.support.ranks import (
+    each_way,
+    have,
+    ranks,
+    require,
+    require_8bit_reference,
+    require_peft_to_dequantize,
+    shows_fault,
+)
 
 deepspeed = pytest.importorskip("deepspeed")
 
@@ -50,8 +58,8 @@ def step_and_measure(path, bits, recompute, with_lora):
     reference(**jobs.batch(length=2), use_cache=False).loss.backward()
     pairs = zip(gradients, (parameter.grad.float() for parameter in jobs.trainable(reference)), strict=True)
     ours, theirs = (torch.cat([each.flatten() for each in side]) for side in zip(*pairs, strict=True))
-    # Before torch 2.5, attention's backward rounds so coarsely that the order of a sum shows, unpatched too.
-    assert ours.equal(theirs) if torch.__version__ >= "2.5" else (ours - theirs).norm() < 0.05 * theirs.norm()
+    # On older torch, ZeRO-3's bf16 gradients are rounded differently, unpatched and unquantized too.
+    assert ours.equal(theirs) if torch.__version__ >= "2.8" else (ours - theirs).norm() < 0.05 * theirs.norm()
     assert any(gradient.any() for gradient in gradients)
     return after_forward, after_step
 
@@ -61,6 +69,7 @@ def test_8bit_weights_are_released_without_help_from_the_engines_patches(way):
     fault, alone = shows_fault(way, "release_8bit_weights"), {"only": ["release_8bit_weights"]}
     if way in ("diff", "both"):
         pytest.skip("selects runtime patches")
+    require_8bit_reference(8)
     for _, held in ranks(way).run(step_and_measure, checkpoint("deep"), 8, None, have("peft>=0.18"), patches=alone):
         assert held > 1.3 if fault else held < 0.6
 
@@ -73,6 +82,7 @@ def test_gathered_weights_are_released(way, bits, recompute):
         pytest.skip("one case shows the symptom")
     if recompute == "nonreentrant":
         require("deepspeed>=0.20")  # On the older sets it fails unpatched too.
+    require_8bit_reference(bits)
     with_lora = bits == 4 or have("peft>=0.18")
     for after_forward, after_step in ranks(way).run(step_and_measure, checkpoint("deep"), bits, recompute, with_lora):
         if fault:

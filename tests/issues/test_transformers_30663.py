@@ -35,7 +35,7 @@ def load_and_measure(path, **settings):
 def test_each_rank_holds_its_share(way, bits):
     require_8bit(bits)
     fault = shows_fault(way, "zero3_partition_on_load")
-    for load in ranks(way).run(load_and_measure, for_peaks("deeper", bits), bits=bits):
+    for load in ranks(way).run(load_and_measure, for_peaks(way, "deeper", bits), bits=bits):
         assert load["identical"]
         if fault:
             assert load["partitioned"] == {False}

@@ -50,7 +50,7 @@ def test_no_rank_holds_the_model_until_prepare_returns(way, version):
     if way == "stock" and ON_FIRST_RANK_ALONE:
         pytest.skip("these releases keep the model on the first rank")
     require_engine(f"fsdp{version}")
-    outcomes = ranks(way).run(train_and_measure, for_peaks("deeper"), version)
+    outcomes = ranks(way).run(train_and_measure, for_peaks(way, "deeper"), version)
     if way == "stock":
         assert min(peak for peak, _ in outcomes) > 0.9
     else:

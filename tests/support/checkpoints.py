@@ -184,7 +184,7 @@ def prequantized(kind="llama", **settings):
     return folder
 
 
-def for_peaks(kind, bits=4):
+def for_peaks(way, kind, bits=4):
     """Before bitsandbytes 0.50, the CPU's 4-bit kernel makes temporaries that are larger than a tiny model."""
     is_wasteful = bits == 4 and jobs.DEVICE == "cpu" and have("bitsandbytes<0.50")
-    return prequantized(kind) if is_wasteful else checkpoint(kind)
+    return prequantized(kind) if is_wasteful and way != "stock" and have("transformers>=5") else checkpoint(kind)

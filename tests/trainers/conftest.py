@@ -38,7 +38,7 @@ class Job:
             assert report["engines"] == [engine]
             assert len(report["steps"]) >= 2
             assert 0.4 < report["loaded"][0] / size < 0.56
-            assert max(report["passes"] + report["steps"]) / size < 0.75  # With the adapter and Adam.
+            assert max(report["passes"] + report["steps"]) / size < 0.75, report  # With the adapter and Adam.
         adapter = load_file(max(Path(self.folder, "out").rglob("adapter_model.safetensors")))
         assert all(tensor.numel() and tensor.isfinite().all() for tensor in adapter.values())
         assert any(tensor.any() for name, tensor in adapter.items() if "lora_B" in name)
