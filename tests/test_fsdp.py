@@ -305,6 +305,8 @@ def save_and_load_state(path, folder, version, **options):
     ],
 )
 def test_accelerate_resumes_from_its_own_state(version, options):
+    if options.get("state_dict_type") == "SHARDED_STATE_DICT":
+        require("accelerate>=1.15")  # 1.12 loads the optimizer under other keys than it saves.
     assert ranks().run(save_and_load_state, checkpoint(), scratch(), version, **options) == [True] * 2
 
 

@@ -29,11 +29,19 @@ def with_scales(parameters: Iterable[Tensor]) -> list[Tensor]:
     return parameters + scale_tensors(parameters)
 
 
+def _is_second_handle(value: object, parameter: Tensor) -> bool:
+    """transformers 4 moves a packed weight to the CPU, and leaves such a handle behind on the GPU."""
+    if not isinstance(value, Tensor):
+        return False
+    is_alike = (value.shape, value.dtype) == (parameter.shape, parameter.dtype)
+    return is_alike and (is_packed(parameter) or value.is_set_to(parameter.data))
+
+
 def cut(parameter: nn.Parameter, group: ShardGroup, cuts_scales: bool, name: str) -> None:
     """Keep only this rank's share of a parameter that is the same on every rank."""
     if not is_share(parameter):
         whole, attributes = parameter.data, vars(parameter)
-        aliases = [key for key, value in attributes.items() if isinstance(value, Tensor) and value.is_set_to(whole)]
+        aliases = [key for key, value in attributes.items() if _is_second_handle(value, parameter)]
         hold(parameter, group.share_of(whole), is_packed(parameter))
         attributes.update(dict.fromkeys(aliases, parameter.data))
     if cuts_scales and (scales := scales_of(parameter)) and not is_share(tensor := scales.tensor):

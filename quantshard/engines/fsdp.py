@@ -16,6 +16,7 @@ from quantshard import core, errors, fallback
 from quantshard.engines.zero3 import ZERO3
 
 SCALES_MODULE = "_scales"
+_NUMBERED_STRATEGIES = {"3": "NO_SHARD", "4": "HYBRID_SHARD", "5": "HYBRID_SHARD_ZERO2"}
 
 Slot = tuple[nn.Module, str, nn.Parameter]
 
@@ -51,7 +52,8 @@ def version_in_use() -> str:
 def strategy() -> str:
     """The names of the sharding strategy, which accelerate keeps under two settings."""
     if (plugin := _accelerate_setting("fsdp_plugin")) is None:
-        return (os.getenv("FSDP_SHARDING_STRATEGY", "") + os.getenv("FSDP_RESHARD_AFTER_FORWARD", "")).upper()
+        name = os.getenv("FSDP_SHARDING_STRATEGY", "") + os.getenv("FSDP_RESHARD_AFTER_FORWARD", "")
+        return _NUMBERED_STRATEGIES.get(name[:1], name.upper())
     return f"{plugin.sharding_strategy}{getattr(plugin, 'reshard_after_forward', '')}".upper()
 
 

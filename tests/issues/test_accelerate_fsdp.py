@@ -33,6 +33,8 @@ def test_a_new_head_is_initialised_on_every_ranks_part(way):
 
 def test_weights_that_only_rank_0_has_end_every_rank():
     require("transformers>=4.45,<5", "accelerate>=1.6")
+    if torch.cuda.device_count() == 1:
+        pytest.skip("ranks that share a GPU are all local rank 0")
     for error in ranks().errors(new_head, checkpoint(), seconds=60, patches={"skip": ["fsdp_shard_on_load"]}):
         assert "Upgrade to transformers 5" in error
 

@@ -23,9 +23,10 @@ def live_bytes(at_once=False):
         # One expression, so that no other thread's half-built tuple is kept referenced while Python code runs.
         for value in [*filter(torch._C.TensorBase.__instancecheck__, gc.get_objects())]:
             if not value.is_meta and not hasattr(value, "placements"):
-                storage = value.untyped_storage()
-                if storage.resizable():
-                    storages[storage.data_ptr()] = storage.nbytes()
+                with contextlib.suppress(NotImplementedError):  # A reader thread is just making or freeing it.
+                    storage = value.untyped_storage()
+                    if storage.resizable():
+                        storages[storage.data_ptr()] = storage.nbytes()
     return sum(storages.values())
 
 

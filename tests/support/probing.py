@@ -30,7 +30,9 @@ def start(folder):
             note("loaded", memory.live_bytes())
 
     def before_a_pass(module, args):
-        if isinstance(module, torch.nn.Embedding):
+        if (
+            isinstance(module, torch.nn.Embedding) and args[0].shape[-1] > 1
+        ):  # Or the cache of a generation would count.
             note("passes", memory.live_bytes())
         if type(module).__name__.endswith("DecoderLayer") and not report["engines"]:
             is_zero3 = all(hasattr(parameter, "ds_id") for parameter in module.parameters())
