@@ -26,14 +26,17 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    from importlib import import_module, util
+    from importlib import import_module
 
+    if name.startswith("_"):  # Importing `__main__` would run the command.
+        raise AttributeError(name)
     for module in ("errors", "scope", "api", "zero_init") if name in __all__ else ():
         if value := vars(import_module(f"{__name__}.{module}")).get(name):
             return value
-    if not name.startswith("_") and util.find_spec(f"{__name__}.{name}"):
+    try:
         return import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    except ModuleNotFoundError as error:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}") from error
 
 
 def __dir__() -> "list[str]":

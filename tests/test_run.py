@@ -122,7 +122,13 @@ def test_a_process_that_imports_no_library_loads_next_to_nothing(folder):
     plain, watched = (set(printed(f'{run} python -c "{code}"', folder).split()) for run in ("", f"{QUANTSHARD} run"))
     ours = {"sitecustomize", "quantshard", "quantshard.watcher", "quantshard.libraries"}
     assert "quantshard.watcher" in watched
-    assert {name for name in watched - plain - ours if not name.startswith("importlib")} <= {"warnings"}
+    assert watched - plain - ours <= {
+        "importlib",
+        "importlib._bootstrap",
+        "importlib._bootstrap_external",
+        "importlib.machinery",
+        "warnings",
+    }
 
 
 @pytest.mark.rest

@@ -70,7 +70,12 @@ def _why_whole(config: Any) -> str:
     if core.format_for(vars(config)) is None:
         method = getattr(config.quant_method, "value", config.quant_method)
         return f"{method} weights are not sharded while loading. Only {core.format_names()} weights are."
-    return (load and load.objection) or _NO_ENGINE
+    if load and load.objection:
+        return load.objection
+    is_configured = any(engine.is_configured() for engine in access.ENGINES) and not fsdp.chosen_group.get()
+    if is_configured and not fallback.obstacle("ZeRO-3" if zero3.ZERO3.is_configured() else "FSDP"):
+        return _NOTHING_TO_SAY  # These releases have the patch's change, and shard by themselves.
+    return _NO_ENGINE
 
 
 def _before_reading(proceed: Proceed, self: Any, model: nn.Module) -> object:
