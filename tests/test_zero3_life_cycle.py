@@ -146,7 +146,7 @@ def test_training(kind, build, settings):
 
 
 def test_a_mixture_of_experts_trains_as_it_does_unpatched():
-    require("transformers>=4.57", "torch>=2.5")  # Before, a step does not lower this loss, unpatched too.
+    require("transformers>=5")  # Before, a step does not lower this loss, unpatched too.
     expected, unsharded = ranks("stock").run(train, checkpoint("mixtral"))[0]
     # Routing magnifies how a bf16 update is rounded, so only the first loss is comparable without an engine.
     assert expected[0] == unsharded[0] > expected[1]
