@@ -18,7 +18,7 @@ test-slow: $(READY)
 	$(BIN)/pytest -q -m "slow and not trainer"
 
 test-old-torch:
-	$(MAKE) matrix ENVS=torch24,torch26,torch28,torch23
+	$(MAKE) matrix ENVS=torch24,torch27,torch28,torch23
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -40,7 +40,7 @@ docs: $(READY)
 
 # conda-forge has CPU builds of old torch releases. The tox environments of these sets are made on top of them.
 comma := ,
-FROM_CONDA := torch23 torch24 torch26 torch28 llamafactory
+FROM_CONDA := torch23 torch24 torch27 torch28 llamafactory
 CHOSEN := $(if $(ENVS),$(subst $(comma), ,$(ENVS)),$(FROM_CONDA))
 .conda/llamafactory/.ready: EXTRA := 'torchaudio=*=cpu*' 'torchvision=*=cpu*'
 .conda/%/.ready: requirements/%.txt

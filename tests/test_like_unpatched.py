@@ -43,7 +43,7 @@ def train_under_an_old_fsdp2(path):
 
 
 def test_fsdp2_below_its_floor_trains_as_unpatched_and_names_the_floor():
-    require("torch>=2.6,<2.8", "accelerate>=1.6")
+    require("torch>=2.7,<2.8", "accelerate>=1.6")  # Before 2.7, FSDP2 does not run on the CPU.
     stock, patched = (ranks(way).run(train_under_an_old_fsdp2, checkpoint()) for way in ("stock", "patched"))
     assert [losses for losses, _ in patched] == [losses for losses, _ in stock]
     assert ["needs torch>=2.8" in message for _, messages in patched for message in messages] == [True]

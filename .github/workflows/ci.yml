@@ -20,7 +20,7 @@ jobs:
         env: >-
           ${{ fromJSON(github.event_name == 'schedule' && '["latest"]' ||
           '["lint", "tf527", "slow", "upstream", "tf517", "tf457", "tf446", "tf441", "nodeepspeed", "package",
-          "torch23", "torch24", "torch26", "torch28", "bnb0460", "bnb0461", "trl", "llamafactory", "swift"]') }}
+          "torch23", "torch24", "torch27", "torch28", "bnb0460", "bnb0461", "trl", "llamafactory", "swift"]') }}
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
