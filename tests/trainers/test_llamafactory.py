@@ -1,10 +1,12 @@
 """LLaMA-Factory's command line, unedited."""
 
 import json
+import os
+import sys
 
 import pytest
 
-from tests.support.commands import QUANTSHARD
+from tests.support.commands import QUANTSHARD, environment
 
 pytest.importorskip("llamafactory")
 pytestmark = pytest.mark.trainer
@@ -36,4 +38,9 @@ def test_sft_under_zero3(job):
     data = {"file_name": "train.jsonl", "formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": tags}
     (job.folder / "data/dataset_info.json").write_text(json.dumps({"turns": data}))
     (job.folder / "sft.yaml").write_text(f"{CONFIG}use_cpu: {job.on_cpu}\n")
-    job.train(f"{QUANTSHARD} run --strict llamafactory-cli train sft.yaml", FORCE_TORCHRUN="1", NPROC_PER_NODE="2")
+    torchrun = job.folder / "torchrun"  # An environment that inherits torch does not inherit its commands.
+    torchrun.write_text(f'#!/bin/sh\nexec {sys.executable} -m torch.distributed.run "$@"\n')
+    torchrun.chmod(0o755)
+    path = f"{job.folder}{os.pathsep}{environment()['PATH']}"
+    line = f"{QUANTSHARD} run --strict llamafactory-cli train sft.yaml"
+    job.train(line, FORCE_TORCHRUN="1", NPROC_PER_NODE="2", PATH=path)
