@@ -15,7 +15,7 @@ test: $(READY)
 	$(BIN)/pytest -q -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -m "slow and not trainer"
+	$(BIN)/pytest -q -m "slow and not trainer$(if $(WITHOUT), and not $(WITHOUT))"
 
 test-old-torch:
 	$(MAKE) matrix ENVS=torch24,torch27,torch28,torch23

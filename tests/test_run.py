@@ -168,7 +168,7 @@ print(json.dumps([imported, hooks]))
 """
 
 
-@pytest.mark.rest
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order",
     [

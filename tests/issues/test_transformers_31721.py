@@ -8,7 +8,7 @@ from tests.support.checkpoints import checkpoint, for_peaks
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import each_way, have, ranks, require_engine, shows_fault
 
-ON_FIRST_RANK_ALONE = have("transformers>=4.45,<5")
+ON_FIRST_RANK_ALONE = "transformers>=4.45,<5"
 
 
 def load_and_measure(path):
@@ -26,7 +26,7 @@ def test_the_ranks_do_not_keep_a_copy_each(way):
     held = ranks(way).run(load_and_measure, checkpoint("deep"))
     if not shows_fault(way, "fsdp_shard_on_load"):
         assert max(held) < 0.56  # Half, even if the scales were to stay whole.
-    elif ON_FIRST_RANK_ALONE:
+    elif have(ON_FIRST_RANK_ALONE):
         assert held[0] > 0.8
         assert held[1] < 0.2
     else:
@@ -47,7 +47,7 @@ def train_and_measure(path, version):
 @parameterized.expand(each_way(1, 2))
 @pytest.mark.thinned(3)
 def test_no_rank_holds_the_model_until_prepare_returns(way, version):
-    if way == "stock" and ON_FIRST_RANK_ALONE:
+    if way == "stock" and have(ON_FIRST_RANK_ALONE):
         pytest.skip("these releases keep the model on the first rank")
     require_engine(f"fsdp{version}")
     outcomes = ranks(way).run(train_and_measure, for_peaks(way, "deeper"), version)
