@@ -9,6 +9,7 @@ $(READY): $(wildcard requirements/*.txt) pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -r requirements/dev.txt -e .
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oracles -r requirements/oracles.txt
 	touch $@
 
 test: $(READY)

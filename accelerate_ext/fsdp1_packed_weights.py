@@ -70,7 +70,7 @@ PATCH = Patch(
         "bitsandbytes-foundation/bitsandbytes#1709",
         "huggingface/trl#1723",
     ),
-    needs=("bitsandbytes",),
+    optional=("bitsandbytes",),
     uses=(fsdp1.SYNC, f"{_HANDLE}._init_get_unflat_views_fn"),
     landed="accelerate.utils.fsdp_4bit:fsdp1_prepare_units",
     hooks=(

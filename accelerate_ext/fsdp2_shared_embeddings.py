@@ -60,7 +60,7 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
 PATCH = Patch(
     module=__name__,
     symptom="FSDP2 fails on the embeddings of encoders and encoder-decoders",
-    needs=("bitsandbytes",),
+    optional=("bitsandbytes",),
     fixed_in="accelerate<1.14",
     uses=("accelerate.utils.fsdp_utils:fsdp2_prepare_auto_wrap_policy",),
     hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model),),

@@ -43,7 +43,7 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
 PATCH = Patch(
     module=__name__,
     symptom="Under FSDP2, a 4-bit model's new head is uninitialised memory on all ranks but the first",
-    needs=("bitsandbytes",),
+    optional=("bitsandbytes",),
     fixed_in="accelerate<1.6",
     landed="accelerate.utils.fsdp_4bit:broadcast_unquantized",
     hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model),),

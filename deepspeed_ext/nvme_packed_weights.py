@@ -40,7 +40,7 @@ def _synchronize_reads(proceed: Proceed, self: Any) -> None:
 PATCH = Patch(
     module=__name__,
     symptom="NVMe offload casts packed weights to the engine's dtype",
-    needs=("bitsandbytes",),
+    optional=("bitsandbytes",),
     hooks=(
         Hook(f"{SWAPPER}.get_buffer", _get_buffer),
         Hook(f"{SWAPPER}._track_numel", _track_numel),

@@ -41,7 +41,7 @@ def _loftq_step(proceed: Proceed, qweight: torch.Tensor) -> object:
 PATCH = Patch(
     module=__name__,
     symptom="OLoRA, LoftQ and other initialisations fail on, or unshard, a partitioned quantized weight",
-    needs=("bitsandbytes",),
+    optional=("bitsandbytes",),
     landed="peft.tuners.tuners_utils:BaseTuner._init_reads_base_weights",
     hooks=(
         Hook("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _inject_adapter),

@@ -36,6 +36,8 @@ class Patch:
     """Upstream reports, as `owner/repo#number`."""
     needs: tuple[str, ...] = ()
     """Requirements beyond the oldest supported release of `library`."""
+    optional: tuple[str, ...] = ()
+    """Libraries that it does without, but that must be supported releases if they are installed."""
     uses: tuple[str, ...] = ()
     """Private upstream names that the wrappers call, as `module:name`."""
     fixed_in: str = ""

@@ -40,7 +40,8 @@ def satisfied(requirement: str, versions: Versions) -> bool:
 
 def rule_out(patch: Patch, versions: Versions) -> tuple[State, str] | None:
     """The state and reason of a patch that version numbers alone exclude."""
-    libraries = dict.fromkeys([patch.library, "torch", *(_parse(need).name for need in patch.needs)])
+    present = [library for library in patch.optional if versions[library]]
+    libraries = dict.fromkeys([patch.library, "torch", *(_parse(need).name for need in patch.needs), *present])
     for library in libraries:
         if versions[library] is None:
             return "unavailable", f"{library} is not installed"

@@ -27,7 +27,8 @@ def _read_ahead(proceed: Proceed, model: nn.Module) -> object:
         # By default a reader waits 5 ms for the interpreter, after each of the many calls that release it.
         load.cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
-        load.slices.read_ahead(model)
+        if not isinstance(load.weights, core.LayerFormat):  # Its layers are not in place yet.
+            load.slices.read_ahead(model)
     return proceed()
 
 
@@ -51,7 +52,8 @@ PATCH = Patch(
     module=__name__,
     symptom="Every rank reads and quantizes the whole checkpoint",
     links=("huggingface/transformers#30770", "huggingface/transformers#30663"),
-    needs=("transformers>=5", "bitsandbytes"),
+    needs=("transformers>=5",),
+    optional=("bitsandbytes",),
     extends=("zero3_partition_on_load", "fsdp_shard_on_load", "quantize_experts"),
     landed="transformers.integrations.sharded_loading:ShardReader",
     hooks=(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from quantshard import core, ledger, saving
 from quantshard.engines import access, fsdp, fsdp1
 from quantshard.patch import Hook, Patch, Proceed
+from quantshard.saving import upstream_keys
 
 
 def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
@@ -26,19 +27,21 @@ def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
     saving.refuse_quantized_experts(self)
     saving.refuse_empty_tensors(given or {}, self)
     if under_fsdp:
-        saving.refuse_missing_scales(given, self)
+        saving.refuse_missing_scales(upstream_keys.as_stored(self, given), self)
     if not (released if given is None else any(map(core.is_share, given.values()))):
         return write(_tied_again(self, given) if under_fsdp and given else given)
     collect = functools.partial(saving.gather, self, given or self.state_dict(keep_vars=True))
     saving.write_gathered(options, collect, write)
 
 
-def _write(proceed: Proceed, model: nn.Module, state_dict: object) -> None:
+def _write(proceed: Proceed, model: nn.Module, state_dict: Any) -> None:
     def keep_given(ask_quantizer: Proceed, *args: object, **kwargs: object) -> object:
         """transformers replaces the caller's state dict with the quantizer's, which is None for bitsandbytes."""
         theirs, metadata = ask_quantizer(*args, **kwargs)
         return state_dict if theirs is None else theirs, metadata
 
+    if any(core.packed_linears(model)):
+        state_dict = upstream_keys.as_stored(model, state_dict or model.state_dict())
     quantizer = getattr(model, "hf_quantizer", None)
     asks = state_dict and hasattr(quantizer, "get_state_dict_and_metadata")
     with ledger.wrapping(quantizer, "get_state_dict_and_metadata", keep_given) if asks else nullcontext():

@@ -59,7 +59,8 @@ PATCH = Patch(
     module=__name__,
     symptom="Under ZeRO-3, every rank loads the whole quantized model",
     links=("huggingface/transformers#30663", "deepspeedai/DeepSpeed#5575", "huggingface/transformers#30770"),
-    needs=("deepspeed", "bitsandbytes"),
+    needs=("deepspeed",),
+    optional=("bitsandbytes",),
     uses=(
         zero3.CONFIGURE_MODEL,
         *(f"{zero3.PARTITIONING}:Init.{name}" for name in ("_convert_to_deepspeed_param", "_zero_init_param")),

@@ -13,7 +13,18 @@ from quantshard.core.format import (
     is_packed,
     owner_of,
 )
+from quantshard.core.layer_format import (
+    UNUSED_TENSORS,
+    LayerFormat,
+    NotCoveredError,
+    Settings,
+    Site,
+    is_plain_linear,
+    linear_sites,
+)
 from quantshard.core.layers import PackedLayer, key_prefix, packed_layers, prepare_layers
+from quantshard.core.linear import PackedLinear, keys_as_held, packed_linears
+from quantshard.core.packing import FLOATS, Decode, Part, Parts, Stored
 from quantshard.core.parameter import Sharded, hold, is_share, make_ordinary, make_whole, new_sharded, share_in
 from quantshard.core.reader import Reader, Request
 from quantshard.core.rendezvous import Agreement, current_agreement, is_alone, meet

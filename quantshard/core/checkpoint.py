@@ -1,5 +1,6 @@
 """Where each tensor's bytes lie in a safetensors checkpoint."""
 
+import functools
 import json
 import math
 import os
@@ -14,6 +15,8 @@ import torch
 from quantshard.core import ranges
 from quantshard.core.share import as_bytes
 
+PADDING = ""
+"""In the place of a file, for an extent of zeros."""
 _SAMPLED_TENSORS = 2048
 _SAMPLED_VALUES = 128
 
@@ -54,12 +57,21 @@ class StoredTensor:
         return list(self.shape)
 
     def get_dtype(self) -> str:
-        from safetensors.torch import _TYPES
+        return next(name for name, dtype in _dtypes().items() if dtype == self.dtype)
 
-        return next(name for name, dtype in _TYPES.items() if dtype == self.dtype)
+
+@functools.cache
+def _dtypes() -> dict[str, torch.dtype]:
+    """safetensors reads and writes e8m0, but its table lacks it. So does torch before 2.7."""
+    from safetensors.torch import _TYPES
+
+    return {**_TYPES, "F8_E8M0": getattr(torch, "float8_e8m0fnu", torch.uint8)}
 
 
 def _read(path: str, offset: int, buffer: memoryview) -> None:
+    if path == PADDING:
+        buffer[:] = bytes(buffer.nbytes)
+        return
     with open(path, "rb", buffering=0) as file:
         file.seek(offset)
         while buffer.nbytes:
@@ -70,9 +82,7 @@ def _read(path: str, offset: int, buffer: memoryview) -> None:
 
 def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
     """The safetensors library gives no byte offsets, and its slices fault in mapped pages one at a time."""
-    from safetensors.torch import _TYPES
-
-    tensors = {}
+    tensors, dtypes = {}, _dtypes()
     for path in (str(path) for path in paths if str(path).endswith(".safetensors")):
         with open(path, "rb", buffering=0) as file:
             header_length = int.from_bytes(file.read(8), "little")
@@ -82,12 +92,12 @@ def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
             header = json.loads(file.read(header_length))
         header.pop("__metadata__", None)
         for key, entry in header.items():
-            if entry["dtype"] in _TYPES:
+            if entry["dtype"] in dtypes:
                 start, stop = (8 + header_length + offset for offset in entry["data_offsets"])
                 if stop > size:
                     raise OSError(f"{path} is truncated: {key} ends at byte {stop}, the file at byte {size}")
                 extent = (path, range(start, stop))
-                tensors[key] = StoredTensor(_TYPES[entry["dtype"]], tuple(entry["shape"]), (extent,))
+                tensors[key] = StoredTensor(dtypes[entry["dtype"]], tuple(entry["shape"]), (extent,))
     return tensors
 
 

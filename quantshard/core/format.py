@@ -91,4 +91,5 @@ def has_packed(model: nn.Module) -> bool:
 
 
 def format_names() -> str:
-    return " and ".join(each.name for each in known_formats)
+    *others, last = (each.name for each in known_formats)
+    return f"{', '.join(others)} and {last}"

@@ -34,6 +34,7 @@ class Reader:
         """Fill `weight`, in which `block` values take `block_bytes`, and return the share of its scales."""
         scales = self.group.empty_share((ranges.ceil_div(source.numel, block),), torch.float32)
         own_bytes = ranges.scaled(weight.span, weight.local.element_size())
+        own_bytes = ranges.overlap(own_bytes, range(scales.shape.numel() * block_bytes))  # Other parts may follow.
         own_data, own_scales = as_bytes(weight.local), scales.span
 
         def keep(blocks: range, values: Tensor) -> None:

@@ -1,9 +1,14 @@
 """One module for each weight format. A format knows its library, and no engine."""
 
 from quantshard.core.format import known_formats
-from quantshard.formats import bnb_4bit, bnb_8bit
+from quantshard.formats import awq, bnb_4bit, bnb_8bit, compressed_tensors, eetq, fp8, gptq
 
 known_formats += [
     bnb_4bit.Bnb4Bit(),
     bnb_8bit.Bnb8Bit(),
+    awq.Awq(),
+    gptq.Gptq(),
+    fp8.Fp8(),
+    compressed_tensors.CompressedTensors(),
+    eetq.Eetq(),
 ]

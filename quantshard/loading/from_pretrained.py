@@ -12,7 +12,7 @@ from torch import nn
 from quantshard import core, ledger, scope
 from quantshard.engines import access, fsdp
 from quantshard.loading import old_torch, raw_memory, v4, v5
-from quantshard.loading.load import Load, current_load
+from quantshard.loading.load import Load, current_load, format_loaded_by
 from quantshard.patch import Hook, Proceed
 
 FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
@@ -38,9 +38,10 @@ def _sharing_failures(load: Load, kwargs: dict[str, object]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not load.together or load.finished or hasattr(error, "_ranks_were_told"):
+        is_known_to_all = isinstance(error, core.NotCoveredError) or hasattr(error, "_ranks_were_told")
+        if not load.together or load.finished or is_known_to_all:
             raise
-        quantized = bool(load.agreement.token) or kwargs.get("quantization_config") is not None
+        quantized = bool(load.is_quantized or load.agreement.token) or kwargs.get("quantization_config") is not None
         reported = load.agreement.fail(error, peers_expected=quantized)
         vars(reported)["_ranks_were_told"] = True
         if reported is error:
@@ -49,16 +50,28 @@ def _sharing_failures(load: Load, kwargs: dict[str, object]) -> Iterator[None]:
 
 
 def _from_pretrained(proceed: Proceed, **options: object) -> object:
-    load = None if scope.is_disabled() else _new_load(options)
-    with scope.setting(current_load, load):
-        if load is None:
+    if scope.is_disabled():
+        with scope.setting(current_load, None):
             return proceed()
-        with scope.setting(core.current_agreement, load.agreement), _sharing_failures(load, options), load.cleanup:
-            if load.together:
-                # A full collection walks every imported library, and stalls the readers for as long as they read.
-                load.cleanup.callback(gc.set_threshold, *gc.get_threshold())
-                gc.set_threshold(*gc.get_threshold()[:2], 2**30)
-            return proceed()
+    try:
+        return _attempt(proceed, _new_load(options), options)
+    except core.NotCoveredError as cause:  # Some variants show only in the checkpoint, which the ranks agree on.
+        (load := _new_load(options)).not_covered = core.NotCoveredError(*cause.args)
+    return _attempt(proceed, load, options)
+
+
+def _attempt(proceed: Proceed, load: Load, options: dict[str, object]) -> object:
+    with (
+        scope.setting(current_load, load),
+        scope.setting(core.current_agreement, load.agreement),
+        _sharing_failures(load, options),
+        load.cleanup,
+    ):
+        if load.together:
+            # A full collection walks every imported library, and stalls the readers for as long as they read.
+            load.cleanup.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(*gc.get_threshold()[:2], 2**30)
+        return proceed()
 
 
 def _auto_from_pretrained(proceed: Proceed, **options: object) -> object:
@@ -70,17 +83,17 @@ def _auto_from_pretrained(proceed: Proceed, **options: object) -> object:
 def _offer_load(engine: core.Engine, scales: str, proceed: Proceed, self: Any, device_map: object = None) -> object:
     load, weights = current_load.get(), core.format_for(vars(self.quantization_config))
     if load and weights and load.together and engine.is_configured():
-        load.objection = engine.objection(weights, device_map)
-        if not load.objection:
+        load.objection = load.objection or engine.objection(weights, device_map)
+        if not load.objection and format_loaded_by(self):
             load.engine, load.cuts_scales = engine, ledger.is_applied(scales)
     return proceed()
 
 
 def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] | None = None) -> object:
     result = proceed()
-    if (load := current_load.get()) and (weights := core.format_for(vars(self.quantization_config))):
-        load.weights, load.quantizer, load.files = weights, self, list(map(str, checkpoint_files or ()))
-        load.begin(self.quantization_config.to_dict())
+    if (load := current_load.get()) and core.format_for(vars(self.quantization_config)):
+        load.weights, load.quantizer, load.files = format_loaded_by(self), self, list(map(str, checkpoint_files or ()))
+        load.begin(self.quantization_config.to_dict() if load.weights else {})
     return result
 
 

@@ -27,8 +27,12 @@ class Load:
     agreement: core.Agreement = field(default_factory=core.Agreement)
     cleanup: ExitStack = field(default_factory=ExitStack)
     started_at: float = field(default_factory=time.perf_counter)
+    is_quantized: bool = False
+    """Set as soon as it is known that the other ranks will come to an agreement."""
+    not_covered: core.NotCoveredError | None = None
+    """Why a `LayerFormat` leaves this load to transformers."""
     weights: core.Format | None = None
-    quantizer: object = None
+    quantizer: Any = None
     engine: core.Engine | None = None
     """The one that has accepted this load."""
     objection: str | None = None
@@ -125,6 +129,12 @@ def sharded_load() -> Load | None:
     """The load in progress, if it keeps shares."""
     load = current_load.get()
     return load if load and load.group else None
+
+
+def format_loaded_by(quantizer: Any) -> core.Format | None:
+    """transformers' own quantizer for a `LayerFormat` makes layers that nothing here knows."""
+    weights = core.format_for(vars(quantizer.quantization_config))
+    return None if isinstance(weights, core.LayerFormat) and not hasattr(quantizer, "packs_layers") else weights
 
 
 def _describe(tensor: Any) -> str:

@@ -23,6 +23,6 @@ HOOKS = (
     Hook("safetensors.torch:_flatten*", _serialize),
     Hook("safetensors.torch:_is_complete", _is_complete),
     Hook("huggingface_hub.serialization._torch:_is_complete", _is_complete, "transformers>=4.49"),
-    Hook("bitsandbytes.nn.modules:Params4bit.__new__", _construct),
-    Hook("bitsandbytes.nn.modules:Int8Params.__new__", _construct),
+    Hook("bitsandbytes.nn.modules:Params4bit.__new__", _construct, "bitsandbytes"),
+    Hook("bitsandbytes.nn.modules:Int8Params.__new__", _construct, "bitsandbytes"),
 )

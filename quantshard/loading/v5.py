@@ -1,13 +1,15 @@
 """Adapter for transformers 5's loader: one tensor at a time, each cut down to a share as it is set."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from quantshard import core
-from quantshard.loading.load import sharded_load
+from quantshard import core, scope
+from quantshard.loading import packed_layers
+from quantshard.loading.load import Load, sharded_load
 from quantshard.patch import Hook, Proceed
 
 V5 = "transformers>=5"
@@ -26,16 +28,31 @@ def _load_files(proceed: Proceed, state_dict: object, load_config: object = None
     return proceed()
 
 
-def _load_state_dict(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]) -> object:
+def _load_state_dict(
+    proceed: Proceed, model: nn.Module, state_dict: dict[str, object], load_config: Any = None
+) -> object:
     if (load := sharded_load()) is None:
         return proceed()
     load.progress.start(load.files)
     load.check_checkpoint(state_dict, load.stored)
     load.keys = {id(tensor): key for key, tensor in state_dict.items()}
-    result = proceed()
+    if isinstance(load.weights, core.LayerFormat):
+        result = _load_packed_first(proceed, load, model, state_dict, load_config.weight_mapping or ())
+    else:
+        result = proceed()
     if load.slices is not None:
         load.slices.finish()
     _mark_loaded(model)
+    return result
+
+
+def _load_packed_first(
+    proceed: Proceed, load: Load, model: nn.Module, state_dict: dict[str, object], conversions: Iterable[object]
+) -> object:
+    load.cleanup.enter_context(scope.setting(core.keys_as_held, True))
+    done = packed_layers.load_into(model, load, state_dict, conversions)
+    result = proceed(state_dict={key: tensor for key, tensor in state_dict.items() if key not in done})
+    result[0].missing_keys -= {f"{prefix}weight" for prefix, _ in core.packed_linears(model)}
     return result
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from quantshard import core, fallback, scope
+from quantshard import core, fallback, ledger, scope
 from quantshard.engines import access, fsdp, fsdp1, fsdp2, zero3
 from quantshard.loading.from_pretrained import FROM_PRETRAINED, PREPROCESS
 from quantshard.loading.load import current_load
@@ -19,6 +19,7 @@ from quantshard.patch import Hook, Proceed
 # A string on each module: an engine may get any part of the model, or a copy, and a pickle must open without us.
 _WHY = "_why_loaded_whole"
 _NOTHING_TO_SAY = ""
+_PACKING_PATCH = "shard_quantized_checkpoints"
 _NO_ENGINE = "no engine"
 _UNSEEN = "from_pretrained did not load it while the patches were on. Call quantshard.apply_patches() before the load."
 _NO_ZERO3 = (
@@ -38,7 +39,7 @@ def _first_of(group: dist.ProcessGroup | None) -> int:
     return 0 if group is None else dist.get_global_rank(group, 0)
 
 
-def _first_to_load() -> int:
+def first_to_load() -> int:
     chosen = fsdp.chosen_group.get()
     return _first_of(chosen and chosen.team)
 
@@ -67,11 +68,13 @@ def _why_whole(config: Any) -> str:
     load = current_load.get()
     if scope.is_disabled() or (load and (load.engine or load.self_distributed)):
         return _NOTHING_TO_SAY
-    if core.format_for(vars(config)) is None:
+    if (weights := core.format_for(vars(config))) is None:
         method = getattr(config.quant_method, "value", config.quant_method)
         return f"{method} weights are not sharded while loading. Only {core.format_names()} weights are."
     if load and load.objection:
         return load.objection
+    if isinstance(weights, core.LayerFormat) and _PACKING_PATCH in ledger.left_out:
+        return ledger.left_out[_PACKING_PATCH]
     is_configured = any(engine.is_configured() for engine in access.ENGINES) and not fsdp.chosen_group.get()
     if is_configured and not fallback.obstacle("ZeRO-3" if zero3.ZERO3.is_configured() else "FSDP"):
         return _NOTHING_TO_SAY  # These releases have the patch's change, and shard by themselves.
@@ -81,7 +84,7 @@ def _why_whole(config: Any) -> str:
 def _before_reading(proceed: Proceed, self: Any, model: nn.Module) -> object:
     result, why = proceed(), _why_whole(self.quantization_config)
     if why and fallback.has_peers() and (engine := _expected_engine()):
-        _explain(why, engine, _first_to_load())
+        _explain(why, engine, first_to_load())
         why = _NOTHING_TO_SAY
     for module in model.modules():
         vars(module)[_WHY] = why
@@ -92,7 +95,7 @@ def _from_pretrained(proceed: Proceed) -> object:
     model = proceed()
     loaded = model[0] if isinstance(model, tuple) else model
     if fsdp.chosen_group.get() and not scope.is_disabled() and _WHY not in vars(loaded):
-        fallback.report("load_shares shards only quantized models. Pass a quantization_config.", _first_to_load())
+        fallback.report("load_shares shards only quantized models. Pass a quantization_config.", first_to_load())
     return model
 
 

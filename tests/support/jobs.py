@@ -3,20 +3,33 @@
 import contextlib
 import hashlib
 import inspect
+import os
 from importlib import metadata
+from pathlib import Path
 
 import peft
 import torch
 import torch.distributed as dist
 import transformers as tf
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_ONLY_UINT8 = DEVICE == "cpu" and metadata.version("bitsandbytes").startswith("0.46.")  # For its CPU kernels.
+_BITSANDBYTES = next((each.version for each in metadata.distributions(name="bitsandbytes")), "")
+_ONLY_UINT8 = DEVICE == "cpu" and _BITSANDBYTES.startswith("0.46.")  # For its CPU kernels.
 
 
 def load(path, *, bits=4, storage="bfloat16", dtype="bfloat16", double=False, quant_type="nf4", skip=None, **kwargs):
-    """`bits=None` adds no quantization config. `auto` names the class to load with."""
+    """`bits=None` adds no quantization config. `auto` names the class to load with.
+
+    A folder from `formats.published` is loaded as it is under an engine. Elsewhere its twin stands in for it.
+    """
     dtype = getattr(torch, dtype)
+    if Path(path, "twin").is_dir():
+        bits, is_sharded = None, is_deepspeed_zero3_enabled() or os.getenv("FSDP_CPU_RAM_EFFICIENT_LOADING")
+        if not is_sharded:
+            path = f"{path}/twin"
+        elif Path(path, "eetq").exists():
+            kwargs.setdefault("quantization_config", tf.EetqConfig())
     if bits:
         kwargs["quantization_config"] = tf.BitsAndBytesConfig(
             load_in_4bit=bits == 4,

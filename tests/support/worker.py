@@ -14,12 +14,12 @@ ENVIRONMENT = {"TORCHDYNAMO_DISABLE": "1", "USE_HUB_KERNELS": "0"}
 
 def allow_cpu():
     """Lifts version gates and skips a compile. The quantization and the engines stay real."""
-    import bitsandbytes
     import torch
     import transformers
     from packaging.version import Version
 
-    bitsandbytes.nn.modules.has_avx512bf16 = lambda: False  # Its eval-only kernel rounds differently.
+    if importlib.util.find_spec("bitsandbytes"):  # Its eval-only kernel rounds differently.
+        importlib.import_module("bitsandbytes.nn.modules").has_avx512bf16 = lambda: False
     if importlib.util.find_spec("deepspeed"):
         importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     if torch.cuda.is_available():

@@ -1,0 +1,37 @@
+"""AWQ's GEMM layout: 4-bit codes and zeros, transposed, and a scale for each group of inputs."""
+
+import torch
+
+from quantshard import core
+from quantshard.formats.coding import Coding, Order, grid_of
+
+
+class Awq(core.LayerFormat):
+    name, method = "AWQ", "awq"
+    marks = ("qweight", "qzeros", "scales")
+
+    def bits(self, settings: core.Settings) -> int:
+        return settings.get("bits", settings.get("w_bit", 4))
+
+    def check(self, settings: core.Settings) -> None:
+        if self.bits(settings) != 4:
+            raise core.NotCoveredError(f"{self.bits(settings)}-bit AWQ")
+        layout = settings.get("version") or settings.get("format") or settings.get("checkpoint_format") or "gemm"
+        if settings.get("backend") == "llm-awq":
+            layout = "llm-awq"
+        if layout.lower() != "gemm":
+            raise core.NotCoveredError(f"AWQ's {layout.lower()} layout")
+
+    def stock_fault_with_experts(self, settings: core.Settings) -> str:
+        return "leaves them at random values"
+
+    def describe(self, parts: core.Parts, site: core.Site) -> Coding:
+        size = site.settings.get("group_size", site.settings.get("q_group_size", 128))
+        shape, block = (site.inputs, site.outputs), (size if size > 0 else site.inputs, 1)
+        grid = grid_of(shape, block)
+        codes = parts.take("qweight", [torch.int32], Order.AWQ.stored_shape(*shape, 4))
+        scales = parts.take("scales", core.FLOATS, grid)
+        zeros = parts.take("qzeros", [torch.int32], Order.AWQ.stored_shape(*grid, 4))
+        return Coding(
+            shape, 4, codes, Order.AWQ, scales, block, scales.dtype, True, zeros=zeros, zeros_order=Order.AWQ
+        )

@@ -1,0 +1,145 @@
+"""How a matrix follows from its codes, zeros and scales, and the plain torch that computes it.
+
+Every format here is `(code - zero) * scale`, in float32, rounded to the format's own dtype and then to the caller's.
+"""
+
+import enum
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantshard import core, log
+from quantshard.core.ranges import ceil_div
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Order(enum.IntEnum):
+    """How a matrix of small integers is stored. In a 32-bit word, the lowest bits come first."""
+
+    PLAIN = 0
+    """One to an element."""
+    ACROSS = 1
+    """A word has neighbouring columns."""
+    DOWN = 2
+    """A word has neighbouring rows."""
+    AWQ = 3
+    """A word has four even columns, then the four odd ones."""
+    EETQ = 4
+    """Two rows take turns every 64 bytes. Of 16 columns, the first eight alternate with the others."""
+
+    def stored_shape(self, rows: int, columns: int, bits: int) -> tuple[int, int]:
+        if self is Order.DOWN:
+            return ceil_div(rows * bits, 32), columns
+        return (rows, ceil_div(columns * bits, 32)) if self in (Order.ACROSS, Order.AWQ) else (rows, columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    shape: tuple[int, int]
+    """Rows and columns as they are stored."""
+    bits: int
+    codes: core.Part
+    order: Order
+    scales: core.Part
+    """One for each block. One-byte integers are powers of two (e8m0)."""
+    block: tuple[int, int]
+    rounding: torch.dtype
+    is_transposed: bool = False
+    """Whether the rows are the layer's inputs."""
+    is_float: bool = False
+    """Whether the codes are e4m3 or e2m1."""
+    offset: int = 0
+    """A zero for the whole matrix."""
+    zeros: core.Part | None = None
+    zeros_order: Order = Order.PLAIN
+    zeros_correction: int = 0
+    """Added to each word of zeros."""
+    groups: core.Part | None = None
+    """Each input's block, if the inputs of a block are not neighbours."""
+    divisor: core.Part | None = None
+    """One number that divides all scales."""
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return grid_of(self.shape, self.block)
+
+    def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        matrix = _fused(self, data, dtype) if data.is_cuda and not _kernel_failures else None
+        matrix = self.in_torch(data, dtype) if matrix is None else matrix
+        return matrix.T if self.is_transposed else matrix
+
+    def in_torch(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        values = _unpack(self.codes.view(data), self.order, self.bits, self.shape)
+        if self.is_float and self.bits == 4:
+            values = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=data.device)[values]
+        values = values.float().sub_(self.offset)
+
+        blocks = [torch.arange(n, device=data.device) // size for n, size in zip(self.shape, self.block, strict=True)]
+        if self.groups:
+            blocks[not self.is_transposed] = self.groups.view(data)
+        if self.zeros:
+            words = self.zeros.view(data) + self.zeros_correction
+            values -= _unpack(words, self.zeros_order, self.bits, self.grid)[blocks[0]][:, blocks[1]]
+        scales = _as_float(self.scales.view(data)).view(self.grid)
+        if self.divisor:
+            scales = scales / self.divisor.view(data)
+        return values.mul_(scales[blocks[0]][:, blocks[1]]).to(self.rounding).to(dtype)
+
+    @functools.cached_property
+    def kernel(self) -> core.Decode:
+        from quantshard.formats.kernel import Kernel
+
+        return Kernel(self)
+
+
+def grid_of(shape: tuple[int, int], block: tuple[int, int]) -> tuple[int, int]:
+    return ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
+
+
+def is_e8m0(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 1 and dtype != torch.float8_e4m3fn
+
+
+def take_groups(parts: core.Parts, suffix: str, inputs: int, size: int) -> core.Part | None:
+    """None if the groups are in order. An index out of range would have the kernel read other memory."""
+    part, groups = parts.take(suffix, [torch.int32], (inputs,)), parts.read(suffix)
+    if groups is None or groups.equal(torch.arange(inputs, dtype=torch.int32, device=groups.device) // size):
+        return None
+    if groups.min() < 0 or groups.max() >= ceil_div(inputs, size):
+        parts.refuse(suffix, f"names groups outside the {ceil_div(inputs, size)} that its config calls for")
+    return part
+
+
+def _unpack(stored: Tensor, order: Order, bits: int, shape: tuple[int, int]) -> Tensor:
+    if order is Order.PLAIN:
+        return stored.view(shape)
+    if order is Order.EETQ:
+        return stored.view(torch.uint8).view(shape[0] // 2, -1, 2, 4, 8, 2).permute(0, 2, 1, 3, 5, 4).reshape(shape)
+    places = [0, 4, 1, 5, 2, 6, 3, 7] if order is Order.AWQ else range(32 // bits)
+    fields = [(stored.view(torch.int32) >> bits * place) & (2**bits - 1) for place in places]
+    axis = 0 if order is Order.DOWN else 1
+    return torch.stack(fields, axis + 1).flatten(axis, axis + 1)[: shape[0], : shape[1]]
+
+
+def _as_float(scales: Tensor) -> Tensor:
+    if not is_e8m0(scales.dtype):
+        return scales.float()
+    exponents = scales.view(torch.uint8).int()
+    return torch.where(exponents % 255 == 0, exponents << 23 | 1 << 22, exponents << 23).view(torch.float32)
+
+
+_kernel_failures: list[str] = []
+
+
+def _fused(coding: Coding, data: Tensor, dtype: torch.dtype) -> Tensor | None:
+    try:
+        return coding.kernel(data, dtype)
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton is missing, has no C compiler, or does not know this GPU.
+        _kernel_failures.append(f"{type(error).__name__}: {error}")
+        log.warn_once(f"weights are decoded in plain torch, which is slower. Triton failed: {_kernel_failures[0]}")
+        return None

@@ -1,0 +1,141 @@
+"""compressed-tensors: int4, int8, FP8 and NVFP4 weights. Each of a config's groups has a scheme, and its targets."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from quantshard import core, errors
+from quantshard.formats.coding import Coding, Order, grid_of, take_groups
+
+_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
+_ACTIVATIONS = [f"{side}_{kind}" for side in ("input", "output") for kind in ("scale", "zero_point", "global_scale")]
+
+Scheme = dict[str, Any]
+
+
+def _schemes(settings: core.Settings) -> list[Scheme]:
+    """Each group's settings for weights, with their defaults, its `targets` and its `format`."""
+    defaults = {"num_bits": 8, "type": "int", "symmetric": True}
+    return [
+        {**defaults, **group["weights"], "targets": group["targets"], "format": group.get("format") or layout}
+        for layout in [settings.get("format", "dense")]
+        for group in (settings.get("config_groups") or {}).values()
+        if isinstance(group, dict) and group.get("weights")
+    ]
+
+
+def _strategy(scheme: Scheme) -> str:
+    size = scheme.get("group_size")
+    return scheme.get("strategy") or ("tensor" if size is None else "group" if size > 0 else "channel")
+
+
+def _is_nvfp4(scheme: Scheme) -> bool:
+    return (scheme["type"], scheme["num_bits"]) == ("float", 4)
+
+
+def _best_target(targets: Iterable[str], site: core.Site) -> str | None:
+    """A name counts before a pattern, and a pattern before the class."""
+    patterns = sorted(target for target in targets if target.startswith("re:"))
+    matches = [
+        *(name for name in site.names if name in targets),
+        *(pattern for pattern in patterns if any(re.match(pattern[3:], name) for name in site.names)),
+        *(["Linear"] if "Linear" in targets else []),
+    ]
+    return matches[0] if matches else None
+
+
+def _scheme_for(site: core.Site) -> Scheme | None:
+    by_target = {target: scheme for scheme in _schemes(site.settings) for target in scheme["targets"]}
+    target = None if _best_target(site.settings.get("ignore") or (), site) else _best_target(by_target, site)
+    return by_target[target] if target else None
+
+
+class CompressedTensors(core.LayerFormat):
+    name = method = "compressed-tensors"
+    marks = ("weight_packed", "weight_scale", "weight_global_scale", "weight_zero_point", "weight_shape")
+    unused = tuple(f"{name}_{kind}" for name in "qkv" for kind in ("scale", "zero_point"))
+
+    def bits(self, settings: core.Settings) -> int:
+        return min(scheme["num_bits"] for scheme in _schemes(settings))
+
+    def check(self, settings: core.Settings) -> None:
+        transforms = ((settings.get("transform_config") or {}).get("config_groups") or {}).values()
+        if any(use.get("location") in ("input", "output") for each in transforms for use in each.get("apply", ())):
+            raise errors.UnsupportedSetupError(
+                "This checkpoint's transform_config rotates activations, which neither transformers nor quantshard "
+                "does, so the results would be wrong. Use a copy of the model without online transforms."
+            )
+        if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            raise core.NotCoveredError(f"compressed-tensors' {sparsity} sparsity")
+        if not _schemes(settings):
+            raise core.NotCoveredError("compressed-tensors without a scheme for weights")
+        for scheme in _schemes(settings):
+            kind, strategy = f"{scheme['type']}{scheme['num_bits']}", _strategy(scheme)
+            if scheme["format"] not in (*_LAYOUTS, "mixed-precision"):
+                raise core.NotCoveredError(f"compressed-tensors' {scheme['format']} layout")
+            strategies = ["tensor_group"] if _is_nvfp4(scheme) else ["tensor", "channel", "group", "block"]
+            if kind not in ("int4", "int8", "float8", "float4") or strategy not in strategies:
+                raise core.NotCoveredError(f"compressed-tensors' {kind} by {strategy}")
+            if scheme["type"] == "float" and not scheme["symmetric"]:
+                raise core.NotCoveredError(f"compressed-tensors' asymmetric {kind}")
+            if "uint8" in str(scheme.get("scale_dtype")):
+                raise core.NotCoveredError(f"compressed-tensors' {kind} with e8m0 scales")
+
+    def stock_fault_with_experts(self, settings: core.Settings) -> str | None:
+        return "drops their global scale" if any(map(_is_nvfp4, _schemes(settings))) else None
+
+    def is_excluded(self, site: core.Site) -> bool:
+        return _scheme_for(site) is None
+
+    def expected(self, model: torch.nn.Module, sites: list[core.Site]) -> list[core.Site]:
+        return [site for site in sites if not self.is_excluded(site)]
+
+    def describe(self, parts: core.Parts, site: core.Site) -> Coding:
+        scheme, shape = _scheme_for(site), (site.outputs, site.inputs)
+        assert scheme is not None
+        coding = _describe_nvfp4(parts, shape, scheme) if _is_nvfp4(scheme) else _describe_affine(parts, shape, scheme)
+        if scheme["symmetric"]:
+            parts.carry_zeros("weight_zero_point", "its config says that the weights are symmetric")
+        if (stated := parts.read("weight_shape")) is not None and tuple(stated.tolist()) != shape:
+            parts.refuse("weight_shape", f"is {tuple(stated.tolist())} in the checkpoint, but the model needs {shape}")
+        parts.carry("weight_shape", *_ACTIVATIONS)
+        return coding
+
+
+def _describe_nvfp4(parts: core.Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
+    block = 1, scheme["group_size"]
+    codes = parts.take("weight_packed", [torch.uint8], (shape[0], 4 * Order.ACROSS.stored_shape(*shape, 4)[1]))
+    scales = parts.take("weight_scale", [torch.float8_e4m3fn], grid_of(shape, block))
+    divisor = parts.take("weight_global_scale", [torch.float32], (1,), ())
+    return Coding(shape, 4, codes, Order.ACROSS, scales, block, torch.bfloat16, is_float=True, divisor=divisor)
+
+
+def _describe_affine(parts: core.Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
+    strategy, is_float = _strategy(scheme), scheme["type"] == "float"
+    blocks = {"tensor": shape, "channel": (1, shape[1]), "group": (1, scheme.get("group_size", 0))}
+    rows, columns = blocks.get(strategy) or scheme["block_structure"]
+    grid = grid_of(shape, (rows, columns))
+    grids = [(1,), (), grid] if strategy == "tensor" else [grid]
+
+    is_mixed = scheme["format"] == "mixed-precision"
+    in_words = not is_float and (scheme["format"] == "pack-quantized" or (is_mixed and not parts.has("weight")))
+    bits, order = (scheme["num_bits"], Order.ACROSS) if in_words else (8, Order.PLAIN)
+    dtype = torch.int32 if in_words else torch.float8_e4m3fn if is_float else torch.int8
+    codes = parts.take("weight_packed" if in_words else "weight", [dtype], order.stored_shape(*shape, bits))
+    scales = parts.take("weight_scale", core.FLOATS, *grids)
+    groups = None
+    if strategy == "group" and (scheme.get("actorder") in ("group", "dynamic", True) or parts.has("weight_g_idx")):
+        groups = take_groups(parts, "weight_g_idx", shape[1], columns)
+
+    common = shape, bits, codes, order, scales, (rows, columns), scales.dtype
+    coding = functools.partial(Coding, *common, is_float=is_float, groups=groups)
+    offset = 2 ** (bits - 1) if in_words else 0
+    if scheme["symmetric"]:
+        return coding(offset=offset)
+    if in_words and strategy in ("group", "channel") and not parts.has("weight_zero_point", torch.int8):
+        zeros = parts.take("weight_zero_point", [torch.int32], Order.DOWN.stored_shape(*grid, bits))
+        return coding(zeros=zeros, zeros_order=Order.DOWN)  # Both have the offset.
+    return coding(offset=offset, zeros=parts.take("weight_zero_point", [torch.int8], *grids))

@@ -1,0 +1,59 @@
+"""GPTQ: 4-bit or 8-bit codes and zeros, transposed, a scale for each group of inputs, and each input's group."""
+
+import torch
+
+from quantshard import core
+from quantshard.formats.coding import Coding, Order, grid_of, take_groups
+
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+
+
+def _layout(settings: core.Settings) -> str:
+    if settings.get("is_marlin_format"):
+        return "marlin"
+    return (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+
+
+class Gptq(core.LayerFormat):
+    name, method = "GPTQ", "gptq"
+    marks = ("qweight", "qzeros", "scales", "g_idx")
+
+    def bits(self, settings: core.Settings) -> int:
+        return settings.get("bits", 0)
+
+    def check(self, settings: core.Settings) -> None:
+        if self.bits(settings) not in _ONE_IN_EACH_FIELD:
+            raise core.NotCoveredError(f"{self.bits(settings)}-bit GPTQ")
+        if _layout(settings) not in ("gptq", "gptq_v2"):
+            raise core.NotCoveredError(f"GPTQ's {_layout(settings)} layout")
+        if not str(words := settings.get("pack_dtype") or "int32").endswith("int32"):
+            raise core.NotCoveredError(f"GPTQ packed in {words}")
+        if any(each and {"bits", "group_size"} & each.keys() for each in (settings.get("dynamic") or {}).values()):
+            raise core.NotCoveredError("GPTQ with `dynamic` bits or group sizes")
+
+    def stock_fault_with_experts(self, settings: core.Settings) -> str:
+        return "leaves them at random values"
+
+    def describe(self, parts: core.Parts, site: core.Site) -> Coding:
+        bits, size = self.bits(site.settings), site.settings.get("group_size", 128)
+        shape, block = (site.inputs, site.outputs), (size if size > 0 else site.inputs, 1)
+        grid = grid_of(shape, block)
+        codes = parts.take("qweight", [torch.int32], Order.DOWN.stored_shape(*shape, bits))
+        scales = parts.take("scales", core.FLOATS, grid)
+        zeros = parts.take("qzeros", [torch.int32], Order.ACROSS.stored_shape(*grid, bits))
+        has_groups = site.settings.get("desc_act") or not parts.lacks("g_idx")
+        return Coding(
+            shape,
+            bits,
+            codes,
+            Order.DOWN,
+            scales,
+            block,
+            rounding=scales.dtype,
+            is_transposed=True,
+            zeros=zeros,
+            zeros_order=Order.ACROSS,
+            # The first format subtracts from whole words, so a zero of 0 has borrowed from its neighbour.
+            zeros_correction=_ONE_IN_EACH_FIELD[bits] if _layout(site.settings) == "gptq" else 0,
+            groups=take_groups(parts, "g_idx", site.inputs, block[0]) if has_groups else None,
+        )

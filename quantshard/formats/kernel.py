@@ -1,0 +1,211 @@
+"""One Triton kernel that decodes any `Coding` in a single pass. It is compiled for each layout and shape.
+
+Each thread takes a run of eight columns down a few rows. With one run to a thread, Triton passes nothing through
+shared memory. Floats are built from bits, so that it needs no FP8 hardware.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantshard import core
+from quantshard.formats.coding import Order, is_e8m0
+
+if TYPE_CHECKING:
+    from quantshard.formats.coding import Coding
+
+_PLAIN, _ACROSS, _DOWN, _AWQ, _EETQ = (tl.constexpr(order.value) for order in Order)
+_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+
+
+class Kernel:
+    def __init__(self, coding: "Coding", tile_rows: int = 8, warps: int = 4) -> None:
+        """`tile_rows` is a multiple of 8, the most rows that share a word."""
+        (rows, columns), tile_runs = coding.shape, 32 * warps
+        block_rows, block_columns = coding.block
+        self._shape = coding.shape
+        self._launch = _decode[(triton.cdiv(rows, tile_rows) * triton.cdiv(columns, 8 * tile_runs), 1, 1)]
+        self._constants = {
+            "ROWS": rows,
+            "COLUMNS": columns,
+            "BITS": coding.bits,
+            "ORDER": coding.order.value,
+            "IS_FLOAT": coding.is_float,
+            "OFFSET": coding.offset,
+            "BLOCK_ROWS": block_rows if block_rows < rows else tile_rows * triton.cdiv(rows, tile_rows),
+            "BLOCK_COLUMNS": block_columns if block_columns < columns else 8 * triton.cdiv(columns, 8),
+            "SCALES": coding.scales.start,
+            "SCALE_TYPE": _TYPES.get(coding.scales.dtype, tl.uint8 if is_e8m0(coding.scales.dtype) else tl.int8),
+            "ZEROS": _start(coding.zeros),
+            "ZEROS_ORDER": coding.zeros_order.value,
+            "CORRECTION": coding.zeros_correction,
+            "ROW_GROUPS": _start(coding.groups if coding.is_transposed else None),
+            "COLUMN_GROUPS": _start(None if coding.is_transposed else coding.groups),
+            "DIVISOR": _start(coding.divisor),
+            "ROUNDING": _TYPES[coding.rounding],
+            "TILE_ROWS": tile_rows,
+            "TILE_RUNS": tile_runs,
+            "num_warps": warps,
+        }
+
+    def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        if data.data_ptr() % core.ALIGNMENT:
+            data = data.clone()
+        matrix = data.new_empty(self._shape, dtype=dtype)
+        with torch.cuda.device(data.get_device()):
+            self._launch(data, matrix, **self._constants)
+        return matrix
+
+
+def _start(part: core.Part | None) -> int:
+    """The codes are first, so 0 stands for a part that is not there."""
+    return part.start if part else 0
+
+
+@triton.jit
+def _at(data: tl.tensor, TYPE: tl.constexpr, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(data.to(tl.pointer_type(TYPE)) + index, mask=mask, other=0)
+
+
+@triton.jit
+def _e4m3(signed_byte: tl.tensor) -> tl.tensor:
+    bits = signed_byte.to(tl.int32)
+    value = ((bits << 20) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+    return tl.where(tl.abs(value) == 480.0, float("nan"), value)
+
+
+@triton.jit
+def _e2m1(code: tl.tensor) -> tl.tensor:
+    return (((code << 28) >> 6) & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
+
+
+@triton.jit
+def _scale(stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if TYPE == tl.uint8:
+        bits = stored.to(tl.int32) << 23
+        value = tl.where((stored == 0) | (stored == 255), bits | 1 << 22, bits).to(tl.float32, bitcast=True)
+    else:
+        value = _e4m3(stored) if TYPE == tl.int8 else stored.to(tl.float32)
+    return value
+
+
+@triton.jit
+def _plus_2_to_23(code: tl.tensor) -> tl.tensor:
+    """A conversion would take longer, and the difference of two such numbers is exact."""
+    return (code | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _across(
+    data: tl.tensor,
+    row: tl.tensor,
+    run: tl.tensor,
+    place: tl.tensor,
+    mask: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BITS: tl.constexpr,
+    ORDER: tl.constexpr,
+    CORRECTION: tl.constexpr,
+) -> tl.tensor:
+    """Eight neighbouring columns of a matrix that is packed along its rows."""
+    WORDS: tl.constexpr = (COLUMNS * BITS + 31) // 32
+    if BITS == 4:
+        words = _at(data, tl.int32, row * WORDS + run, mask & (run < WORDS))
+        shifts = 4 * (place // 2) + 16 * (place % 2) if ORDER == _AWQ else 4 * place
+    else:
+        first = _at(data, tl.int32, row * WORDS + 2 * run, mask & (2 * run < WORDS))
+        second = _at(data, tl.int32, row * WORDS + 2 * run + 1, mask & (2 * run + 1 < WORDS))
+        words, shifts = tl.where(place < 4, first, second), 8 * (place % 4)
+    return ((words + CORRECTION) >> shifts) & (2**BITS - 1)
+
+
+@triton.jit
+def _decode(
+    data: tl.tensor,
+    matrix: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BITS: tl.constexpr,
+    ORDER: tl.constexpr,
+    IS_FLOAT: tl.constexpr,
+    OFFSET: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    SCALES: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    ZEROS: tl.constexpr,
+    ZEROS_ORDER: tl.constexpr,
+    CORRECTION: tl.constexpr,
+    ROW_GROUPS: tl.constexpr,
+    COLUMN_GROUPS: tl.constexpr,
+    DIVISOR: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_RUNS: tl.constexpr,
+) -> None:
+    TILES_ACROSS: tl.constexpr = (COLUMNS + 8 * TILE_RUNS - 1) // (8 * TILE_RUNS)
+    GRID_COLUMNS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    PER_WORD: tl.constexpr = 32 // BITS
+
+    top = tl.program_id(0) // TILES_ACROSS * TILE_ROWS
+    if ROWS * COLUMNS >= 2**31:
+        top = top.to(tl.int64)
+    run = tl.program_id(0) % TILES_ACROSS * TILE_RUNS + tl.arange(0, TILE_RUNS)[:, None]
+    place = tl.arange(0, 8)[None, :]
+    column = 8 * run + place
+    in_columns = column < COLUMNS
+    if COLUMN_GROUPS != 0:
+        block_column, has_column = _at(data + COLUMN_GROUPS, tl.int32, column, in_columns), in_columns
+    elif BLOCK_COLUMNS % 8 == 0:
+        block_column, has_column = run // (BLOCK_COLUMNS // 8), 8 * run < COLUMNS
+    else:
+        block_column, has_column = column // BLOCK_COLUMNS, in_columns
+    if DIVISOR != 0:
+        divisor = tl.load((data + DIVISOR).to(tl.pointer_type(tl.float32)))
+
+    for turn in tl.static_range(TILE_ROWS):
+        row = top + turn
+        has_row = (row < ROWS) | (ROWS % TILE_ROWS == 0)
+        inside = has_row & in_columns
+        if ORDER == _DOWN:
+            if turn % PER_WORD == 0:
+                words = _at(data, tl.int32, row // PER_WORD * COLUMNS + column, inside)
+            code = (words >> BITS * (turn % PER_WORD)) & (2**BITS - 1)
+        elif ORDER == _PLAIN:
+            code = _at(data, tl.int8, row * COLUMNS + column, inside).to(tl.int32)
+        elif ORDER == _EETQ:
+            pair = row // 2 * COLUMNS + run // 8 * 64 + turn % 2 * 32 + run % 8 // 2 * 8 + place
+            code = (_at(data, tl.int16, pair, inside).to(tl.int32) >> 8 * (run % 2)) & 255
+        else:
+            code = _across(data, row, run, place, has_row, COLUMNS, BITS, ORDER, 0)
+
+        if turn == 0 or ROW_GROUPS != 0 or BLOCK_ROWS % TILE_ROWS != 0:
+            block_row = _at(data + ROW_GROUPS, tl.int32, row, has_row) if ROW_GROUPS != 0 else row // BLOCK_ROWS
+            block, has_block = block_row * GRID_COLUMNS + block_column, has_row & has_column
+            scale = _scale(_at(data + SCALES, SCALE_TYPE, block, has_block), SCALE_TYPE)
+            if DIVISOR != 0:
+                scale = tl.math.div_rn(scale, divisor)
+
+            if ZEROS == 0:
+                zero = 2.0**23 + OFFSET
+            elif ZEROS_ORDER == _PLAIN:
+                zero = 2.0**23 + OFFSET + _at(data + ZEROS, tl.int8, block, has_block).to(tl.float32)
+            elif ZEROS_ORDER == _DOWN:
+                if turn % PER_WORD == 0:  # Here each row has its own.
+                    zeros = _at(data + ZEROS, tl.int32, row // PER_WORD * GRID_COLUMNS + block_column, has_block)
+                zero = _plus_2_to_23((zeros >> BITS * (turn % PER_WORD)) & (2**BITS - 1))
+            else:
+                zeros = _across(data + ZEROS, block_row, run, place, has_row, COLUMNS, BITS, ZEROS_ORDER, CORRECTION)
+                zero = _plus_2_to_23(zeros)
+
+        if IS_FLOAT:
+            value = _e4m3(code) if BITS == 8 else _e2m1(code)
+        elif ORDER == _PLAIN:
+            value = _plus_2_to_23(code + 128) - (zero + 128)
+        else:
+            value = _plus_2_to_23(code) - zero
+        value = (value * scale).to(ROUNDING).to(tl.float32).to(matrix.dtype.element_ty)
+        tl.store(matrix + row * COLUMNS + column, value, mask=inside)

@@ -1,0 +1,31 @@
+"""The quantizer that transformers is given for a `LayerFormat`. Its own ones each need a package of kernels."""
+
+from torch import nn
+from transformers.quantizers import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from quantshard import core
+from quantshard.loading.load import current_load
+
+
+class StoredConfig(QuantizationConfigMixin):
+    """A checkpoint's settings as they stand, so that saving writes the same."""
+
+    def __init__(self, **settings: object) -> None:
+        self.__dict__.update(settings)
+
+
+class PackingQuantizer(HfQuantizer):
+    """The layers are replaced later, in `packed_layers`, when the checkpoint's keys are known."""
+
+    packs_layers = is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def update_device_map(self, device_map: object) -> object:
+        return device_map or {"": core.own_device()}
+
+    def _process_model_before_weight_loading(self, model: nn.Module, **options: object) -> None:
+        if (load := current_load.get()) and not load.engine:
+            raise core.NotCoveredError()  # The engine's objection is the cause, and the stock load reports it.

@@ -1,0 +1,81 @@
+"""Decides whether a checkpoint in a `LayerFormat` gets packed layers, or the stock load and a warning."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from quantshard import core, errors, fallback
+from quantshard.loading.load import Load, current_load
+from quantshard.loading.whole_loads import first_to_load
+from quantshard.patch import Hook, Proceed
+
+
+def _as_settings(config: Any) -> dict[str, Any]:
+    fields = config if isinstance(config, dict) else {**vars(config), **config.to_dict()} if config else {}
+    if not isinstance(config, dict):
+        fields.pop("quantization_config", None)  # compressed-tensors' own object, which `to_dict` has spelled out.
+    return {key: getattr(value, "value", value) for key, value in fields.items()}
+
+
+def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, device_map: object) -> object:
+    load, holders = current_load.get(), (config, config.get_text_config(decoder=True))
+    stored = _as_settings(next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None))
+    asked = _as_settings(quantization_config)
+    weights = core.format_for(stored or asked)
+    if not (load and load.together and isinstance(weights, core.LayerFormat) and weights.handles(asked or stored)):
+        return proceed()
+    load.is_quantized = True
+    if cause := load.not_covered or _cause_for_stock(weights, stored, asked):
+        if cause.args:
+            load.objection = f"{cause.args[0]} is not covered, so transformers loads it."
+            fallback.report(load.objection, first_to_load())  # Now, as the stock load may want a package first.
+        load.not_covered = cause
+        return proceed()
+
+    from quantshard.loading.quantizer import PackingQuantizer, StoredConfig
+
+    config.quantization_config = StoredConfig(**copy.deepcopy(stored or asked))
+    quantizer = PackingQuantizer(config.quantization_config, pre_quantized=bool(stored))
+    return quantizer, config, quantizer.update_device_map(device_map)
+
+
+def _cause_for_stock(
+    weights: core.LayerFormat, stored: core.Settings, asked: core.Settings
+) -> core.NotCoveredError | None:
+    try:
+        if any(each.get("dequantize") or each.get("run_compressed") is False for each in (stored, asked)):
+            raise core.NotCoveredError(f"{weights.name} with dequantize=True")
+        if not (stored or weights.packs_while_loading):
+            raise core.NotCoveredError(f"quantizing to {weights.name} while loading")
+        weights.check(stored or asked)
+    except core.NotCoveredError as cause:
+        return cause.with_traceback(None)
+    return None
+
+
+def _finalize(proceed: Proceed, model: nn.Module, loading_info: Any) -> object:
+    result, load = proceed(), current_load.get()
+    if load and not load.finished and (load.not_covered or isinstance(load.weights, core.LayerFormat)):
+        _refuse_random_weights(load, model, loading_info.missing_keys)
+    return result
+
+
+def _refuse_random_weights(load: Load, model: nn.Module, missing: set[str]) -> None:
+    """A head may be new. The model's body may not."""
+    if model.base_model is model:
+        body = [key for key in missing if any(map(str.isdigit, key.split(".")))]
+    else:
+        body = [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
+    if body:
+        more = f" (and {len(body) - 1} more)" if len(body) > 1 else ""
+        why = "transformers cannot read it from this checkpoint" if load.not_covered else "the checkpoint lacks it"
+        raise errors.UnsupportedSetupError(
+            f"{min(body)}{more} would be left at random values: {why}. Use a complete checkpoint in a covered format."
+        )
+
+
+HOOKS = (
+    Hook("transformers.modeling_utils:get_hf_quantizer", _get_quantizer),
+    Hook("transformers.modeling_utils:PreTrainedModel._finalize_model_loading", _finalize),
+)

@@ -1,0 +1,122 @@
+"""Tiny checkpoints as they are published quantized. Each has a `twin` folder of the decoded values."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import jobs, packers
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import require, scratch
+
+FORMATS = ["awq", "gptq", "fp8", "mixed", "eetq"]
+"""One of each. "mixed" is compressed-tensors with several schemes, and "eetq" a 16-bit checkpoint to quantize."""
+
+_MIXTURE = {
+    "Linear": "int4-zeros",
+    "re:.*self_attn": "float8",
+    "re:.*gate_proj$": "nvfp4",
+    "model.layers.1.self_attn.v_proj": "int8",
+}
+
+
+def _mixed_config():
+    groups = {}
+    for target, variant in _MIXTURE.items():
+        config = packers.VARIANTS[variant][0]
+        groups[variant] = {**config["config_groups"]["group_0"], "targets": [target], "format": config["format"]}
+    ignored = ["lm_head", r"re:.*\.0\.mlp\.up_proj"]
+    return {**config, "format": "mixed-precision", "config_groups": groups, "ignore": ignored}
+
+
+def _variant_in_mixture(path):
+    if path.endswith(".0.mlp.up_proj"):
+        return None
+    return _MIXTURE.get(path) or ("float8" if "self_attn" in path else "nvfp4" if "gate_" in path else "int4-zeros")
+
+
+def _save(tensors, folder):
+    tensors = {key: value.contiguous().clone() for key, value in tensors.items()}
+    save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
+
+
+def published(name, kind="biased"):
+    require("transformers>=5")
+    return _published(name, kind)
+
+
+@functools.cache
+def _published(name, kind):
+    """`stored.json` has a digest of each tensor that a save of the model must write."""
+    folder = shutil.copytree(checkpoint(kind), Path(scratch(), name))
+    shutil.copytree(checkpoint(kind), folder / "twin")
+    stored, twin = {}, load_file(f"{checkpoint(kind)}/model.safetensors")
+    torch.manual_seed(0)
+    for key, value in list(twin.items()):
+        path = key.removesuffix(".weight")
+        variant = _variant_in_mixture(path) if name == "mixed" else name
+        if variant is None or value.ndim != 2 or not path.endswith(("_proj", "fc1", "fc2")):
+            stored[key] = value
+            continue
+        if name == "eetq":
+            tensors, twin[key] = packers.eetq_from(value)
+        else:
+            tensors, twin[key] = packers.VARIANTS[variant][1](*value.shape, value.float().std().item())
+        stored |= {f"{path}.{suffix}": tensor for suffix, tensor in tensors.items()}
+    _save({key: value.float() for key, value in twin.items()}, folder / "twin")
+    (folder / "stored.json").write_text(json.dumps({key: jobs.digest(value) for key, value in stored.items()}))
+    if name == "eetq":
+        (folder / "eetq").touch()
+    else:
+        _save(stored, folder)
+        _configure(folder, _mixed_config() if name == "mixed" else packers.VARIANTS[name][0])
+    return str(folder)
+
+
+def stored_bits(path):
+    return json.loads(Path(path, "stored.json").read_text())
+
+
+def bits_in(folder):
+    return {key: jobs.digest(value) for key, value in load_file(f"{folder}/model.safetensors").items()}
+
+
+def stored_bytes(path):
+    sizes = [each.split(" ", 1) for each in stored_bits(path).values()]
+    shapes = [(getattr(torch, dtype[6:]), json.loads(rest.rpartition(" ")[0])) for dtype, rest in sizes]
+    return sum(torch.Size(shape).numel() * dtype.itemsize for dtype, shape in shapes)
+
+
+def _configure(folder, settings):
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = config.get("quantization_config", {}) | settings
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def edited(path, tensors=None, **settings):
+    """A copy with other settings. `tensors` edits the checkpoint's dict in place."""
+    folder = shutil.copytree(path, Path(scratch(), "copy"))
+    if settings:
+        _configure(folder, settings)
+    if tensors:
+        tensors(stored := load_file(f"{path}/model.safetensors"))
+        _save(stored, folder)
+    return str(folder)
+
+
+def in_files(path, layout):
+    """A copy as one .bin, or with every layer's tensors spread over three files."""
+    folder = Path(edited(path))
+    tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    if layout == "bin":
+        torch.save(tensors, folder / "pytorch_model.bin")
+        return str(folder)
+    files = {key: f"model-{index % 3}.safetensors" for index, key in enumerate(sorted(tensors))}
+    for name in set(files.values()):
+        save_file({key: tensors[key] for key in files if files[key] == name}, folder / name, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return str(folder)

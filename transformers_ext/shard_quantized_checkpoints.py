@@ -1,0 +1,57 @@
+"""Under an engine, AWQ, GPTQ, FP8, compressed-tensors and EETQ weights stay packed, in layers that it can shard."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantshard import adapting, errors
+from quantshard.engines import fsdp2, zero3
+from quantshard.loading import stock_or_packed
+from quantshard.patch import Hook, Patch, Proceed
+from quantshard.releases import FSDP2_TORCH
+from quantshard.saving import upstream_keys
+
+
+def _stock_fp8_weights(*roots: nn.Module) -> list[nn.Parameter]:
+    """transformers' FP8 layers take a weight that has been cast for one that needs no scales."""
+    layers = [module for root in roots for module in root.modules() if type(module).__name__.startswith("FP8")]
+    return [each for layer in layers for each in layer.parameters(False) if each.dtype == torch.float8_e4m3fn]
+
+
+def _refuse_cast(engine: str, way_out: str) -> None:
+    raise errors.UnsupportedSetupError(
+        f"{engine} would cast the FP8 weights of this model, which transformers loaded, and so drop their scales. "
+        f"{way_out}, or load it with FineGrainedFP8Config(dequantize=True)."
+    )
+
+
+def _make_fsdp2_unit(proceed: Proceed, modules: list[nn.Module], mp_policy: Any) -> object:
+    if mp_policy.param_dtype is not None and _stock_fp8_weights(*modules):
+        _refuse_cast("FSDP2's mixed precision", "Turn that off")
+    return proceed()
+
+
+def _configure_model(proceed: Proceed, model: nn.Module) -> None:
+    weights = _stock_fp8_weights(model)
+    proceed()
+    if any(weight.element_size() > 1 for weight in weights):
+        _refuse_cast("This DeepSpeed", "Upgrade it")
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="AWQ, GPTQ, FP8, compressed-tensors and EETQ models are whole on every rank, or decoded to 16 bits",
+    links=("huggingface/transformers#30770", "huggingface/transformers#41516", "vllm-project/compressed-tensors#437"),
+    needs=("transformers>=5", "accelerate"),
+    uses=("transformers.core_model_loading:rename_source_key",),
+    requires=("save_gathered_model",),
+    extends=("zero3_partition_on_load", "fsdp_shard_on_load"),
+    hooks=(
+        *stock_or_packed.HOOKS,
+        *upstream_keys.HOOKS,
+        *adapting.HOOKS,
+        Hook(fsdp2.UNIT, _make_fsdp2_unit, FSDP2_TORCH),
+        Hook(zero3.CONFIGURE_MODEL, _configure_model, beside="zero3_partition_on_load"),
+    ),
+)
