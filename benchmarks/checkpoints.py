@@ -1,4 +1,7 @@
-"""Writes a Llama checkpoint of a named shape, one file per layer: python -m benchmarks.checkpoints SHAPE FOLDER"""
+"""Writes a Llama checkpoint of a named shape, one file per layer: python -m benchmarks.checkpoints SHAPE FOLDER
+
+With a shape such as 7b+awq, its linear layers are in that format.
+"""
 
 import json
 import sys
@@ -7,6 +10,8 @@ from pathlib import Path
 import torch
 import transformers as tf
 from safetensors.torch import save_file
+
+from benchmarks import formats
 
 SHAPES: dict[str, dict[str, int]] = {
     "tiny": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 1000},
@@ -32,16 +37,21 @@ SHAPES: dict[str, dict[str, int]] = {
 _SPARSE = {"70b", "405b"}
 
 
-def _write_random(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+def _write_random(path: Path, tensors: dict[str, torch.Tensor], format_name: str) -> list[str]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     values = {}
     for key, tensor in tensors.items():
-        value = torch.empty_like(tensor, device=device)
-        values[key] = (value.normal_(std=0.02) if value.ndim > 1 else value.fill_(1)).cpu()
+        if format_name and key.endswith("_proj.weight"):
+            layer = formats.random_layer(format_name, tensor.shape[0], tensor.shape[1], device)
+            values |= {key.removesuffix("weight") + suffix: value.cpu() for suffix, value in layer.items()}
+        else:
+            value = torch.empty_like(tensor, device=device)
+            values[key] = (value.normal_(std=0.02) if value.ndim > 1 else value.fill_(1)).cpu()
     save_file(values, path, {"format": "pt"})
+    return list(values)
 
 
-def _write_sparse(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+def _write_sparse(path: Path, tensors: dict[str, torch.Tensor]) -> list[str]:
     """A header and a hole: it reads as zeros, and takes no room."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     size = 0
@@ -53,19 +63,26 @@ def _write_sparse(path: Path, tensors: dict[str, torch.Tensor]) -> None:
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + size)
+    return list(tensors)
 
 
 def write(shape: str, folder: Path) -> None:
+    shape, _, format_name = shape.partition("+")
     config = tf.LlamaConfig(**SHAPES[shape], architectures=["LlamaForCausalLM"])
     with torch.device("meta"):
         tensors = tf.LlamaForCausalLM(config).bfloat16().state_dict()
     files = {key: f"model-{key.split('.')[2] if '.layers.' in key else 'ends'}.safetensors" for key in tensors}
+    if format_name:
+        config.quantization_config = formats.CONFIGS[format_name]
     config.save_pretrained(folder)
+    index: dict[str, str] = {}
     torch.manual_seed(0)
     for name in dict.fromkeys(files.values()):
         part = {key: tensor for key, tensor in tensors.items() if files[key] == name}
-        (_write_sparse if shape in _SPARSE else _write_random)(folder / name, part)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+        path = folder / name
+        keys = _write_sparse(path, part) if shape in _SPARSE else _write_random(path, part, format_name)
+        index |= dict.fromkeys(keys, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--skip", nargs="*", default=[], help="patch ids")
     parser.add_argument("--storage", default="bfloat16")
     parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--eetq", action="store_true", help="in the place of bitsandbytes")
     parser.add_argument("--steps", type=int, default=0)
     parser.add_argument("--alternate", action="store_true", help="take turns with the other runs at each step")
     parser.add_argument("--recompute", action="store_true", help="default gradient checkpointing")
@@ -91,6 +92,8 @@ def load(options: argparse.Namespace) -> Any:
         bnb_4bit_compute_dtype=torch.bfloat16,
         bnb_4bit_quant_storage=options.storage,
     )
+    if options.eetq or "quantization_config" in json.loads((options.checkpoint / "config.json").read_text()):
+        quantization = tf.EetqConfig() if options.eetq else None
     return tf.AutoModelForCausalLM.from_pretrained(
         options.checkpoint, torch_dtype=torch.bfloat16, quantization_config=quantization
     )

@@ -47,6 +47,17 @@ def _each_storage(engine: str, way: str, options: str) -> dict[str, str]:
     }
 
 
+def _each_format(suite: str, options: str, **settings: Any) -> list[Run]:
+    """NF4 is the yardstick. It and EETQ are made from the 16-bit checkpoint."""
+    made = {"nf4": "--storage uint8", "eetq": "--eetq"}
+    return [
+        Run(f"{suite}/{name}", f"{options} --patched {made.get(name, '')}", shape=shape, **settings)
+        for name in ("nf4", "awq", "gptq-act-order", "fp8", "int4", "nvfp4", "eetq")
+        for shape in ["7b" if name in made else f"7b+{name}"]
+    ]
+
+
+_POSING = "--simulate 8 --alternate --steps 5"
 _WHOLE_SCALES = "--patched --skip zero3_shard_scales"
 SUITES = {
     "zero3": [
@@ -81,6 +92,12 @@ SUITES = {
         ),
         Run("step-4-ranks/start", "--patched"),
         *_both("step-4-ranks/zero3-uint8", "--storage uint8 --steps 3", module="benchmarks.step"),
+    ],
+    "formats": [
+        Run("decoders", world=1, shape="tiny", module="benchmarks.decode"),
+        *_each_format("formats-load", "--load-only"),
+        *_each_format("formats-zero3", _POSING, world=1, module="benchmarks.step"),
+        *_each_format("formats-fsdp2", f"{_POSING} --engine fsdp2", world=1, module="benchmarks.step"),
     ],
     "scale": [
         *(run for world in (1, 2, 8) for run in _both(f"ranks-{world}", world=world)),

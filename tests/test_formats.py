@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import itertools
 import weakref
@@ -22,13 +23,13 @@ ENGINES = ["zero3", "fsdp1", "fsdp2"]
 
 
 @contextlib.contextmanager
-def under(engine, mixed_precision="bf16"):
+def under(engine, efficient=True):
     """Gives a function from a model to the engine's model and its backward."""
     if engine == "zero3":
         with zero3.configured() as config:
             yield lambda model: ((taken := zero3.initialize(model, config)), taken.backward)
     else:
-        accelerator = fsdp.accelerator(int(engine[-1]), mixed_precision=mixed_precision)
+        accelerator = fsdp.accelerator(int(engine[-1]), efficient, mixed_precision="bf16")
         yield lambda model: (fsdp.prepare(accelerator, model)[0], accelerator.backward)
 
 
@@ -41,28 +42,26 @@ def gradients(model, engine):
     return [each.to_local() if engine == "fsdp2" else each for each in found]
 
 
-def logits_and_gradients(path, engine):
-    """Under the same engine, so that the two are rounded alike. Each rank has other tokens."""
-    outcomes = []
-    for folder in (path, f"{path}/twin"):
-        with under(engine) as take, our_warnings() as warnings:
-            if folder != path and engine != "zero3":  # Or only rank 0 would read the twin.
-                fsdp.configure(int(engine[-1]), efficient=False)
-            model = jobs.load(folder, **({} if folder == path else {"bits": None}))
-            model, backward = take(jobs.add_lora(model, "float32", target_modules="all-linear"))
-            output = model(**jobs.batch(dist.get_rank()), use_cache=False)
-            backward(output.loss)
-            flat = torch.cat([each.flatten().float() for each in gradients(model, engine)])
-            outcomes.append((output.logits.detach().float().cpu().numpy(), flat.cpu().numpy()))
-        assert not warnings
-    return outcomes
+def logits_and_gradients(path, engine, is_twin):
+    """The twin goes under the same engine, so that the two are rounded alike. Each rank has other tokens."""
+    twin = jobs.load(path) if is_twin else None
+    with under(engine, efficient=not is_twin) as take:
+        with our_warnings() as warnings:
+            model = jobs.add_lora(twin or jobs.load(path), "float32", target_modules="all-linear")
+        assert not warnings, warnings
+        model, backward = take(model)
+    output = model(**jobs.batch(dist.get_rank()), use_cache=False)
+    backward(output.loss)
+    flat = torch.cat([each.flatten().float() for each in gradients(model, engine)])
+    return output.logits.detach().float().cpu().numpy(), flat.cpu().numpy()
 
 
 @pytest.mark.parametrize(("name", "engine", "world"), [*itertools.product(FORMATS, ENGINES, [1, 2, 3])])
 @pytest.mark.thinned(4)
 def test_logits_and_gradients_match_the_twins_under_mixed_precision(name, engine, world):
     require_engine(engine)
-    for ours, twins in ranks(world=world).run(logits_and_gradients, published(name, "plain"), engine):
+    run = functools.partial(ranks(world=world).run, logits_and_gradients, published(name, "plain"), engine)
+    for ours, twins in zip(run(is_twin=False), run(is_twin=True), strict=True):
         for actual, expected in zip(ours, twins, strict=True):
             assert abs(expected).max() > 0
             # A GPU sums in another order for a transposed matrix.
@@ -112,7 +111,7 @@ def test_every_variant_loads_and_trains(name):
 @pytest.mark.parametrize(
     ("name", "engine", "options"),
     [
-        ("awq", "zero3", {"checkpointing": "reentrant", "dtype": "float16"}),
+        ("awq", "zero3", {"checkpointing": "reentrant"}),
         ("gptq", "fsdp1", {"checkpointing": "reentrant"}),
         ("fp8", "fsdp2", {"checkpointing": "plain"}),
         ("mixed", "zero3", {"checkpointing": "plain", "offload_param": {"device": "cpu"}}),

@@ -104,7 +104,7 @@ def is_e8m0(dtype: torch.dtype) -> bool:
 
 
 def take_groups(parts: core.Parts, suffix: str, inputs: int, size: int) -> core.Part | None:
-    """None if the groups are in order. An index out of range would have the kernel read other memory."""
+    """None if the groups are in order."""
     part, groups = parts.take(suffix, [torch.int32], (inputs,)), parts.read(suffix)
     if groups is None or groups.equal(torch.arange(inputs, dtype=torch.int32, device=groups.device) // size):
         return None

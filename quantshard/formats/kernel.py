@@ -71,6 +71,12 @@ def _at(data: tl.tensor, TYPE: tl.constexpr, index: tl.tensor, mask: tl.tensor) 
 
 
 @triton.jit
+def _group(data: tl.tensor, index: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Whatever the bytes are, no other memory is read."""
+    return (_at(data, tl.int32, index, mask) & 0xFFFF) % COUNT
+
+
+@triton.jit
 def _e4m3(signed_byte: tl.tensor) -> tl.tensor:
     bits = signed_byte.to(tl.int32)
     value = ((bits << 20) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
@@ -147,6 +153,7 @@ def _decode(
     TILE_RUNS: tl.constexpr,
 ) -> None:
     TILES_ACROSS: tl.constexpr = (COLUMNS + 8 * TILE_RUNS - 1) // (8 * TILE_RUNS)
+    GRID_ROWS: tl.constexpr = (ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS
     GRID_COLUMNS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     PER_WORD: tl.constexpr = 32 // BITS
 
@@ -158,7 +165,7 @@ def _decode(
     column = 8 * run + place
     in_columns = column < COLUMNS
     if COLUMN_GROUPS != 0:
-        block_column, has_column = _at(data + COLUMN_GROUPS, tl.int32, column, in_columns), in_columns
+        block_column, has_column = _group(data + COLUMN_GROUPS, column, in_columns, GRID_COLUMNS), in_columns
     elif BLOCK_COLUMNS % 8 == 0:
         block_column, has_column = run // (BLOCK_COLUMNS // 8), 8 * run < COLUMNS
     else:
@@ -183,7 +190,7 @@ def _decode(
             code = _across(data, row, run, place, has_row, COLUMNS, BITS, ORDER, 0)
 
         if turn == 0 or ROW_GROUPS != 0 or BLOCK_ROWS % TILE_ROWS != 0:
-            block_row = _at(data + ROW_GROUPS, tl.int32, row, has_row) if ROW_GROUPS != 0 else row // BLOCK_ROWS
+            block_row = _group(data + ROW_GROUPS, row, has_row, GRID_ROWS) if ROW_GROUPS != 0 else row // BLOCK_ROWS
             block, has_block = block_row * GRID_COLUMNS + block_column, has_row & has_column
             scale = _scale(_at(data + SCALES, SCALE_TYPE, block, has_block), SCALE_TYPE)
             if DIVISOR != 0:

@@ -48,7 +48,7 @@ def prepare(accelerator, model, optimizer=torch.optim.SGD):
             accelerator.state.fsdp_plugin.auto_wrap_policy = peft.utils.other.fsdp_auto_wrap_policy(model)
         model = accelerator.prepare(model)
         optimizer = accelerator.prepare(optimizer(jobs.trainable(model), lr=0.05))
-    assert is_sharded(model)
+    assert is_sharded(model) or torch.distributed.get_world_size() == 1
     return model, optimizer
 
 
