@@ -39,8 +39,9 @@ def bytes_per_second(jobs: list[Job]) -> float:
 
 
 def copy_bandwidth() -> float:
+    """A graph may give a plain copy to the slower copy engines, so a kernel's copy is tried too."""
     source = torch.randn(2**29, dtype=torch.bfloat16, device="cuda")
-    return bytes_per_second([(source.clone, source.nbytes)] * 2)
+    return max(bytes_per_second([(copy, source.nbytes)] * 2) for copy in (source.clone, source.neg))
 
 
 def layers(name: str) -> Iterator[tuple[tuple[int, int], dict[str, torch.Tensor]]]:

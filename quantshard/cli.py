@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--gpus-per-node", type=_count, default=8)
     plan.add_argument("--gpu-memory", type=_gibibytes, default=80.0, metavar="GIB")
     plan.add_argument("--bits", type=int, choices=[4, 8], default=4)
+    plan.add_argument("--eetq", action="store_true", help="quantize with EetqConfig, not bitsandbytes")
     plan.add_argument("--double-quant", action="store_true")
     plan.add_argument("--storage", choices=["uint8", "float16", "bfloat16", "float32"], default="bfloat16")
     plan.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="bfloat16")

@@ -11,7 +11,7 @@ import quantshard
 from quantshard import PatchStatus, catalogue, releases
 from quantshard.cli import main
 from quantshard.commands.status import outlook
-from tests.support import jobs, memory
+from tests.support import formats, jobs, memory
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ROOT, have, ranks, require, scratch
 
@@ -38,6 +38,7 @@ def outlooks(**versions):
     [
         ({"torch": "2.6.0"}, [True, True, False], "needs torch>=2.8, found 2.6.0"),
         ({"deepspeed": None}, [False, True, True], "deepspeed is not installed"),
+        ({"bitsandbytes": None}, [True] * 3, ""),
         ({"bitsandbytes": "0.45.5"}, [False] * 3, "needs bitsandbytes>=0.46.1, found 0.45.5"),
     ],
 )
@@ -115,6 +116,17 @@ def test_the_footprint_is_that_of_a_real_load(kind, bits, double):
     assert model.packed + model.scales + model.floats == pytest.approx(size, rel=0.03)
 
 
+@pytest.mark.parametrize("name", formats.FORMATS)
+def test_the_plan_for_a_published_format_has_its_stored_bytes(capsys, name):
+    from quantshard.planning.footprint import Quantization, measure
+
+    path = formats.published(name, "deep")
+    model = measure(path, Quantization(4, False, "bfloat16", "bfloat16", False), False, eetq=name == "eetq")
+    assert model.packed + model.scales + model.floats == pytest.approx(formats.stored_bytes(path), rel=0.002)
+    planned = plan(capsys, path, "--gpus", 2, "--engine", "fsdp2", *["--eetq"] * (name == "eetq"))
+    assert (planned["bits"], planned["format"]) == (8 if name in ("fp8", "eetq") else 4, model.format_name)
+
+
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
@@ -122,7 +134,8 @@ def test_the_footprint_is_that_of_a_real_load(kind, bits, double):
         ("{", [], "cannot read the config"),
         ('{"model_type": "nonesuch"}', [], "cannot read the config"),
         ('{"model_type": "llama", "intermediate_size": -4}', [], "config of"),
-        ('{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}', [], "only 4-bit bitsandbytes and"),
+        ('{"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}', [], "only 4-bit bitsandbytes,"),
+        ('{"model_type": "llama", "quantization_config": {"quant_method": "gptq", "bits": 3}}', [], "3-bit GPTQ"),
         ('{"model_type": "llama"}', ["--bits", "8", "--engine", "fsdp2"], "cannot shard 8-bit"),
         ('{"model_type": "mixtral", "num_local_experts": 32}', ["--quantize-experts"], "2^31 values"),
         ('{"model_type": "llama"}', ["--gpus", "0"], "1 or more"),

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tests.support import fsdp, jobs
+from tests.support import formats, fsdp, jobs
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require
@@ -36,3 +36,8 @@ def train(path, way):
 def test_fsdp2_with_dynamo(way):
     require("transformers>=5")
     assert_trains_alike(ranks().run(train, checkpoint(), way))
+
+
+@pytest.mark.rest
+def test_packed_layers_with_dynamo():
+    assert_trains_alike(ranks().run(train, formats.published("fp8"), "method"), exact=False)

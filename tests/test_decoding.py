@@ -126,4 +126,4 @@ def test_eetq_quantizes_by_its_formula(dtype, device):
 def test_the_order_of_a_packed_weights_bytes_stays():
     """A script may have saved shards of it through torch.distributed.checkpoint."""
     layouts = [[(part.suffix, part.start) for part in layer(name)[0].parts] for name in packers.VARIANTS]
-    assert hashlib.sha1(repr(layouts).encode()).hexdigest() == "PIN", layouts
+    assert hashlib.sha1(repr(layouts).encode()).hexdigest() == "30f6710a6f4756ac2e46063bc63dde04c52759c4", layouts

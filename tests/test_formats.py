@@ -14,7 +14,8 @@ import torch.distributed as dist
 import transformers as tf
 from safetensors.torch import save_file
 
-from tests.support import formats, fsdp, jobs, memory, packers, zero3
+from tests.support import formats, fsdp, jobs, memory, nvme, packers, zero3
+from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike, our_warnings
 from tests.support.formats import FORMATS, published
 from tests.support.ranks import ranks, require_engine, scratch
@@ -64,8 +65,8 @@ def test_logits_and_gradients_match_the_twins_under_mixed_precision(name, engine
     for ours, twins in zip(run(is_twin=False), run(is_twin=True), strict=True):
         for actual, expected in zip(ours, twins, strict=True):
             assert abs(expected).max() > 0
-            # A GPU sums in another order for a transposed matrix.
-            assert abs(actual - expected).max() <= (0.03 * abs(expected).max() if jobs.DEVICE == "cuda" else 0)
+            is_transposed = name in ("awq", "gptq")  # A matmul then sums in another order.
+            assert abs(actual - expected).max() <= (0.03 * abs(expected).max() if is_transposed else 0)
 
 
 def held_and_read(path, engine):
@@ -134,6 +135,29 @@ def test_without_another_patch(name, skipped):
     assert_trains_alike(ranks().run(train, published(name), "zero3", patches={"skip": [skipped]}), exact=False)
 
 
+@pytest.mark.slow
+def test_parameters_on_nvme():
+    require_engine("zero3")
+    nvme.require()
+    outcomes = ranks().run(train, published("gptq", "swapped"), "zero3", seconds=600, **nvme.settings(scratch()))
+    assert_trains_alike(outcomes, exact=False)
+
+
+def train_by_hand(path):
+    import quantshard
+
+    expected = jobs.train_plainly(jobs.add_lora(jobs.load(path).to(jobs.DEVICE)))
+    with quantshard.load_shares():
+        model = tf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+    assert all("<share" in repr(parameter) for parameter in model.parameters())
+    return jobs.train_plainly(fsdp.by_hand(jobs.add_lora(model), 2)), expected
+
+
+def test_a_script_that_calls_fsdp_itself():
+    require_engine("fsdp2")
+    assert_trains_alike(ranks().run(train_by_hand, published("mixed")), exact=False)
+
+
 def decoded_weights_alive_after_forward(path, engine):
     from quantshard import core, ledger
 
@@ -192,7 +216,7 @@ def test_before_the_engine_it_can_be_copied_run_and_given_a_state_dict(name):
 ADAPTERS = {
     "dora": lambda **shared: peft.LoraConfig(use_dora=True, **shared),
     "rslora": lambda **shared: peft.LoraConfig(use_rslora=True, modules_to_save=["lm_head"], **shared),
-    "adalora": lambda **shared: peft.AdaLoraConfig(total_step=10, **shared),
+    "adalora": lambda **shared: peft.AdaLoraConfig(total_step=10, init_lora_weights=False, **shared),
     "ia3": lambda **shared: peft.IA3Config(feedforward_modules=["down_proj"], **shared),
     "vera": lambda **shared: peft.VeraConfig(r=8, **shared),
     "pissa": lambda **shared: peft.LoraConfig(init_lora_weights="pissa", **shared),
@@ -202,18 +226,20 @@ ADAPTERS = {
 
 def train_adapter(path, kind):
     def build():
-        model = peft.prepare_model_for_kbit_training(jobs.load(path), use_gradient_checkpointing=False)
+        model = peft.prepare_model_for_kbit_training(jobs.load(path, dtype="float32"), False)
         torch.manual_seed(0)
         return peft.get_peft_model(model, ADAPTERS[kind](target_modules=["q_proj", "down_proj"])).train()
 
-    return zero3.train_both(build, "float32")
+    return zero3.train_both(build, "float32", steps=2)
 
 
 @pytest.mark.parametrize("kind", ["dora", "rslora", "adalora", "ia3", "vera"])
 @pytest.mark.thinned(5)
 def test_other_adapters(kind):
     require_engine("zero3")
-    assert_trains_alike(ranks().run(train_adapter, published("awq"), kind), exact=False)
+    for losses, twins in ranks().run(train_adapter, published("awq"), kind):
+        assert losses == pytest.approx(twins, abs=1e-4)
+        assert losses[1] != losses[0]
 
 
 @pytest.mark.parametrize(("kind", "named"), [("pissa", "init_lora_weights='pissa'"), ("loha", "LoHaConfig")])
@@ -305,3 +331,40 @@ def test_eetq_leaves_the_modules_that_its_config_names():
     require_engine("zero3")
     config = tf.EetqConfig(modules_to_not_convert=["lm_head", "down_proj"])
     assert ranks().run(load_and_save, published("eetq"), scratch(), quantization_config=config) == [12] * 2
+
+
+def compress_and_save(path, folder):
+    """With compressed-tensors' own presets, packers and config writer."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+
+    presets = {"W4A16_ASYM": "re:.*q_proj", "FP8_DYNAMIC": "re:.*k_proj", "W8A8": "re:.*v_proj", "NVFP4": "Linear"}
+    groups = {name: preset_name_to_scheme(name, [target]) for name, target in presets.items()}
+    model = tf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    for name, parameter in model.named_parameters():
+        if name.endswith(("_scale", "q_proj.weight_zero_point")):
+            parameter.data.copy_((1 + torch.rand(parameter.shape)) * (2**-6 if name.endswith("t_scale") else 1.5))
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+def weights_of(path, is_ours):
+    with zero3.configured() if is_ours else contextlib.nullcontext():
+        model = tf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+    if not is_ours:
+        model.hf_quantizer.compressor.decompress_model(model)
+    layers = [module for name, module in model.named_modules() if name.endswith("_proj")]
+    return [jobs.digest(layer.decode(torch.bfloat16) if is_ours else layer.weight) for layer in layers]
+
+
+def test_a_checkpoint_that_compressed_tensors_wrote_decodes_as_stock_and_opens_there_once_saved():
+    pytest.importorskip("compressed_tensors")
+    require_engine("zero3")
+    path, saved = scratch(), scratch()
+    compress_and_save(checkpoint("wide"), path)
+    ranks().run(load_and_save, path, saved, bits=None)
+    assert formats.bits_in(saved) == formats.bits_in(path)
+    assert ranks().run(weights_of, path, True)[0] == weights_of(saved, is_ours=False)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from parameterized import parameterized
 
-from tests.support import fsdp, jobs, memory
+from tests.support import formats, fsdp, jobs, memory
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require, scratch
@@ -304,10 +304,12 @@ def save_and_load_state(path, folder, version, **options):
         (2, {"state_dict_type": "SHARDED_STATE_DICT"}),
     ],
 )
-def test_accelerate_resumes_from_its_own_state(version, options):
+@pytest.mark.parametrize("name", [None, "gptq"])
+def test_accelerate_resumes_from_its_own_state(name, version, options):
     if options.get("state_dict_type") == "SHARDED_STATE_DICT":
         require("accelerate>=1.15")  # 1.12 loads the optimizer under other keys than it saves.
-    assert ranks().run(save_and_load_state, checkpoint(), scratch(), version, **options) == [True] * 2
+    path = formats.published(name) if name else checkpoint()
+    assert ranks().run(save_and_load_state, path, scratch(), version, **options) == [True] * 2
 
 
 def fsdp1_state_dict(path, **options):

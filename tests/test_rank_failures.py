@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import shutil
 import time
 from pathlib import Path
@@ -12,13 +13,13 @@ import torch.distributed as dist
 from parameterized import parameterized
 from safetensors.torch import load_file, save_file
 
-from tests.support import fsdp, jobs, zero3
+from tests.support import formats, fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require, require_engine, scratch
 
 
-def damaged(damage):
-    folder = shutil.copytree(checkpoint(layout="sharded"), Path(scratch()) / "copy")
+def damaged(damage, path=None):
+    folder = shutil.copytree(path or checkpoint(layout="sharded"), Path(scratch()) / "copy")
     files = sorted(folder.glob("*.safetensors"))
     if damage == "truncated":
         files[-1].write_bytes(files[-1].read_bytes()[:-100])
@@ -27,7 +28,7 @@ def damaged(damage):
     elif damage == "no_config":
         (folder / "config.json").unlink()
     elif damage == "wrong_shape":
-        path, key = next((path, key) for path in files for key in load_file(path) if "up_proj" in key)
+        path, key = next((path, key) for path in files for key in load_file(path) if re.search(r"up_.*weight", key))
         tensors = {name: value.clone() for name, value in load_file(path).items()}
         save_file({**tensors, key: tensors[key][:-2]}, path, {"format": "pt"})
     return str(folder)
@@ -67,37 +68,69 @@ def load(engine, good, bad=None, bad_rank=1, trouble=None, **settings):
 
             quantshard.remove_patches()
             quantshard.apply_patches(skip=[trouble])
-    expected = jobs.bits_of(jobs.load(good, **settings)) if not (bad or trouble) else None
+    expected = None
+    if not (bad or trouble):
+        is_published = Path(good, "twin").exists()
+        expected = formats.stored_bits(good) if is_published else jobs.bits_of(jobs.load(good, **settings))
     with engine_configured(engine), mode:
         model = jobs.load(good, **settings)
     return expected is None or jobs.bits_of(model) == expected
 
 
-def assert_all_fail_then_recover(engine, rank, cause, **options):
+def assert_all_fail_then_recover(engine, rank, cause, path=None, **options):
     group, start = ranks(world=3), time.monotonic()
-    for error in group.errors(load, engine, checkpoint(layout="sharded"), bad_rank=rank, **options):
+    for error in group.errors(load, engine, path or checkpoint(layout="sharded"), bad_rank=rank, **options):
         assert error.startswith(f"RankError: rank {rank} "), error
         assert any(word in error for word in cause.split("|")), error
     assert time.monotonic() - start < 60
-    assert group.run(load, engine, checkpoint()) == [True] * 3
+    assert group.run(load, engine, path or checkpoint()) == [True] * 3
 
 
-@parameterized.expand(
-    itertools.product(
-        ["zero3", "fsdp"],
-        [
-            ("truncated", 1, "truncated|deserializing"),
-            ("missing", 0, "No such file|does not appear"),
-            ("no_config", 2, "config.json"),
-            ("wrong_shape", 1, "up_proj"),
-        ],
-    )
-)
+DAMAGES = [
+    ("truncated", 1, "truncated|deserializing"),
+    ("missing", 0, "No such file|does not appear"),
+    ("no_config", 2, "config.json"),
+    ("wrong_shape", 1, "up_proj"),
+]
+
+
+@parameterized.expand(itertools.product(["zero3", "fsdp"], DAMAGES))
 @pytest.mark.thinned(3)
 def test_a_bad_file_on_one_rank(engine, case):
     require_engine(engine)
     damage, rank, cause = case
     assert_all_fail_then_recover(engine, rank, cause, bad=damaged(damage))
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "case"),
+    [*zip(formats.FORMATS * 2, itertools.cycle(["zero3", "fsdp"]), itertools.cycle(DAMAGES))],
+)
+@pytest.mark.thinned(5)
+def test_a_bad_file_on_one_rank_in_each_format(name, engine, case):
+    require_engine(engine)
+    (damage, rank, cause), path = case, formats.in_files(formats.published(name), "sharded")
+    assert_all_fail_then_recover(engine, rank, cause, path, bad=damaged(damage, path))
+
+
+def _other_scales(tensors):
+    tensors["model.layers.1.mlp.up_proj.weight_scale_inv"] *= 2
+
+
+@pytest.mark.parametrize(
+    ("edit", "settings", "trouble", "cause"),
+    [
+        (_other_scales, {}, None, "different checkpoints: model.layers.1.mlp.up_proj.weight_scale_inv"),
+        (None, {"activation_scheme": "static"}, None, "activation_scheme"),
+        (None, {"fmt": "e5m2"}, None, "a sharded load"),
+        (None, {}, "shard_quantized_checkpoints", "a sharded load"),
+        (None, {}, "memory", "allocate"),
+    ],
+)
+def test_other_trouble_on_one_rank_with_a_published_checkpoint(edit, settings, trouble, cause):
+    require_engine("zero3")
+    path = formats.published("fp8-128")
+    assert_all_fail_then_recover("zero3", 2, cause, path, bad=formats.edited(path, edit, **settings), trouble=trouble)
 
 
 def fine_tuned(layout, key):

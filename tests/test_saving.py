@@ -5,6 +5,7 @@ import functools
 import importlib
 import io
 import itertools
+import json
 import resource
 import shutil
 from pathlib import Path
@@ -13,10 +14,11 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers as tf
 from parameterized import parameterized
 from safetensors.torch import load_file
 
-from tests.support import adapters, fsdp, jobs, trainers, zero3
+from tests.support import adapters, formats, fsdp, jobs, trainers, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require, require_modules_to_save, scratch
 
@@ -81,20 +83,18 @@ def start_of(kind):
 
 
 @functools.cache
-def unsharded(kind):
+def unsharded(kind, path=None):
     folder = scratch()
     _, losses, _ = ranks("stock", 1).run(
-        train_and_save, checkpoint(), folder, None, kind, start_of(kind), ["trainer"]
+        train_and_save, path or checkpoint(), folder, None, kind, start_of(kind), ["trainer"]
     )[0]
     assert losses[1] < losses[0]
     return f"{folder}/trainer"
 
 
-def assert_saves_alike(engine, kind, ways, **options):
-    folder, expected = scratch(), load_file(f"{unsharded(kind)}/{ADAPTER}")
-    outcomes = ranks().run(
-        train_and_save, checkpoint(), folder, engine, kind, start_of(kind), ways, seconds=60, **options
-    )
+def assert_saves_alike(engine, kind, ways, path=None, **options):
+    folder, expected, path = scratch(), load_file(f"{unsharded(kind, path)}/{ADAPTER}"), path or checkpoint()
+    outcomes = ranks().run(train_and_save, path, folder, engine, kind, start_of(kind), ways, seconds=60, **options)
     refused = {"own"} & set(ways) if engine == "zero3" else set()  # ZeRO-3's own state dict has empty tensors.
     for refusals, _, _ in outcomes:
         assert refusals.keys() == refused, refusals
@@ -109,7 +109,7 @@ def assert_saves_alike(engine, kind, ways, **options):
             rtol=0,
             msg=lambda text, way=way: f"{way}: {text}",
         )
-        loss = ranks("stock", 1).run(adapters.reloaded_loss, checkpoint(), kind, f"{folder}/{way}")[0]
+        loss = ranks("stock", 1).run(adapters.reloaded_loss, path, kind, f"{folder}/{way}")[0]
         assert loss == pytest.approx(outcomes[0][2], abs=1e-4), way
 
 
@@ -120,6 +120,23 @@ def test_every_way_of_saving(engine, kind):
     if engine == "zero3" and "head" in kind:
         require_modules_to_save()
     assert_saves_alike(engine, kind, list(WAYS))
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "kind"),
+    [
+        *zip(formats.FORMATS, itertools.cycle(ENGINES), itertools.repeat("lora")),
+        ("fp8", "zero3", "added_tokens"),
+        ("awq", "fsdp1", "new_head"),
+        ("gptq", "fsdp2", "loaded_by_transformers"),
+        ("mixed", "fsdp2", "prefix"),
+    ],
+)
+@pytest.mark.thinned(4)
+def test_every_way_of_saving_in_each_format(name, engine, kind):
+    """Stock libraries load the adapter onto the twin."""
+    require("deepspeed")
+    assert_saves_alike(engine, kind, list(WAYS), formats.published(name))
 
 
 @pytest.mark.parametrize(
@@ -205,7 +222,7 @@ def save_base(path, folder, engine, **settings):
         with pytest.raises(ValueError, match="get_state_dict"):
             model.save_pretrained(f"{folder}/refused")
         with pytest.raises(ValueError, match="without its scales"):
-            model.save_pretrained(f"{folder}/refused", state_dict={"model.layers.0.mlp.up_proj.weight": torch.ones(1)})
+            model.save_pretrained(f"{folder}/refused", state_dict={"model.layers.1.mlp.up_proj.weight": torch.ones(1)})
     dist.barrier()
 
 
@@ -230,6 +247,44 @@ def test_every_way_of_saving_the_quantized_base(engine, kind):
     assert saved == dict.fromkeys(ways, saved["unsharded"])
 
 
+def loss_under_zero3(path, **options):
+    with zero3.configured():
+        return jobs.loss_of(jobs.load(path, **options)).item()
+
+
+@pytest.mark.parametrize(("name", "engine"), [*itertools.product(formats.FORMATS, ENGINES)])
+@pytest.mark.thinned(4)
+def test_every_way_of_saving_a_published_base_writes_its_bytes_back(name, engine):
+    require("deepspeed")
+    path, folder = formats.published(name), Path(scratch())
+    ranks().run(save_base, path, str(folder), engine, seconds=60)
+    settings = json.loads(Path(path, "config.json").read_text()).get("quantization_config")
+    for way in ["accelerate", "torch", *["save_pretrained"] * (engine == "zero3")]:
+        assert formats.bits_in(folder / way) == formats.stored_bits(path), way
+        saved = json.loads((folder / way / "config.json").read_text())["quantization_config"]
+        assert saved == (settings or tf.EetqConfig().to_dict())
+    assert ranks().run(loss_under_zero3, str(folder / "torch"), bits=None) == ranks().run(loss_under_zero3, path)
+
+
+def save_and_resume_engine(path, folder):
+    with zero3.configured(stage3_param_persistence_threshold=4000) as config:
+        first, second = (zero3.initialize(jobs.add_lora(jobs.load(path)), config, torch.optim.AdamW) for _ in range(2))
+    zero3.train(first, 1)
+    first.save_checkpoint(folder, "step")
+    second.load_checkpoint(folder)
+    assert zero3.train(second) == zero3.train(first)
+    saved = torch.load(f"{folder}/step/zero_pp_rank_0_mp_rank_00_model_states.pt", weights_only=False)
+    return [*saved["module"], *saved["frozen_param_fragments"], *saved["frozen_param_shapes"]]
+
+
+@pytest.mark.parametrize("name", ["gptq", "fp8"])
+def test_the_engines_checkpoint_resumes_and_has_no_packed_weight(name):
+    require("deepspeed")
+    for keys in ranks().run(save_and_resume_engine, formats.published(name), scratch()):
+        assert [key for key in keys if "layernorm" in key]
+        assert [key for key in keys if "_proj" in key and "lora" not in key and not key.endswith("bias")] == []
+
+
 def load_torchs_state_dict_back(path, engine):
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 
@@ -247,6 +302,11 @@ def test_a_state_dict_with_scales_loads_back(engine):
     ranks().run(load_torchs_state_dict_back, checkpoint(), engine, seconds=60)
 
 
+@pytest.mark.parametrize(("name", "engine"), [*itertools.product(["awq", "fp8"], ["fsdp1", "fsdp2"])])
+def test_a_state_dict_of_a_published_base_loads_back(name, engine):
+    ranks().run(load_torchs_state_dict_back, formats.published(name), engine, seconds=60)
+
+
 def save_state(path, folder, version):
     accelerator = fsdp.accelerator(version, state_dict_type="FULL_STATE_DICT")
     fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path)))
@@ -260,6 +320,12 @@ def test_accelerates_training_state_has_only_keys_that_stock_fsdp_loads(version)
     require("transformers>=5")
     for keys in ranks().run(save_state, checkpoint(), scratch(), version):
         assert len(keys) == 29 and all(key.endswith(".weight") for key in keys)
+
+
+@parameterized.expand([1, 2])
+def test_accelerates_training_state_has_no_packed_weight(version):
+    for keys in ranks().run(save_state, formats.published("fp8", "plain"), scratch(), version):
+        assert len(keys) == 29 - 14
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from parameterized import parameterized
 from safetensors.torch import load_file
 
-from tests.support import jobs, trainers
+from tests.support import formats, jobs, trainers
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require, scratch
 
@@ -56,6 +56,18 @@ def test_a_checkpoint_resumes_exactly(engine, ways):
     straight = ranks(ways[0]).run(train, checkpoint(), first, engine, **options)[0]
     resumed = ranks(ways[1]).run(train, checkpoint(), second, engine, f"{first}/checkpoint-2", **options)[0]
     assert resumed == straight
+    assert adapter(f"{second}/final") == adapter(f"{first}/final")
+
+
+@pytest.mark.parametrize(("name", "engine"), [*itertools.product(formats.FORMATS, [*ENGINES, "fsdp1"])])
+@pytest.mark.thinned(7)
+def test_each_format_follows_its_twins_curve_and_resumes_exactly(name, engine):
+    require_engine(engine)
+    path, first, second = formats.published(name), scratch(), scratch()
+    options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    straight = ranks().run(train, path, first, engine, **options)[0]
+    assert straight == pytest.approx(ranks("stock").run(train, path, scratch(), None, **options)[0], abs=0.05)
+    assert ranks().run(train, path, second, engine, f"{first}/checkpoint-2", **options)[0] == straight
     assert adapter(f"{second}/final") == adapter(f"{first}/final")
 
 
@@ -108,7 +120,7 @@ def train_with_trl(path, folder, engine, method, precompute=False):
         trainer = trl.DPOTrainer(model, train_dataset=Dataset.load_from_disk(f"{folder}/rows"), **options)
     # Without a reference model, TRL runs the policy before FSDP has it.
     if engine and not (precompute and engine != "zero3" and method == "dpo"):
-        weights = [p for p in model.parameters() if type(p).__name__ == "Params4bit"]
+        weights = [p for p in model.parameters() if type(p).__name__ in ("Params4bit", "PackedWeight")]
         assert all(p.numel() == 0 or "<share" in repr(p) for p in weights)
     trainer.train()
     trainers.assert_engine(trainer, engine)
@@ -129,4 +141,18 @@ def test_trl(engine, method, precompute):
     assert losses == pytest.approx(
         ranks("stock").run(train_with_trl, checkpoint(), scratch(), None, method)[0], abs=0.03
     )
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "method"),
+    [("awq", "zero3", "sft"), ("fp8", "fsdp2", "sft"), ("gptq", "zero3", "dpo"), ("mixed", "fsdp2", "dpo")],
+)
+@pytest.mark.thinned(4)
+def test_trl_on_a_published_checkpoint(name, engine, method):
+    pytest.importorskip("trl")
+    require_engine(engine)
+    path = formats.published(name)
+    losses = ranks().run(train_with_trl, path, scratch(), engine, method)[0]
+    assert losses == pytest.approx(ranks("stock").run(train_with_trl, path, scratch(), None, method)[0], abs=0.03)
     assert losses[-1] < losses[0]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
-from tests.support import jobs, zero3
+from tests.support import formats, jobs, zero3
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import (
@@ -175,6 +175,10 @@ def generate_both(path, engine, **settings):
 def test_generate_with_and_without_the_engine(engine, bits):
     require_8bit(bits)
     assert ranks().run(generate_both, checkpoint(), engine, bits=bits) == [True] * 2
+
+
+def test_generate_from_a_published_checkpoint():
+    assert ranks().run(generate_both, formats.published("fp8", "plain"), True) == [True] * 2
 
 
 def policy_and_reward_model(path):

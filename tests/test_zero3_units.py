@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from parameterized import parameterized
 
-from tests.support import jobs, steps, traffic, zero3
+from tests.support import formats, jobs, steps, traffic, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require, scratch
 
@@ -58,6 +58,17 @@ def test_losses_and_gradients_keep_their_bits(kind, world, build, settings):
     assert by_layer == by_module
 
 
+@pytest.mark.parametrize("name", formats.FORMATS)
+@pytest.mark.thinned(5)
+def test_each_format_is_gathered_by_layer_and_keeps_its_bits(name):
+    path = formats.published(name)
+    by_layer, by_module = both(train, path, {"checkpointing": "reentrant"}, {})
+    assert by_layer == by_module
+    (by_layer, _), (by_module, _) = both(traffic_of_a_step, path, "reentrant", stage3_max_reuse_distance=0)
+    assert by_layer["bytes"] <= by_module["bytes"]
+    assert by_layer["gathers"] <= 4 * 2 + 7 < by_module["gathers"] / 2  # Four a layer, and those outside the layers.
+
+
 def traffic_of_a_step(path, checkpointing, leaves=None, **settings):
     from deepspeed.utils import set_z3_leaf_modules
 
@@ -70,7 +81,8 @@ def traffic_of_a_step(path, checkpointing, leaves=None, **settings):
         with traffic.Collectives() as seen, traffic.present(layers) as samples:
             zero3.train(engine, 1)
     size = traffic.packed_size(layers[0])
-    return {"bytes": sum(seen.gathers), "layer": size, "layers": [[each / size for each in row] for row in samples]}
+    present = [[each / size for each in row] for row in samples]
+    return {"bytes": sum(seen.gathers), "gathers": len(seen.gathers), "layer": size, "layers": present}
 
 
 def peak(outcome):

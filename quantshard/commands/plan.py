@@ -17,7 +17,7 @@ def main(options: Namespace) -> None:
     cluster = Cluster(options.engine, options.gpus, options.gpus_per_node, options.gpu_memory)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            model = measure(options.model, quantization, options.trust_remote_code)
+            model = measure(options.model, quantization, options.trust_remote_code, options.eetq)
         plan = report.build(options.model, model, cluster)
     except PlanError as error:
         fail(str(error))

@@ -85,7 +85,9 @@ class CompressedTensors(core.LayerFormat):
                 raise core.NotCoveredError(f"compressed-tensors' {kind} with e8m0 scales")
 
     def stock_fault_with_experts(self, settings: core.Settings) -> str | None:
-        return "drops their global scale" if any(map(_is_nvfp4, _schemes(settings))) else None
+        if any(map(_is_nvfp4, _schemes(settings))):
+            return "drops their global scale"
+        return None if all(scheme["symmetric"] for scheme in _schemes(settings)) else "drops their zero points"
 
     def is_excluded(self, site: core.Site) -> bool:
         return _scheme_for(site) is None

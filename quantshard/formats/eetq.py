@@ -14,13 +14,13 @@ _TILE = 64
 
 def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The flat codes and the scales of an even number of rows."""
-    rows = rows.to(torch.float32, copy=True)
-    scales = torch.linalg.vector_norm(rows, torch.inf, dim=1) / 128
-    rows.div_(scales[:, None]).nan_to_num_(127)
-    # C's round() takes halves away from zero. Adding 0.5 itself would also carry the float just below a half.
-    rows.add_(rows.sign(), alpha=0.49999997).trunc_().clamp_(-128, 127).add_(128)
-    codes = rows.to(torch.uint8).view(len(rows) // 2, 2, -1, 4, 2, 8).permute(0, 2, 1, 3, 5, 4)
-    return codes.reshape(-1), scales.half()
+    scales = torch.linalg.vector_norm(rows, torch.inf, dim=1).float() / 128
+    # C's round() takes halves away from zero, and the cast below truncates. Adding 0.5 would carry 0.49999997 too.
+    steps = (rows / scales[:, None]).add_(rows.sign(), alpha=0.49999997)
+    torch.fmin(steps, steps.new_full((), 127), out=steps)  # A row of zeros is NaN, for which EETQ has 127.
+    in_order = steps.view(len(rows) // 2, 2, -1, 4, 2, 8).permute(0, 2, 1, 3, 5, 4)
+    codes = in_order.to(torch.int8, memory_format=torch.contiguous_format)
+    return codes.view(torch.uint8).view(-1).add_(128), scales.half()
 
 
 class Eetq(core.LayerFormat):

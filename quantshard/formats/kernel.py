@@ -90,11 +90,11 @@ def _e2m1(code: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scale(stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    if TYPE == tl.uint8:
+    if tl.uint8 == TYPE:
         bits = stored.to(tl.int32) << 23
         value = tl.where((stored == 0) | (stored == 255), bits | 1 << 22, bits).to(tl.float32, bitcast=True)
     else:
-        value = _e4m3(stored) if TYPE == tl.int8 else stored.to(tl.float32)
+        value = _e4m3(stored) if tl.int8 == TYPE else stored.to(tl.float32)
     return value
 
 

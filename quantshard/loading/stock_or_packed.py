@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core, errors, fallback
+from quantshard import core, errors, fallback, ledger, scope
+from quantshard.engines import access
 from quantshard.loading.load import Load, current_load
 from quantshard.loading.whole_loads import first_to_load
 from quantshard.patch import Hook, Proceed
@@ -54,6 +55,15 @@ def _cause_for_stock(
     return None
 
 
+def _keep_stored_config(proceed: Proceed, config_dict: dict[str, Any], **options: object) -> object:
+    """The Auto classes let `quantization_config=None` erase the checkpoint's, and then leave its layers random."""
+    is_erased = options.get("quantization_config", ()) is None and options.get("return_unused_kwargs")
+    if not is_erased or scope.is_disabled() or not any(engine.is_configured() for engine in access.ENGINES):
+        return proceed()
+    weights = core.format_for(_as_settings(config_dict.get("quantization_config")))
+    return proceed(quantization_config=ledger.OMITTED) if isinstance(weights, core.LayerFormat) else proceed()
+
+
 def _finalize(proceed: Proceed, model: nn.Module, loading_info: Any) -> object:
     result, load = proceed(), current_load.get()
     if load and not load.finished and (load.not_covered or isinstance(load.weights, core.LayerFormat)):
@@ -76,6 +86,7 @@ def _refuse_random_weights(load: Load, model: nn.Module, missing: set[str]) -> N
 
 
 HOOKS = (
+    Hook("transformers.configuration_utils:PreTrainedConfig.from_dict", _keep_stored_config),
     Hook("transformers.modeling_utils:get_hf_quantizer", _get_quantizer),
     Hook("transformers.modeling_utils:PreTrainedModel._finalize_model_loading", _finalize),
 )

@@ -31,6 +31,8 @@ class Estimate:
 def stock(model: Footprint, engine: str, gpus: int) -> Estimate | str:
     """An estimate, or why this set-up does not run."""
     settings, whole = model.quantization, model.packed + model.scales + model.floats
+    if model.format_name:
+        return Estimate(whole, whole)
     if engine == "fsdp1" and settings.storage != settings.dtype:
         return "FSDP1 needs the storage dtype to be the model's dtype"
     held = (model.packed + model.floats) / gpus + model.scales

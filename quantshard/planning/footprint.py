@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,17 +31,26 @@ class Footprint:
     experts_quantized: float = 0
     largest_source: float = 0
     """The largest tensor that stock holds unquantized on its way in."""
+    format_name: str = ""
+    """Unless it is bitsandbytes'."""
     largest_unit: float = 0
     """The largest FSDP unit: a layer, or all that lies outside the layers."""
 
 
-def measure(name: str, quantization: Quantization, trust_remote_code: bool) -> Footprint:
+def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq: bool = False) -> Footprint:
+    from quantshard import core
+
     model = _empty_model(name, trust_remote_code)
-    quantization, footprint = _settings_in(model.config, quantization)
-    if quantization.bits == 8 and quantization.quantize_experts:
-        raise PlanError("--quantize-experts needs --bits 4")
+    quantization, weights, settings = _settings_in(model.config, quantization, eetq)
+    footprint = functools.partial(weights.footprint, settings=settings)
+    format_name = weights.name if isinstance(weights, core.LayerFormat) else ""
+    if (format_name or quantization.bits == 8) and quantization.quantize_experts:
+        raise PlanError(f"--quantize-experts needs {'bitsandbytes and ' * bool(format_name)}--bits 4")
     width = 4 if quantization.dtype == "float32" else 2
-    quantized = _quantized_weights(model)
+    if format_name:
+        quantized = _packed_weights(model, weights, settings)
+    else:
+        quantized = {weight: footprint(weight.shape) for weight in _quantized_weights(model)}
 
     sizes = dict.fromkeys(["packed", "scales", "floats", "experts", "experts_quantized", "largest_source"], 0.0)
     units: dict[str, float] = {}
@@ -51,43 +59,67 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool) -> F
         size = count * width
         if parameter in quantized:
             sizes["largest_source"] = max(sizes["largest_source"], size)
-            packed, scales = footprint(parameter.shape)
+            packed, scales = quantized[parameter]
             sizes["packed"] += packed
             sizes["scales"] += scales
             size = packed + scales
         else:
             sizes["floats"] += size
             if parameter.ndim == 3 and "Experts" in type(model.get_submodule(".".join(parts[:-1]))).__name__:
+                if format_name and not weights.packs_while_loading:
+                    raise PlanError(f"{format_name} is not sharded for fused experts, such as {path}")
                 sizes["largest_source"] = max(sizes["largest_source"], size)
                 if quantization.quantize_experts and count >= 2**31:
                     raise PlanError(f"--quantize-experts cannot take {path}: it has 2^31 values or more")
                 sizes["experts"] += size
-                sizes["experts_quantized"] += sum(footprint(parameter.shape))
-                size = sum(footprint(parameter.shape)) if quantization.quantize_experts else size
+                if quantization.quantize_experts:
+                    size = sum(footprint(parameter.shape))
+                    sizes["experts_quantized"] += size
         depth = next((index + 1 for index, part in enumerate(parts) if part.isdigit()), 0)
         layer = ".".join(parts[:depth])
         units[layer] = units.get(layer, 0) + size
     if not units:
         raise PlanError(f"the config of {name} describes a model with no weights")
     total = sum(parameter.numel() for parameter in model.parameters())
-    return Footprint(quantization, total, **sizes, largest_unit=max(units.values()))
+    return Footprint(quantization, total, **sizes, format_name=format_name, largest_unit=max(units.values()))
 
 
-def _settings_in(config: object, chosen: Quantization) -> tuple[Quantization, Callable[..., tuple[float, float]]]:
-    """A pre-quantized checkpoint's own settings win, as they do in `from_pretrained`. With the size of a weight."""
+def _settings_in(config: Any, chosen: Quantization, eetq: bool) -> tuple[Quantization, Any, dict[str, Any]]:
+    """A pre-quantized checkpoint's own settings win, as they do in `from_pretrained`. With the format."""
     from quantshard import core, formats  # noqa: F401
 
-    saved = getattr(config, "quantization_config", None)
-    settings = saved or {"load_in_8bit": chosen.bits == 8, "bnb_4bit_use_double_quant": chosen.double_quant}
+    holders = config, getattr(config, "text_config", None)
+    saved = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
+    asked = {"load_in_8bit": chosen.bits == 8, "bnb_4bit_use_double_quant": chosen.double_quant}
+    settings = saved or ({"quant_method": "eetq"} if eetq else asked)
     if (weights := core.format_for(settings)) is None:
         names = core.format_names()
         raise PlanError(f"this model is quantized with {settings['quant_method']}; only {names} weights are sharded")
-    if saved:
+    if isinstance(weights, core.LayerFormat):
+        try:
+            weights.check(settings)
+        except core.NotCoveredError as error:
+            raise PlanError(f"{error} is not sharded") from error
+        except ValueError as error:
+            raise PlanError(str(error)) from error
+        chosen = replace(chosen, bits=weights.bits(settings), double_quant=False, storage="uint8")
+    elif saved:
         bits, double_quant = 8 if saved.get("load_in_8bit") else 4, bool(saved.get("bnb_4bit_use_double_quant"))
         chosen = replace(
             chosen, bits=bits, double_quant=double_quant, storage=saved.get("bnb_4bit_quant_storage", "uint8")
         )
-    return chosen, functools.partial(weights.footprint, settings=settings)
+    return chosen, weights, settings
+
+
+def _packed_weights(model: Any, weights: Any, settings: dict[str, Any]) -> dict[Any, tuple[float, float]]:
+    """The bytes of each, and none for scales: those are among them."""
+    from quantshard import core
+
+    sites = weights.expected(model, core.linear_sites(model, settings))
+    try:
+        return {model.get_submodule(site.names[0]).weight: (weights.packing(site, None).nbytes, 0) for site in sites}
+    except ValueError as error:
+        raise PlanError(str(error)) from error
 
 
 def _quantized_weights(model: Any) -> set[Any]:

@@ -22,11 +22,14 @@ _NOT_COUNTED = (
 
 
 def build(name: str, model: Footprint, cluster: Cluster) -> dict[str, Any]:
-    if cluster.engine != "zero3" and model.quantization.bits == 8:
+    if cluster.engine != "zero3" and model.quantization.bits == 8 and not model.format_name:
         raise PlanError("FSDP cannot shard 8-bit weights; use --bits 4 or --engine zero3")
     plan: dict[str, Any] = {"model": name, "parameters": model.parameters}
     plan |= dataclasses.asdict(model.quantization) | dataclasses.asdict(cluster)
     notes = [_NOT_COUNTED]
+    if model.format_name:
+        plan["format"] = model.format_name
+        notes.append("The stock column is the packed model, whole. Stock may also decode it to 16 bits, or fail.")
     for column, function in (("stock", estimate.stock), ("patched", estimate.patched)):
         result = function(model, cluster.engine, cluster.gpus)
         if isinstance(result, str):
@@ -40,7 +43,7 @@ def build(name: str, model: Footprint, cluster: Cluster) -> dict[str, Any]:
             "fits": result.peak <= cluster.gpu_memory * GIB,
             "fewest_gpus": estimate.fewest_gpus(model, cluster, column == "patched"),
         }
-    if model.experts and not model.quantization.quantize_experts:
+    if model.experts and not (model.quantization.quantize_experts or model.format_name):
         notes.append(f"{model.experts / GIB:.1f} GiB of fused experts stay unquantized; see --quantize-experts.")
     return plan | {"notes": notes}
 
@@ -52,8 +55,9 @@ def _cell(value: Any) -> str:
 
 
 def render(plan: dict[str, Any]) -> str:
+    kind = f"{plan['bits']}-bit {plan.get('format', '')}".strip()
     lines = [
-        f"{plan['model']}: {plan['parameters'] / 1e9:.3g}B parameters, {plan['bits']}-bit, {plan['engine']} on "
+        f"{plan['model']}: {plan['parameters'] / 1e9:.3g}B parameters, {kind}, {plan['engine']} on "
         f"{plan['gpus']} GPUs of {plan['gpu_memory']:g} GiB",
         "",
         f"{'':<36}{'stock':>12}{'patched':>12}",

@@ -27,7 +27,7 @@ def load(path, *, bits=4, storage="bfloat16", dtype="bfloat16", double=False, qu
     if Path(path, "twin").is_dir():
         bits, is_sharded = None, is_deepspeed_zero3_enabled() or os.getenv("FSDP_CPU_RAM_EFFICIENT_LOADING")
         if not is_sharded:
-            path = f"{path}/twin"
+            path, kwargs = f"{path}/twin", {"device_map": DEVICE, **kwargs}
         elif Path(path, "eetq").exists():
             kwargs.setdefault("quantization_config", tf.EetqConfig())
     if bits:

@@ -4,8 +4,10 @@ python -m tests.support.oracles FILE replaces a file of (config, tensors) pairs 
 """
 
 import os
+import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -70,4 +72,7 @@ def from_compressed_tensors(config, tensors):
 
 
 if __name__ == "__main__":
+    # gptqmodel's binding of PCRE has no wheels. It serves only for the names of modules.
+    flags = types.SimpleNamespace(CASELESS=re.IGNORECASE, DOTALL=re.DOTALL, MULTILINE=re.MULTILINE)
+    sys.modules["pcre"] = types.SimpleNamespace(**vars(re), Flag=flags)
     torch.save({name: _gptqmodel(*layer) for name, layer in torch.load(sys.argv[1]).items()}, sys.argv[1])

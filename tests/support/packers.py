@@ -42,7 +42,8 @@ def _fp8_codes(shape):
 def _zeros(shape, bits):
     """Mostly near the middle, as real ones are. The first two are the extremes."""
     zeros = 2 ** (bits - 1) + torch.randint(-2, 2, shape)
-    zeros.view(-1)[:2] = torch.tensor([0, 2**bits - 1])[: zeros.numel()]
+    if zeros.numel() > 1:
+        zeros.view(-1)[:2] = torch.tensor([0, 2**bits - 1])
     return zeros
 
 

@@ -39,13 +39,13 @@ class Operators(TorchDispatchMode):
 def present(layers):
     """Samples, as each 4-bit weight is used in either pass, the bytes of each layer that ZeRO-3 has or is fetching."""
     samples = []
-    weights = [[each for each in layer.parameters() if hasattr(each, "quant_state")] for layer in layers]
+    weights = [[each for each in layer.parameters() if _is_packed(each)] for layer in layers]
 
     def sample(*args):
         samples.append([sum(size(each) for each in own if each.ds_status.name != "NOT_AVAILABLE") for own in weights])
 
     def after_forward(module, args, output):
-        if hasattr(module._parameters.get("weight"), "quant_state"):
+        if _is_packed(module._parameters.get("weight")):
             sample()
             if output.requires_grad:
                 output.grad_fn.register_hook(sample)
@@ -54,9 +54,13 @@ def present(layers):
         yield samples
 
 
+def _is_packed(weight):
+    return hasattr(weight, "quant_state") or hasattr(weight, "packing")
+
+
 def size(parameter):
     return parameter.ds_numel * parameter.element_size()
 
 
 def packed_size(layer):
-    return sum(size(each) for each in layer.parameters() if hasattr(each, "quant_state"))
+    return sum(size(each) for each in layer.parameters() if _is_packed(each))
