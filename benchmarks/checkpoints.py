@@ -39,7 +39,7 @@ _SPARSE = {"70b", "405b"}
 
 def _write_random(path: Path, tensors: dict[str, torch.Tensor], format_name: str) -> list[str]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    values = {}
+    values: dict[str, torch.Tensor] = {}
     for key, tensor in tensors.items():
         if format_name and key.endswith("_proj.weight"):
             layer = formats.random_layer(format_name, tensor.shape[0], tensor.shape[1], device)

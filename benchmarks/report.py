@@ -61,6 +61,33 @@ def table(results: Results, name: str) -> str:
     return markdown_table(rows)
 
 
+def formats_table(results: Results) -> str:
+    """Each time also as a multiple of NF4's."""
+
+    def timed(suite: str, name: str, key: str) -> str:
+        own, nf4 = (results.get(f"formats-{suite}/{each}", {}).get(key) for each in (name, "nf4"))
+        return f"{own:.2f} ({own / nf4:.2f})" if own and nf4 else ""
+
+    rows = [["Format", "Load, s", "Read, GiB", "Held, GiB", "Load peak, GiB", "ZeRO-3 step, s", "FSDP2 step, s"]]
+    for run in sorted(results, key=lambda run: (not run.endswith("/nf4"), run)):
+        suite, _, name = run.partition("/")
+        if suite == "formats-load" and "error" not in results[run]:
+            sizes = [f"{results[run][key]:.2f}" for key in ("read", "load_held", "load_peak")]
+            steps = [timed(engine, name, "step_s") for engine in ("zero3", "fsdp2")]
+            rows.append([f"`{name}`", timed("load", name, "load_s"), *sizes, *steps])
+    return markdown_table(rows)
+
+
+def decoders_table(results: Results) -> str:
+    shares = {name: value for name, value in results.get("decoders", {}).items() if isinstance(value, float)}
+    copy = shares.pop("copy", 0)
+    rows = [[name, f"{share:.0%}"] for name, share in sorted(shares.items())]
+    return markdown_table([["Decoder", f"Share of a copy's {copy} TB/s"], *rows])
+
+
+_OTHER_TABLES = {"formats": formats_table, "decoders": decoders_table}
+
+
 def draw(results: Results, path: Path) -> None:
     import matplotlib.pyplot as plt
 
@@ -89,12 +116,14 @@ def draw(results: Results, path: Path) -> None:
 def render(results: Results, page: str) -> str:
     for name in TABLES:
         page = fill(page, name, table(results, name))
+    for name, make in _OTHER_TABLES.items():
+        page = fill(page, name, make(results))
     return page
 
 
 def main(source: Path, folder: Path) -> None:
     results, page = json.loads(source.read_text()), folder / "benchmarks.md"
-    blank = "".join(f"<!-- {name} -->\n<!-- end -->\n\n" for name in TABLES)
+    blank = "".join(f"<!-- {name} -->\n<!-- end -->\n\n" for name in (*TABLES, *_OTHER_TABLES))
     page.write_text(render(results, page.read_text() if page.exists() else blank))
     draw(results, folder / "memory.png")
     print(f"wrote {page}")
