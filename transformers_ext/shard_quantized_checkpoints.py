@@ -45,7 +45,7 @@ PATCH = Patch(
     links=("huggingface/transformers#30770", "huggingface/transformers#41516", "vllm-project/compressed-tensors#437"),
     needs=("transformers>=5", "accelerate"),
     uses=("transformers.core_model_loading:rename_source_key",),
-    requires=("save_gathered_model",),
+    requires=("save_gathered_model", "fsdp2_sync_new_weights"),
     extends=("zero3_partition_on_load", "fsdp_shard_on_load"),
     hooks=(
         *stock_or_packed.HOOKS,

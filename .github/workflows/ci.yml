@@ -19,8 +19,8 @@ jobs:
       matrix:
         env: >-
           ${{ fromJSON(github.event_name == 'schedule' && '["latest"]' ||
-          '["lint", "tf527", "slow", "upstream", "tf517", "tf457", "tf446", "tf441", "nodeepspeed", "package",
-          "torch23", "torch24", "torch27", "torch28", "bnb0460", "bnb0461", "trl", "llamafactory", "swift"]') }}
+          '["lint", "tf527", "slow", "upstream", "tf517", "tf457", "tf446", "tf441", "nodeepspeed", "nokernels",
+          "package", "torch23", "torch24", "torch27", "torch28", "bnb0460", "bnb0461", "trl", "llamafactory", "swift"]') }}
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
