@@ -88,7 +88,8 @@ def test_each_rank_reads_and_holds_a_third_of_the_packed_bytes(name, engine):
     size = formats.stored_bytes(path := published(name, "wide"))
     for read, held in ranks(world=3).run(held_and_read, path, engine):
         assert read / size / (2 if name == "eetq" else 1) == pytest.approx(1 / 3, abs=0.06)
-        assert [each / size for each in held] == pytest.approx([1 / 3] * 2, abs=0.04)
+        assert held[0] / size == pytest.approx(1 / 3, abs=0.01)
+        assert held[1] / size == pytest.approx(1 / 3, abs=0.1)  # With the adapter, and the last collective's buffer.
 
 
 def train(path, engine, checkpointing=None, dtype="bfloat16", **settings):

@@ -31,11 +31,13 @@ def load(path, engine=True, **options):
     return outcome, messages
 
 
-def assert_stock_with_a_warning(path, named, world=2, **options):
+def assert_stock_with_a_warning(path, named, alone=False, **options):
     """The stock load may itself fail, for want of a package."""
-    outcomes, messages = zip(*ranks(world=world).run(load, path, seconds=60, **options), strict=True)
-    assert list(outcomes) == [outcome for outcome, _ in ranks("stock", world).run(load, path, seconds=60, **options)]
-    assert [len(each) for each in messages] == [1, 0][:world]
+    outcomes, messages = zip(*ranks().run(load, path, seconds=60, **options), strict=True)
+    # compressed-tensors' own load hangs where it finds a process group.
+    stock = [load(path, engine=False)] * 2 if alone else ranks("stock").run(load, path, seconds=60, **options)
+    assert list(outcomes) == [outcome for outcome, _ in stock]
+    assert [len(each) for each in messages] == [1, 0]
     assert named in messages[0][0]
 
 
@@ -57,13 +59,22 @@ THREE_BITS = {"config_groups": {"g": {"targets": ["Linear"], "weights": {"num_bi
     ],
 )
 def test_a_variant_is_named_and_loads_the_stock_way(name, settings, named):
-    world = 2 if name in ("awq", "gptq") else 1  # With more, compressed-tensors' own load fails on one rank alone.
-    assert_stock_with_a_warning(edited(published(name), **settings), named, world)
+    assert_stock_with_a_warning(edited(published(name), **settings), named, alone=name not in ("awq", "gptq"))
+
+
+def test_compressed_tensors_own_load_does_not_hang_on_several_ranks():
+    pytest.importorskip("compressed_tensors")
+    assert_stock_with_a_warning(published("int4", "qwen3_moe"), "compressed-tensors for fused experts", alone=True)
+
+
+def test_ragged_blocks_are_not_left_to_transformers_decoder():
+    for error in errors_of(published("fp8-128"), quantization_config=tf.FineGrainedFP8Config(dequantize=True)):
+        assert "down_proj.weight ends in a smaller block" in error
 
 
 def test_dequantize_stays_stock():
     config = tf.FineGrainedFP8Config(dequantize=True)
-    assert_stock_with_a_warning(published("fp8-128"), "FP8 with dequantize=True", quantization_config=config)
+    assert_stock_with_a_warning(published("fp8-128", "wide"), "FP8 with dequantize=True", quantization_config=config)
 
 
 def test_quantizing_to_fp8_while_loading_stays_stock():
@@ -93,7 +104,7 @@ def test_one_id_skips_it():
 
 
 def test_an_engines_objection_leads_to_the_stock_load():
-    (modules, _), messages = ranks().run(load_with_mics, published("fp8-128"))[0]
+    (modules, _), messages = ranks().run(load_with_mics, published("fp8-128", "wide"))[0]
     assert "PackedLinear" not in modules
     assert [("with MiCS" in message) for message in messages] == [True]
 
@@ -134,7 +145,7 @@ def _renamed(tensors):
 
 
 def test_a_stock_load_that_would_leave_a_weight_random_is_refused():
-    for error in errors_of(edited(published("fp8-128"), _renamed, fmt="e5m2")):
+    for error in errors_of(edited(published("fp8-tensor"), _renamed, fmt="e5m2")):
         assert f"{UP}.weight would be left at random values" in error
 
 
@@ -152,6 +163,7 @@ def _change(suffix, change):
         ("awq", _drop("qzeros"), {}, f"{UP}.qzeros is missing"),
         ("awq", _drop("qweight", "qzeros", "scales"), {}, f"{UP}.weight would be left at random values"),
         ("awq", lambda tensors: tensors.pop("model.norm.weight"), {}, "model.norm.weight would be left at random"),
+        ("awq", lambda tensors: tensors.pop("lm_head.weight"), {}, "lm_head.weight would be left at random"),
         ("awq", None, {"group_size": 64}, "down_proj.scales has shape (6, 64)"),
         ("awq", None, {"quant_method": "gptq"}, "down_proj.qweight has shape"),
         ("awq", None, {"modules_to_not_convert": ["up_proj"]}, "up_proj.qweight belongs to a quantized layer"),

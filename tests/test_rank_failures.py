@@ -114,13 +114,13 @@ def test_a_bad_file_on_one_rank_in_each_format(name, engine, case):
 
 
 def _other_scales(tensors):
-    tensors["model.layers.1.mlp.up_proj.weight_scale_inv"] *= 2
+    tensors["model.layers.0.mlp.up_proj.weight_scale_inv"] *= 2
 
 
 @pytest.mark.parametrize(
     ("edit", "settings", "trouble", "cause"),
     [
-        (_other_scales, {}, None, "different checkpoints: model.layers.1.mlp.up_proj.weight_scale_inv"),
+        (_other_scales, {}, None, "different checkpoints: model.layers.0.mlp.up_proj.weight_scale_inv"),
         (None, {"activation_scheme": "static"}, None, "activation_scheme"),
         (None, {"fmt": "e5m2"}, None, "a sharded load"),
         (None, {}, "shard_quantized_checkpoints", "a sharded load"),
@@ -129,7 +129,7 @@ def _other_scales(tensors):
 )
 def test_other_trouble_on_one_rank_with_a_published_checkpoint(edit, settings, trouble, cause):
     require_engine("zero3")
-    path = formats.published("fp8-128")
+    path = formats.published("fp8-128", "wide")
     assert_all_fail_then_recover("zero3", 2, cause, path, bad=formats.edited(path, edit, **settings), trouble=trouble)
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 from tests.support import jobs, zero3
-from tests.support.ranks import ranks
+from tests.support.ranks import ranks, require
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("deepspeed")
@@ -80,6 +80,22 @@ def test_smolvlm_trains_a_step_on_an_image():
     for expected, before, after in ranks().run(step_on_an_image, seconds=900):
         assert before == expected
         assert after < before
+
+
+def losses_in_eetq_and_in_16_bits():
+    ids = tf.AutoTokenizer.from_pretrained(SMOLLM)("The capital of France is Paris.", return_tensors="pt")["input_ids"]
+    inputs = {"input_ids": ids.to(jobs.DEVICE), "labels": ids.to(jobs.DEVICE)}
+    expected = jobs.load(SMOLLM, bits=None, dtype="float32").to(jobs.DEVICE)(**inputs).loss.item()
+    with zero3.configured(dtype="float32") as config:
+        model = jobs.load(SMOLLM, bits=None, dtype="float32", quantization_config=tf.EetqConfig())
+        engine = zero3.initialize(jobs.add_lora(model, "float32", init_lora_weights=True), config)
+    return engine(**inputs).loss.item(), expected
+
+
+def test_smollm_in_eetq_has_nearly_its_16_bit_loss():
+    require("transformers>=5")
+    for loss, expected in ranks().run(losses_in_eetq_and_in_16_bits, seconds=900):
+        assert 0 < abs(loss - expected) < 0.1
 
 
 def loads_alike(name, auto):

@@ -266,6 +266,26 @@ def test_every_way_of_saving_a_published_base_writes_its_bytes_back(name, engine
     assert ranks().run(loss_under_zero3, str(folder / "torch"), bits=None) == ranks().run(loss_under_zero3, path)
 
 
+def save_without_transformers(path, folder, engine):
+    if engine == "zero3":
+        with zero3.configured() as config:
+            zero3.initialize(jobs.load(path), config).save_16bit_model(folder)
+    else:
+        accelerator = fsdp.accelerator(int(engine[-1]), **({"use_orig_params": True} if engine == "fsdp1" else {}))
+        model = fsdp.prepare(accelerator, jobs.load(path))[0]
+        accelerator.save_model(model, folder)
+        jobs.on_rank0(torch.save, accelerator.get_state_dict(model), f"{folder}/pytorch_model.bin")
+
+
+@pytest.mark.parametrize(("name", "engine"), [*itertools.product(["awq", "fp8"], ENGINES)])
+def test_the_engines_own_savers_write_every_part(name, engine):
+    require("deepspeed")
+    ranks().run(save_without_transformers, path := formats.published(name), folder := scratch(), engine, seconds=60)
+    pickled = torch.load(f"{folder}/pytorch_model.bin")
+    assert {key: jobs.digest(value) for key, value in pickled.items()} == formats.stored_bits(path)
+    assert engine == "zero3" or formats.bits_in(folder) == formats.stored_bits(path)
+
+
 def save_and_resume_engine(path, folder):
     with zero3.configured(stage3_param_persistence_threshold=4000) as config:
         first, second = (zero3.initialize(jobs.add_lora(jobs.load(path)), config, torch.optim.AdamW) for _ in range(2))

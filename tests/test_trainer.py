@@ -156,3 +156,20 @@ def test_trl_on_a_published_checkpoint(name, engine, method):
     losses = ranks().run(train_with_trl, path, scratch(), engine, method)[0]
     assert losses == pytest.approx(ranks("stock").run(train_with_trl, path, scratch(), None, method)[0], abs=0.03)
     assert losses[-1] < losses[0]
+
+
+def layers_that_trl_loads(path, folder, **model_init_kwargs):
+    import trl
+    from datasets import Dataset
+
+    args = trainers.arguments("zero3", folder, trl.SFTConfig, model_init_kwargs=model_init_kwargs)
+    options = {"processing_class": trainers.tokenizer(), "peft_config": peft.LoraConfig(task_type="CAUSAL_LM")}
+    trainer = trl.SFTTrainer(path, args, train_dataset=Dataset.from_list([{"text": "5 6 7"}] * 2), **options)
+    return sum(type(module).__name__ == "PackedLinear" for module in trainer.model.modules())
+
+
+@pytest.mark.parametrize(("name", "options"), [("awq", {}), ("fp8", {"quantization_config": None})])
+def test_trl_given_the_name_of_a_published_checkpoint(name, options):
+    pytest.importorskip("trl")
+    require_engine("zero3")
+    assert ranks().run(layers_that_trl_loads, formats.published(name), scratch(), **options) == [14] * 2

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +68,10 @@ class LayerFormat(Format):
     def stock_fault_with_experts(self, settings: Settings) -> str | None:
         """What a stock load is known to get wrong about experts in this format."""
         return None
+
+    def around_stock(self, settings: Settings, stored: Stored) -> AbstractContextManager[None]:
+        """For the block in which transformers' own quantizer prepares a model. It raises if numbers would be wrong."""
+        return nullcontext()
 
     def is_excluded(self, site: Site) -> bool:
         """Whether the config says that this layer is not quantized."""

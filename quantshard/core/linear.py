@@ -63,8 +63,8 @@ class PackedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not input.is_floating_point():
             raise UnsupportedSetupError(
-                "This model casts its activations to the dtype of a packed weight, which holds bytes. Load it with "
-                'the patch "shard_quantized_checkpoints" skipped.'
+                "This model casts its activations to the dtype of a packed weight, which holds bytes. Use the 16-bit "
+                "model, or a checkpoint that leaves this layer unquantized."
             )
         if torch.is_autocast_enabled(device := input.device.type):
             input = input.to(torch.get_autocast_dtype(device))

@@ -11,6 +11,7 @@ from torch import Tensor
 from quantshard.core import ranges
 from quantshard.core.checkpoint import PADDING, StoredTensor
 from quantshard.core.format import ALIGNMENT
+from quantshard.core.parameter import is_share, read, share_in
 from quantshard.core.share import as_bytes
 from quantshard.errors import UnsupportedSetupError
 
@@ -51,8 +52,14 @@ class Packing:
         return _end_of(self.parts)
 
     def split(self, weight: Tensor) -> dict[str, Tensor]:
-        data = as_bytes(weight)
-        return {part.suffix: part.view(data) for part in self.parts}
+        """Nothing is copied, but each part gets a storage of its own, or savers would take them for tied weights."""
+        share = share_in(weight)
+        data = as_bytes(weight if share and share.group.size > 1 else read(weight))
+        if is_share(data):
+            return {part.suffix: part.view(data) for part in self.parts}
+        storage, origin = data.untyped_storage(), -data.storage_offset()
+        owns = [data.new_empty(0).set_(storage[ranges.within(part.span, origin)]) for part in self.parts]
+        return {part.suffix: part._replace(start=0).view(own) for part, own in zip(self.parts, owns, strict=True)}
 
     def join(self, tensors: Stored) -> Tensor:
         values = [tensors[part.suffix][...] for part in self.parts]

@@ -2,12 +2,14 @@
 
 import functools
 import re
+import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from quantshard import core, errors
+from quantshard import core, errors, ledger
 from quantshard.formats.coding import Coding, Order, grid_of, take_groups
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
@@ -88,6 +90,12 @@ class CompressedTensors(core.LayerFormat):
         if any(map(_is_nvfp4, _schemes(settings))):
             return "drops their global scale"
         return None if all(scheme["symmetric"] for scheme in _schemes(settings)) else "drops their zero points"
+
+    def around_stock(self, settings: core.Settings, stored: core.Stored) -> AbstractContextManager[None]:
+        """Where it finds a process group, the library broadcasts the empty model: one rank fails and the rest wait."""
+        library = sys.modules.get("compressed_tensors.compressors.model_compressors.model_compressor")
+        asks = hasattr(library, "is_distributed")
+        return ledger.wrapping(library, "is_distributed", lambda ask: False) if asks else nullcontext()
 
     def is_excluded(self, site: core.Site) -> bool:
         return _scheme_for(site) is None

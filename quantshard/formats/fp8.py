@@ -1,8 +1,11 @@
 """Fine-grained FP8: e4m3 codes, and a scale for each block. The blocks at the edges may be smaller."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 
-from quantshard import core
+from quantshard import core, errors
 from quantshard.formats.coding import Coding, Order, grid_of
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
@@ -19,6 +22,18 @@ class Fp8(core.LayerFormat):
     def check(self, settings: core.Settings) -> None:
         if (kind := settings.get("fmt") or "e4m3") != "e4m3":
             raise core.NotCoveredError(f"FP8 in {kind}")
+
+    def around_stock(self, settings: core.Settings, stored: core.Stored) -> AbstractContextManager[None]:
+        """transformers' decoder infers the block size from the number of scales."""
+        block: Any = settings.get("weight_block_size")
+        for key, tensor in stored.items() if settings.get("dequantize") and block else ():
+            sizes = zip(tensor.shape[-2:], block, strict=False)
+            if tensor.dtype == torch.float8_e4m3fn and any(n > size and n % size for n, size in sizes):
+                raise errors.UnsupportedSetupError(
+                    f"{key} ends in a smaller block, which transformers decodes wrongly or not at all. It decodes "
+                    "with dequantize=True, and by itself without a GPU of SM89 or later. Use the 16-bit model."
+                )
+        return nullcontext()
 
     def describe(self, parts: core.Parts, site: core.Site) -> Coding:
         shape, block = (site.outputs, site.inputs), site.settings.get("weight_block_size", (128, 128))

@@ -84,6 +84,8 @@ class Keys:
             self._decline(f"{path}.{mark}", key)
         if is_converted or not core.is_plain_linear(module) or key in self._tied:
             return None
+        if own_path.endswith("DenseReluDense.wo"):  # T5 and its kin cast activations to that weight's dtype.
+            raise core.NotCoveredError(f"{self._weights.name} for {own_path}")
         return core.Site((path, own_path), module.out_features, module.in_features, settings)
 
     def _without_bias(self, site: core.Site, stored: core.Stored) -> core.Stored:

@@ -7,9 +7,12 @@ from torch import nn
 
 from quantshard import core, errors, fallback, ledger, scope
 from quantshard.engines import access
+from quantshard.loading.from_pretrained import PREPROCESS
 from quantshard.loading.load import Load, current_load
 from quantshard.loading.whole_loads import first_to_load
 from quantshard.patch import Hook, Proceed
+
+_TRL = ' (which TRL adds to a model\'s name, unless model_init_kwargs has "quantization_config": None)'
 
 
 def _as_settings(config: Any) -> dict[str, Any]:
@@ -46,7 +49,7 @@ def _cause_for_stock(
 ) -> core.NotCoveredError | None:
     try:
         if any(each.get("dequantize") or each.get("run_compressed") is False for each in (stored, asked)):
-            raise core.NotCoveredError(f"{weights.name} with dequantize=True")
+            raise core.NotCoveredError(f"{weights.name} with dequantize=True{_TRL * (weights.method == 'fp8')}")
         if not (stored or weights.packs_while_loading):
             raise core.NotCoveredError(f"quantizing to {weights.name} while loading")
         weights.check(stored or asked)
@@ -64,6 +67,14 @@ def _keep_stored_config(proceed: Proceed, config_dict: dict[str, Any], **options
     return proceed(quantization_config=ledger.OMITTED) if isinstance(weights, core.LayerFormat) else proceed()
 
 
+def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] | None = None) -> object:
+    load, settings = current_load.get(), vars(self.quantization_config)
+    if not (load and load.not_covered and isinstance(weights := core.format_for(settings), core.LayerFormat)):
+        return proceed()
+    with weights.around_stock(settings, core.index_files(checkpoint_files or ())):
+        return proceed()
+
+
 def _finalize(proceed: Proceed, model: nn.Module, loading_info: Any) -> object:
     result, load = proceed(), current_load.get()
     if load and not load.finished and (load.not_covered or isinstance(load.weights, core.LayerFormat)):
@@ -72,8 +83,11 @@ def _finalize(proceed: Proceed, model: nn.Module, loading_info: Any) -> object:
 
 
 def _refuse_random_weights(load: Load, model: nn.Module, missing: set[str]) -> None:
-    """A head may be new. The model's body may not."""
-    if model.base_model is model:
+    """Only a class other than the checkpoint's own may have a new head."""
+    missing = missing & dict(model.named_parameters(remove_duplicate=False)).keys() if missing else missing
+    if type(model).__name__ in (model.config.architectures or ()):
+        body = list(missing)
+    elif model.base_model is model:
         body = [key for key in missing if any(map(str.isdigit, key.split(".")))]
     else:
         body = [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
@@ -88,5 +102,6 @@ def _refuse_random_weights(load: Load, model: nn.Module, missing: set[str]) -> N
 HOOKS = (
     Hook("transformers.configuration_utils:PreTrainedConfig.from_dict", _keep_stored_config),
     Hook("transformers.modeling_utils:get_hf_quantizer", _get_quantizer),
+    Hook(PREPROCESS, _preprocess_model),
     Hook("transformers.modeling_utils:PreTrainedModel._finalize_model_loading", _finalize),
 )

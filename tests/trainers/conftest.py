@@ -27,9 +27,9 @@ class Job:
         (folder / "zero3.json").write_text(json.dumps(config))
         self.on_cpu = not torch.cuda.is_available()
 
-    def train(self, line, engine="zero3", **variables):
+    def train(self, line, engine="zero3", size=None, **variables):
         """Runs the command, and checks that each rank held its half from the load to the last step."""
-        size = memory.model_bytes(jobs.load(self.folder / "model", device_map={"": jobs.DEVICE}))
+        size = size or memory.model_bytes(jobs.load(self.folder / "model", device_map={"": jobs.DEVICE}))
         variables["HF_DATASETS_CACHE"] = str(self.folder / "cache")
         output, reports = commands.probed(line, self.folder, **variables)
         assert "this rank holds" in output

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import formats, trainers
 from tests.support.commands import QUANTSHARD
 
 pytest.importorskip("trl.cli")
@@ -18,6 +19,16 @@ def test_sft_under_zero3(job):
     job.train(
         f"{QUANTSHARD} run --strict trl sft {COMMON} --dataset_name data --per_device_train_batch_size 1 "
         f"--deepspeed zero3.json --use_cpu {job.on_cpu}"
+    )
+
+
+def test_sft_on_an_fp8_checkpoint(job):
+    trainers.with_tokenizer(path := formats.published("fp8-128", "deeper"), job.folder / "fp8")
+    options = COMMON.replace("--load_in_4bit ", "").replace("path model", "path fp8")
+    job.train(
+        f"{QUANTSHARD} run --strict trl sft {options} --dataset_name data --per_device_train_batch_size 1 "
+        f"""--deepspeed zero3.json --use_cpu {job.on_cpu} --model_init_kwargs '{{"quantization_config": null}}'""",
+        size=formats.stored_bytes(path),
     )
 
 
