@@ -7,9 +7,9 @@ import sys
 from argparse import Namespace
 
 from quantshard.commands import fail
-from quantshard.planning import report
+from quantshard.planning import PlanError, report
 from quantshard.planning.estimate import Cluster
-from quantshard.planning.footprint import PlanError, Quantization, measure
+from quantshard.planning.footprint import Quantization, measure
 
 
 def main(options: Namespace) -> None:

@@ -19,7 +19,7 @@ class Keys:
     def __init__(self, model: nn.Module, conversions: Iterable[Any], weights: core.LayerFormat, tensors: core.Stored):
         from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-        self._model, self._weights, self._tensors = model, weights, tensors
+        self._model, self._weights = model, weights
         self._kinds = [[c for c in conversions if isinstance(c, kind)] for kind in (WeightRenaming, WeightConverter)]
         self._empty, self._modules = model.state_dict(keep_vars=True), dict(model.named_modules())
         self._tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}

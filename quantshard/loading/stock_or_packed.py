@@ -12,7 +12,12 @@ from quantshard.loading.load import Load, current_load
 from quantshard.loading.whole_loads import first_to_load
 from quantshard.patch import Hook, Proceed
 
-_TRL = ' (which TRL adds to a model\'s name, unless model_init_kwargs has "quantization_config": None)'
+_DEQUANTIZE = 'dequantize=True (which TRL adds for FP8, unless model_init_kwargs has "quantization_config": None)'
+
+
+def _format_of(config: Any) -> core.LayerFormat | None:
+    weights = config and core.format_for(config if isinstance(config, dict) else vars(config))
+    return weights if isinstance(weights, core.LayerFormat) else None
 
 
 def _as_settings(config: Any) -> dict[str, Any]:
@@ -23,12 +28,14 @@ def _as_settings(config: Any) -> dict[str, Any]:
 
 
 def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, device_map: object) -> object:
-    load, holders = current_load.get(), (config, config.get_text_config(decoder=True))
-    stored = _as_settings(next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None))
-    asked = _as_settings(quantization_config)
-    weights = core.format_for(stored or asked)
-    if not (load and load.together and isinstance(weights, core.LayerFormat) and weights.handles(asked or stored)):
+    if not ((load := current_load.get()) and load.together):
         return proceed()
+    holders = config, config.get_text_config(decoder=True)
+    own = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
+    weights = _format_of(own or quantization_config)
+    if weights is None or weights is not _format_of(quantization_config or own):  # transformers refuses two kinds.
+        return proceed()
+    stored, asked = _as_settings(own), _as_settings(quantization_config)
     load.is_quantized = True
     if cause := load.not_covered or _cause_for_stock(weights, stored, asked):
         if cause.args:
@@ -49,7 +56,7 @@ def _cause_for_stock(
 ) -> core.NotCoveredError | None:
     try:
         if any(each.get("dequantize") or each.get("run_compressed") is False for each in (stored, asked)):
-            raise core.NotCoveredError(f"{weights.name} with dequantize=True{_TRL * (weights.method == 'fp8')}")
+            raise core.NotCoveredError(f"{weights.name} with {_DEQUANTIZE}")
         if not (stored or weights.packs_while_loading):
             raise core.NotCoveredError(f"quantizing to {weights.name} while loading")
         weights.check(stored or asked)
@@ -63,15 +70,15 @@ def _keep_stored_config(proceed: Proceed, config_dict: dict[str, Any], **options
     is_erased = options.get("quantization_config", ()) is None and options.get("return_unused_kwargs")
     if not is_erased or scope.is_disabled() or not any(engine.is_configured() for engine in access.ENGINES):
         return proceed()
-    weights = core.format_for(_as_settings(config_dict.get("quantization_config")))
-    return proceed(quantization_config=ledger.OMITTED) if isinstance(weights, core.LayerFormat) else proceed()
+    is_ours = _format_of(config_dict.get("quantization_config"))
+    return proceed(quantization_config=ledger.OMITTED) if is_ours else proceed()
 
 
 def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] | None = None) -> object:
-    load, settings = current_load.get(), vars(self.quantization_config)
-    if not (load and load.not_covered and isinstance(weights := core.format_for(settings), core.LayerFormat)):
+    load = current_load.get()
+    if not (load and load.not_covered and (weights := _format_of(self.quantization_config))):
         return proceed()
-    with weights.around_stock(settings, core.index_files(checkpoint_files or ())):
+    with weights.around_stock(vars(self.quantization_config), core.index_files(checkpoint_files or ())):
         return proceed()
 
 

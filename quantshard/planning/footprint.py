@@ -1,13 +1,12 @@
-"""A model's sizes in bytes, found by building it on the meta device."""
+"""A model's sizes in bytes, once it is quantized."""
 
 import functools
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-
-class PlanError(Exception):
-    """The message is one line for the user."""
+from quantshard import releases
+from quantshard.planning import PlanError
+from quantshard.planning.empty_model import empty_model
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,12 @@ class Footprint:
 def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq: bool = False) -> Footprint:
     from quantshard import core
 
-    model = _empty_model(name, trust_remote_code)
+    model = empty_model(name, trust_remote_code)
     quantization, weights, settings = _settings_in(model.config, quantization, eetq)
     footprint = functools.partial(weights.footprint, settings=settings)
     format_name = weights.name if isinstance(weights, core.LayerFormat) else ""
-    if (format_name or quantization.bits == 8) and quantization.quantize_experts:
-        raise PlanError(f"--quantize-experts needs {'bitsandbytes and ' * bool(format_name)}--bits 4")
+    if quantization.quantize_experts and (format_name or quantization.bits == 8):
+        raise PlanError("--quantize-experts needs --bits 4, and bitsandbytes' format")
     width = 4 if quantization.dtype == "float32" else 2
     if format_name:
         quantized = _packed_weights(model, weights, settings)
@@ -115,6 +114,8 @@ def _packed_weights(model: Any, weights: Any, settings: dict[str, Any]) -> dict[
     """The bytes of each, and none for scales: those are among them."""
     from quantshard import core
 
+    if not releases.satisfied("transformers>=5", releases.installed_versions()):
+        raise PlanError(f"sharding {weights.name} needs transformers 5")
     sites = weights.expected(model, core.linear_sites(model, settings))
     try:
         return {model.get_submodule(site.names[0]).weight: (weights.packing(site, None).nbytes, 0) for site in sites}
@@ -131,47 +132,3 @@ def _quantized_weights(model: Any) -> set[Any]:
         (path, module) for path, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")
     ]
     return {module.weight for path, module in linear if not in_float32 & set(path.split("."))} - kept
-
-
-def _empty_model(name: str, trust_remote_code: bool) -> Any:
-    try:
-        import torch
-        import transformers
-    except ImportError as error:
-        raise PlanError(f"planning needs {error.name}, which is not installed") from error
-    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
-        raise PlanError(f"{name} has no config.json")
-    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise PlanError(f"no such folder: {name}")
-    transformers.logging.set_verbosity_error()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise PlanError(f"cannot read the config of {name}: {_one_line(error)}") from error
-    try:
-        with torch.device("meta"):
-            model = _build(config)
-        model.tie_weights()
-    except Exception as error:
-        raise PlanError(f"the config of {name} does not describe a model: {_one_line(error)}") from error
-    return model
-
-
-def _build(config: Any) -> Any:
-    import transformers
-
-    if not type(config).__module__.startswith("transformers."):
-        names = [name for name in config.auto_map if name.startswith("AutoModel")]
-        return getattr(transformers, max(names, key=len)).from_config(config, trust_remote_code=True)
-    for name in config.architectures or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)._from_config(config)
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config)
-
-
-def _one_line(error: Exception) -> str:
-    text = " ".join(str(error).split()) or type(error).__name__
-    if "trust_remote_code" in text:
-        return "it has code of its own; pass --trust-remote-code to run that code"
-    return text if len(text) <= 200 else text[:200].rpartition(" ")[0] + " ..."

@@ -4,9 +4,9 @@ import dataclasses
 import textwrap
 from typing import Any
 
-from quantshard.planning import estimate
+from quantshard.planning import PlanError, estimate
 from quantshard.planning.estimate import GIB, Cluster
-from quantshard.planning.footprint import Footprint, PlanError
+from quantshard.planning.footprint import Footprint
 
 _ROWS = {
     "gpu_peak_gib": "GPU per rank, peak while loading",
