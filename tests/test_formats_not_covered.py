@@ -140,13 +140,12 @@ def test_online_transforms_are_refused():
         assert error.startswith("UnsupportedSetupError") and "rotates activations" in error
 
 
-def _renamed(tensors):
-    tensors[f"{UP}.compressed"] = tensors.pop(f"{UP}.weight")
-
-
 def test_a_stock_load_that_would_leave_a_weight_random_is_refused():
-    for error in errors_of(edited(published("fp8-tensor"), _renamed, fmt="e5m2")):
-        assert f"{UP}.weight would be left at random values" in error
+    def rename(tensors):
+        tensors["lm_head.compressed"] = tensors.pop("lm_head.weight")
+
+    for error in errors_of(edited(published("fp8-tensor"), rename, fmt="e5m2")):
+        assert "lm_head.weight would be left at random values: transformers cannot read it" in error
 
 
 def _drop(*suffixes):
