@@ -78,6 +78,7 @@ def test_dequantize_stays_stock():
 
 
 def test_quantizing_to_fp8_while_loading_stays_stock():
+    require("transformers>=5")
     config = tf.FineGrainedFP8Config(modules_to_not_convert=["model", "lm_head"])
     assert_stock_with_a_warning(checkpoint(), "quantizing to FP8 while loading", quantization_config=config)
 
