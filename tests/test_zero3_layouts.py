@@ -71,3 +71,22 @@ def test_a_model_on_nvme_is_saved_whole():
     folder = Path(scratch())
     ranks().run(save_from_nvme, checkpoint("swapped"), str(folder), seconds=600)
     assert (folder / "sharded/model.safetensors").read_bytes() == (folder / "whole0/model.safetensors").read_bytes()
+
+
+def gather_each_layer_with_its_bias(path):
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(path, storage="uint8"))
+        zero3.initialize(model, config)
+    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear) and module.bias is not None]
+    assert torch.uint8 in {layer.weight.dtype for layer in layers}
+    for layer in layers:
+        alone = []
+        for parameter in layer.parameters():
+            with jobs.gathered([parameter]):
+                alone.append(jobs.digest(parameter))
+        with jobs.gathered(layer.parameters()):
+            assert list(map(jobs.digest, layer.parameters())) == alone
+
+
+def test_packed_bytes_are_gathered_beside_another_dtype():
+    ranks().run(gather_each_layer_with_its_bias, checkpoint("biased"))

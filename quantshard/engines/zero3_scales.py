@@ -42,11 +42,18 @@ def _fetch(gather: Proceed, params: Iterable[nn.Parameter], *args: object, **kwa
     return gather(params + released(params), *args, **kwargs)
 
 
-def _gather(gather: Proceed, params: list[nn.Parameter], *args: object, **kwargs: object) -> object:
-    """Given several tensors, older DeepSpeed waits only for the last, and gloo may finish that one first."""
+def _gather(gather: Proceed, params: list[nn.Parameter], async_op: bool = False, **options: object) -> object:
+    """Given several tensors, older DeepSpeed takes the first one's dtype for all.
+
+    It also waits only for the last, and gloo may finish that one first.
+    """
     for words in released(params):
         gather([words])
-    return gather(params, *args, **kwargs)
+    if async_op or not any(map(core.is_packed, params)):
+        return gather(params, async_op=async_op, **options)
+    for dtype in dict.fromkeys(each.ds_tensor.dtype for each in params):
+        gather([each for each in params if each.ds_tensor.dtype == dtype], **options)
+    return None
 
 
 def _partition(partition: Proceed, params: list[nn.Parameter], *args: object, **kwargs: object) -> None:
