@@ -64,8 +64,9 @@ def test_each_format_is_gathered_by_layer_and_keeps_its_bits(name):
     path = formats.published(name)
     by_layer, by_module = both(train, path, {"checkpointing": "reentrant"}, {})
     assert by_layer == by_module
-    (by_layer, _), (by_module, _) = both(traffic_of_a_step, path, "reentrant", stage3_max_reuse_distance=0)
+    (by_layer, _), (by_module, _) = both(traffic_of_a_step, path, "reentrant")
     assert by_layer["bytes"] <= by_module["bytes"]
+    (by_layer, _), (by_module, _) = both(traffic_of_a_step, path, "reentrant", stage3_max_reuse_distance=0)
     assert by_layer["gathers"] <= 4 * 2 + 7 < by_module["gathers"] / 2  # Four a layer, and those outside the layers.
 
 
