@@ -18,7 +18,7 @@ from tests.support import formats, fsdp, jobs, memory, nvme, packers, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike, our_warnings
 from tests.support.formats import FORMATS, published
-from tests.support.ranks import ranks, require_engine, scratch
+from tests.support.ranks import ranks, require_engine, require_modules_to_save, scratch
 
 ENGINES = ["zero3", "fsdp1", "fsdp2"]
 
@@ -238,6 +238,8 @@ def train_adapter(path, kind):
 @pytest.mark.thinned(5)
 def test_other_adapters(kind):
     require_engine("zero3")
+    if kind == "rslora":
+        require_modules_to_save()
     for losses, twins in ranks().run(train_adapter, published("awq"), kind):
         assert losses == pytest.approx(twins, abs=1e-4)
         assert losses[1] != losses[0]

@@ -66,7 +66,8 @@ def test_each_format_is_gathered_by_layer_and_keeps_its_bits(name):
     assert by_layer == by_module
     (by_layer, _), (by_module, _) = both(traffic_of_a_step, path, "reentrant")
     assert by_layer["bytes"] <= by_module["bytes"]
-    (by_layer, _), (by_module, _) = both(traffic_of_a_step, path, "reentrant", stage3_max_reuse_distance=0)
+    room_for_8_bits = {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 200_000}
+    (by_layer, _), (by_module, _) = both(traffic_of_a_step, path, "reentrant", **room_for_8_bits)
     assert by_layer["gathers"] <= 4 * 2 + 7 < by_module["gathers"] / 2  # Four a layer, and those outside the layers.
 
 
