@@ -23,7 +23,7 @@ def _wrap(proceed: Proceed, self: Any, module: nn.Module, auto_wrap_policy: obje
     is_quantized = auto_wrap_policy and core.has_packed(module)
     proceed()
     for layer in self.fsdp_modules(self) if is_quantized else ():
-        if layer is not self and layer._has_params and core.packed_layers(layer):
+        if layer is not self and layer._has_params and (core.packed_layers(layer) or core.packed_stacks(layer)):
             adapters = [unit for unit in layer.fsdp_modules(layer.module) if _is_trained(unit)]
             if any(layer.fsdp_modules(experts) for experts in units.experts_in(layer)):
                 log.warn_once(_EXPERTS_APART)

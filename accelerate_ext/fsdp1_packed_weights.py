@@ -57,7 +57,7 @@ def _flatten(proceed: Proceed, tensors: list[nn.Parameter]) -> object:
 def _refuse_upcast(proceed: Proceed, self: Any) -> object:
     """accelerate upcasts any unit that has a trainable parameter, after FSDP has wrapped it."""
     is_cast = self._low_prec_param_dtype_specified and self._fwd_bwd_param_dtype != self.flat_param.dtype
-    if is_cast and any(name == "weight" and core.is_packed(layer) for name, layer, _ in self.flat_param._param_infos):
+    if is_cast and any(core.is_packed_in(module, name) for name, module, _ in self.flat_param._param_infos):
         raise errors.UnsupportedSetupError(fsdp1.MIXED_UNIT)
     return proceed()
 

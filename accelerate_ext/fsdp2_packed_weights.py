@@ -30,6 +30,7 @@ def _prepare_model(proceed: Proceed, model: nn.Module) -> object:
 def _cast_numbers_only(model: nn.Module, to: Proceed, *args: object, **kwargs: object) -> object:
     """For mixed precision, some releases upcast the whole sharded model."""
     weights = {layer.weight for _, layer, _ in core.packed_layers(model)}
+    weights |= {stack.tensor for stack in core.packed_stacks(model)}
     if not weights or args != (torch.float32,):
         return to(*args, **kwargs)
     return model._apply(lambda value: value.float() if value.is_floating_point() and value not in weights else value)

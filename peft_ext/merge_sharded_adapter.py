@@ -25,9 +25,11 @@ def _merge(proceed: Proceed, self: nn.Module) -> object:
 
     layers = [module for module in self.modules() if isinstance(module, BaseTunerLayer)]
     quantized = any(map(core.packed_layers, layers))
-    for _, packed in core.packed_linears(nn.ModuleList(layers)):
+    for packed in core.packed_weights(nn.ModuleList(layers)):
         name = packed.packing.format_name
         raise errors.UnsupportedSetupError(f"An adapter cannot be merged into {name} weights; {_RECIPE}")
+    if core.packed_stacks(nn.ModuleList(layers)):
+        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into quantized experts; {_RECIPE}")
     if any(map(fsdp.taken_layers, layers)):
         raise errors.UnsupportedSetupError(f"An adapter cannot be merged into weights that FSDP shards; {_RECIPE}")
     parameters = [parameter for layer in layers for parameter in layer.parameters()]

@@ -42,11 +42,11 @@ def gptqmodel(tmp_path_factory):
     return oracles.from_gptqmodel(layers, tmp_path_factory.mktemp("oracle"))
 
 
-@pytest.mark.parametrize("name", variants_of("awq", "gptq", "fp8", "compressed-tensors"))
+@pytest.mark.parametrize("name", variants_of("awq", "gptq", "fp8", "compressed-tensors", "mxfp4"))
 def test_a_weight_decodes_as_the_oracle_has_it(name, request):
     config, (packing, data, tensors, _) = packers.VARIANTS[name][0], layer(name)
     decoders = {"fp8": oracles.from_ml_dtypes, "compressed-tensors": oracles.from_compressed_tensors}
-    decode = decoders.get(config["quant_method"])
+    decode = {**decoders, "mxfp4": oracles.from_transformers_mxfp4}.get(config["quant_method"])
     expected = decode(config, tensors) if decode else request.getfixturevalue("gptqmodel")[name]
     for dtype in DTYPES:
         assert_same_bits(packing.decode(data, dtype), expected.to(dtype))
@@ -55,7 +55,7 @@ def test_a_weight_decodes_as_the_oracle_has_it(name, request):
 def shapes_for(name):
     """The second has sizes as odd as the format allows. transformers' FP8 decoder gets 192 rows wrong."""
     is_any = name.startswith(("gptq", "fp8", "float8", "int"))
-    return [SHAPE, (67, 101) if is_any else (8, 192) if name.startswith("eetq") else (24, 48), (192, 128)]
+    return [SHAPE, (67, 101) if is_any else (8, 192) if name.startswith(("eetq", "mx")) else (24, 48), (192, 128)]
 
 
 @pytest.mark.parametrize("name", packers.VARIANTS)
@@ -126,4 +126,5 @@ def test_eetq_quantizes_by_its_formula(dtype, device):
 def test_the_order_of_a_packed_weights_bytes_stays():
     """A script may have saved shards of it through torch.distributed.checkpoint."""
     layouts = [[(part.suffix, part.start) for part in layer(name)[0].parts] for name in packers.VARIANTS]
+    assert layouts.pop() == [("blocks", 0), ("scales", 110592)]
     assert hashlib.sha1(repr(layouts).encode()).hexdigest() == "30f6710a6f4756ac2e46063bc63dde04c52759c4", layouts

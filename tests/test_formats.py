@@ -103,7 +103,7 @@ def train(path, engine, checkpointing=None, dtype="bfloat16", **settings):
     return fsdp.train_both(build, int(engine[-1]), **settings)
 
 
-@pytest.mark.parametrize("name", packers.VARIANTS)
+@pytest.mark.parametrize("name", [name for name in packers.VARIANTS if name != "mxfp4"])
 @pytest.mark.thinned(4)
 def test_every_variant_loads_and_trains(name):
     require_engine("zero3")
@@ -171,7 +171,7 @@ def decoded_weights_alive_after_forward(path, engine):
         return matrix
 
     with contextlib.ExitStack() as stack:
-        for _, layer in core.packed_linears(model):
+        for layer in (packed.module for packed in core.packed_weights(model)):
             stack.enter_context(ledger.wrapping(layer, "decode", note))
         before = memory.live_bytes()
         loss = jobs.loss_of(model)

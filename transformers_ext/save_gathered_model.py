@@ -15,7 +15,7 @@ from quantshard.saving import upstream_keys
 
 def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
     given, write = options.get("state_dict"), functools.partial(_write, proceed, self)
-    released, under_fsdp = any(map(access.is_released, self.parameters())), fsdp.taken_layers(self)
+    released, under_fsdp = any(map(access.is_released, self.parameters())), fsdp.has_taken_packed(self)
     if given is None and not (released or under_fsdp):
         options.pop("state_dict", None)
     if saving.leaves_it_to_rank0(options) and (released or under_fsdp):
@@ -40,7 +40,7 @@ def _write(proceed: Proceed, model: nn.Module, state_dict: Any) -> None:
         theirs, metadata = ask_quantizer(*args, **kwargs)
         return state_dict if theirs is None else theirs, metadata
 
-    if any(core.packed_linears(model)):
+    if any(core.packed_weights(model)):
         state_dict = upstream_keys.as_stored(model, state_dict or model.state_dict())
     quantizer = getattr(model, "hf_quantizer", None)
     asks = state_dict and hasattr(quantizer, "get_state_dict_and_metadata")

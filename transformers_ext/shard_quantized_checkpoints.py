@@ -1,11 +1,12 @@
-"""Under an engine, AWQ, GPTQ, FP8, compressed-tensors and EETQ weights stay packed, in layers that it can shard."""
+"""Under an engine, AWQ, GPTQ, FP8, compressed-tensors, EETQ and MXFP4 weights stay packed, and are sharded."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from quantshard import adapting, errors
+from quantshard import errors
+from quantshard.adapting import experts, linears
 from quantshard.engines import fsdp2, zero3
 from quantshard.loading import stock_or_packed
 from quantshard.patch import Hook, Patch, Proceed
@@ -41,7 +42,7 @@ def _configure_model(proceed: Proceed, model: nn.Module) -> None:
 
 PATCH = Patch(
     module=__name__,
-    symptom="AWQ, GPTQ, FP8, compressed-tensors and EETQ models are whole on every rank, or decoded to 16 bits",
+    symptom="AWQ, GPTQ, FP8, compressed-tensors, EETQ and MXFP4 models are whole on every rank, or decoded to 16 bits",
     links=("huggingface/transformers#30770", "huggingface/transformers#41516", "vllm-project/compressed-tensors#437"),
     needs=("transformers>=5", "accelerate"),
     uses=("transformers.core_model_loading:rename_source_key",),
@@ -50,7 +51,8 @@ PATCH = Patch(
     hooks=(
         *stock_or_packed.HOOKS,
         *upstream_keys.HOOKS,
-        *adapting.HOOKS,
+        *linears.HOOKS,
+        *experts.HOOKS,
         Hook(fsdp2.UNIT, _make_fsdp2_unit, FSDP2_TORCH),
         Hook(zero3.CONFIGURE_MODEL, _configure_model, beside="zero3_partition_on_load"),
     ),

@@ -3,6 +3,17 @@
 from quantshard.core.checkpoint import StoredTensor, fuse_experts, index_files, sample
 from quantshard.core.devices import devices_in, own_device
 from quantshard.core.engine import Engine
+from quantshard.core.expert_list import use_expert_list
+from quantshard.core.experts import (
+    active_terms,
+    fused_experts,
+    has_inputs_first,
+    is_packed_in,
+    packed_stacks,
+    stacks_of,
+    use_packing,
+    use_stacks,
+)
 from quantshard.core.format import (
     ALIGNMENT,
     Format,
@@ -19,12 +30,16 @@ from quantshard.core.layer_format import (
     NotCoveredError,
     Settings,
     Site,
+    is_narrow,
     is_plain_linear,
     linear_sites,
+    stack_names,
 )
 from quantshard.core.layers import PackedLayer, key_prefix, packed_layers, prepare_layers
-from quantshard.core.linear import PackedLinear, keys_as_held, packed_linears
-from quantshard.core.packing import FLOATS, Decode, Part, Parts, Stored
+from quantshard.core.lazy_stack import LowRank
+from quantshard.core.linear import PackedLinear
+from quantshard.core.packed_state import Packed, keys_as_held, packed_in, packed_weights
+from quantshard.core.packing import FLOATS, Decode, Packing, Part, Parts, Stored
 from quantshard.core.parameter import Sharded, hold, is_share, make_ordinary, make_whole, new_sharded, share_in
 from quantshard.core.reader import Reader, Request
 from quantshard.core.rendezvous import Agreement, current_agreement, is_alone, meet

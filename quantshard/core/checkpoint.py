@@ -1,22 +1,25 @@
 """Where each tensor's bytes lie in a safetensors checkpoint."""
 
+import bisect
 import functools
+import itertools
 import json
 import math
-import os
 import random
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from quantshard.core import ranges
+from quantshard.core.files import File
 from quantshard.core.share import as_bytes
 
-PADDING = ""
-"""In the place of a file, for an extent of zeros."""
+Extent = tuple[File | None, range]
+"""A file's bytes, or so many zeros."""
 _SAMPLED_TENSORS = 2048
 _SAMPLED_VALUES = 128
 
@@ -25,8 +28,8 @@ _SAMPLED_VALUES = 128
 class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    extents: tuple[tuple[str, range], ...]
-    """(file, byte range) pairs that, end to end, are the tensor in row-major order."""
+    extents: tuple[Extent, ...]
+    """End to end, they are the tensor in row-major order."""
 
     @property
     def numel(self) -> int:
@@ -36,18 +39,38 @@ class StoredTensor:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
+    @property
+    def grain(self) -> int:
+        """Reading any value costs as much as reading all of its run of so many."""
+        return 1
+
     def read_into(self, buffer: memoryview, values: range) -> None:
-        wanted, position = ranges.scaled(values, self.dtype.itemsize), 0
-        for path, extent in self.extents:
-            if part := ranges.overlap(wanted, range(position, position + len(extent))):
-                _read(path, extent.start + part.start - position, buffer[ranges.within(part, wanted.start)])
-            position += len(extent)
+        for place, file, offset in self._locate(ranges.scaled(values, self.dtype.itemsize)):
+            if file is None:
+                buffer[place] = bytes(buffer[place].nbytes)
+            else:
+                file.read_into(buffer[place], offset)
 
     def read(self, values: range) -> torch.Tensor:
         data = torch.empty(len(values), dtype=self.dtype, device="cpu")
         if values:
             self.read_into(memoryview(data.view(torch.uint8).numpy()), values)
         return data
+
+    def transposed(self) -> "StoredTensor":
+        """With each of its matrices transposed."""
+        return _Transposed(self.dtype, (*self.shape[:-2], self.shape[-1], self.shape[-2]), self.extents)
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return list(itertools.accumulate((len(extent) for _, extent in self.extents), initial=0))
+
+    def _locate(self, wanted: range) -> Iterator[tuple[slice, File | None, int]]:
+        first = bisect.bisect_right(self._starts, wanted.start) - 1
+        for index in range(first, bisect.bisect_left(self._starts, wanted.stop)):
+            (file, extent), start = self.extents[index], self._starts[index]
+            if part := ranges.overlap(wanted, range(start, start + len(extent))):
+                yield ranges.within(part, wanted.start), file, extent.start + part.start - start
 
     # transformers takes these three for a safetensors slice.
     def __getitem__(self, index: Any) -> torch.Tensor:
@@ -57,7 +80,22 @@ class StoredTensor:
         return list(self.shape)
 
     def get_dtype(self) -> str:
-        return next(name for name, dtype in _dtypes().items() if dtype == self.dtype)
+        return _dtype_name(self.dtype)
+
+
+class _Transposed(StoredTensor):
+    @property
+    def grain(self) -> int:
+        return self.shape[-2] * self.shape[-1]
+
+    def transposed(self) -> StoredTensor:
+        return StoredTensor(self.dtype, super().transposed().shape, self.extents)
+
+    def read_into(self, buffer: memoryview, values: range) -> None:
+        whole = ranges.widened(values, self.grain)
+        matrices = self.transposed().read(whole).view(-1, self.shape[-1], self.shape[-2])
+        wanted = torch.cat([matrix.T.contiguous().view(-1) for matrix in matrices])[ranges.within(values, whole.start)]
+        buffer[: wanted.nbytes] = as_bytes(wanted).numpy().data
 
 
 @functools.cache
@@ -68,36 +106,37 @@ def _dtypes() -> dict[str, torch.dtype]:
     return {**_TYPES, "F8_E8M0": getattr(torch, "float8_e8m0fnu", torch.uint8)}
 
 
-def _read(path: str, offset: int, buffer: memoryview) -> None:
-    if path == PADDING:
-        buffer[:] = bytes(buffer.nbytes)
-        return
-    with open(path, "rb", buffering=0) as file:
-        file.seek(offset)
-        while buffer.nbytes:
-            if not (count := file.readinto(buffer)):
-                raise OSError(f"{path} is truncated: it ends before byte {file.tell() + 1}")
-            buffer = buffer[count:]
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, each in _dtypes().items() if each == dtype)
 
 
-def index_files(paths: Iterable[str]) -> dict[str, StoredTensor]:
-    """The safetensors library gives no byte offsets, and its slices fault in mapped pages one at a time."""
+def index_files(paths: Iterable[str], closing: ExitStack | None = None) -> dict[str, StoredTensor]:
+    """The safetensors library gives no byte offsets, and its slices fault in mapped pages one at a time.
+
+    The files stay open until `closing` ends, or their tensors are dropped.
+    """
     tensors, dtypes = {}, _dtypes()
-    for path in (str(path) for path in paths if str(path).endswith(".safetensors")):
-        with open(path, "rb", buffering=0) as file:
-            header_length = int.from_bytes(file.read(8), "little")
-            size = os.fstat(file.fileno()).st_size
-            if not 0 < header_length <= size - 8:
-                raise OSError(f"{path} is truncated, or is not a safetensors file")
-            header = json.loads(file.read(header_length))
+    for file in (File(str(path)) for path in paths if str(path).endswith(".safetensors")):
+        if closing is not None:
+            closing.callback(file.close)
+        data_start = 8 + int.from_bytes(file.read(range(min(8, file.size))), "little")
+        if not 8 < data_start <= file.size:
+            raise OSError(f"{file.path} is truncated, or is not a safetensors file")
+        header = json.loads(file.read(range(8, data_start)))
         header.pop("__metadata__", None)
         for key, entry in header.items():
-            if entry["dtype"] in dtypes:
-                start, stop = (8 + header_length + offset for offset in entry["data_offsets"])
-                if stop > size:
-                    raise OSError(f"{path} is truncated: {key} ends at byte {stop}, the file at byte {size}")
-                extent = (path, range(start, stop))
-                tensors[key] = StoredTensor(dtypes[entry["dtype"]], tuple(entry["shape"]), (extent,))
+            start, stop = entry["data_offsets"]
+            extent = range(data_start + start, data_start + stop)
+            if extent.stop > file.size:
+                ends = f"{key} ends at byte {extent.stop}, the file at byte {file.size}"
+                raise OSError(f"{file.path} is truncated: {ends}")
+            dtype, shape = dtypes.get(entry["dtype"]), tuple(entry["shape"])
+            if dtype is None:  # The model may not need it. If it does, its shape is refused.
+                dtype, shape = torch.uint8, (len(extent),)
+            if len(extent) != math.prod(shape) * dtype.itemsize:
+                raise OSError(f"{file.path} is damaged: {key} has {len(extent)} bytes for the shape {shape}")
+            tensors[key] = StoredTensor(dtype, shape, ((file, extent),))
     return tensors
 
 
@@ -105,17 +144,20 @@ def sample(tensors: Mapping[str, StoredTensor | torch.Tensor]) -> dict[str, str]
     """A checksum of each tensor's first and last values, which tells one fine-tune from another."""
     checksums = {}
     for key in random.Random(0).sample(sorted(tensors), min(len(tensors), _SAMPLED_TENSORS)):
-        tensor = tensors[key]
+        tensor, checksum = tensors[key], 0
         values = range(math.prod(tensor.shape))
-        ends = [
-            tensor.read(end) if isinstance(tensor, StoredTensor) else tensor.reshape(-1)[ranges.within(end, 0)]
-            for end in (values[:_SAMPLED_VALUES], values[-_SAMPLED_VALUES:])
-        ]
-        checksums[key] = f"{zlib.crc32(as_bytes(torch.cat(ends)).cpu().numpy()):08x}"
+        for end in (values[:_SAMPLED_VALUES], values[-_SAMPLED_VALUES:]):
+            data = bytearray(len(end) * tensor.dtype.itemsize)
+            if isinstance(tensor, StoredTensor):
+                tensor.read_into(memoryview(data), end)
+            else:
+                data[:] = as_bytes(tensor.reshape(-1)[ranges.within(end, 0)]).cpu().numpy().data
+            checksum = zlib.crc32(data, checksum)
+        checksums[key] = f"{checksum:08x}"
     return checksums
 
 
-def fuse_experts(projections: list[list[StoredTensor]]) -> StoredTensor | None:
+def fuse_experts(projections: Sequence[Sequence[StoredTensor]]) -> StoredTensor | None:
     """The tensor that results from stacking each projection's experts, then joining the projections row-wise."""
     first = projections[0][0]
     uniform = all(

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from quantshard.core.format import Format
 from quantshard.core.packing import Decode, Packing, Parts, Stored
-from quantshard.core.parameter import hold
 from quantshard.core.reader import Request
 
 Settings = Mapping[str, Any]
@@ -23,19 +22,30 @@ class NotCoveredError(Exception):
 
 
 class Site(NamedTuple):
-    """A linear layer, as a config sees it."""
+    """A linear layer or an expert's projection, as a config sees it."""
 
     names: Sequence[str]
     """Its path in the checkpoint, and in the model."""
     outputs: int
     inputs: int
     settings: Settings
+    experts: int | None = None
+    """How many such matrices each of its tensors has, if they are fused."""
 
 
 def is_plain_linear(module: Any) -> bool:
     """Other subclasses, such as routers, compute something else. Falcon's only adds its bias apart."""
     is_linear = isinstance(module, nn.Linear)
     return is_linear and (type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear")
+
+
+def is_narrow(tensor: Any) -> bool:
+    return bool(tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool)
+
+
+def stack_names(path: str, name: str) -> tuple[str, str]:
+    """A config may name a stack of experts, or the layers that each expert once had."""
+    return f"{path}.{name}", f"{path}.0.{name.removeprefix('gate_')}"
 
 
 def linear_sites(model: nn.Module, settings: Settings) -> list[Site]:
@@ -66,7 +76,7 @@ class LayerFormat(Format):
         return None
 
     def stock_fault_with_experts(self, settings: Settings) -> str | None:
-        """What a stock load is known to get wrong about experts in this format."""
+        """What a stock load is known to get wrong about experts, in a layout that must be left to it."""
         return None
 
     def around_stock(self, settings: Settings, stored: Stored) -> AbstractContextManager[None]:
@@ -76,28 +86,35 @@ class LayerFormat(Format):
     def is_excluded(self, site: Site) -> bool:
         """Whether the config says that this layer is not quantized."""
         patterns = site.settings.get("modules_to_not_convert") or site.settings.get("ignored_layers") or ()
-        return any(f".{pattern}." in f".{name}." for pattern in patterns for name in site.names)
+        return any(each in name and f".{each}." in f".{name}." for name in site.names for each in patterns)
+
+    def is_quantized(self, stored: Stored) -> bool:
+        return any(suffix in self.marks or is_narrow(tensor) for suffix, tensor in stored.items())
 
     def expected(self, model: nn.Module, sites: list[Site]) -> list[Site]:
         """Those of a model's layers that are quantized, where no checkpoint tells."""
         head = None if sites and sites[0].settings.get("lm_head") else model.get_output_embeddings()
         return [site for site in sites if not (self.is_excluded(site) or model.get_submodule(site.names[-1]) is head)]
 
-    def packing(self, site: Site, stored: Stored | None) -> Packing:
-        parts = Parts(site.names[0], stored)
+    def packs_stack(self, model: nn.Module, site: Site) -> bool:
+        """Whether a stack of experts is quantized, where no checkpoint tells."""
+        return not self.is_excluded(site)
+
+    def packing(self, site: Site, stored: Stored | None) -> Packing[Decode]:
+        parts = Parts(site.names[0], stored, site.experts)
         if stored and self.is_excluded(site):
             parts.refuse(min(stored), "belongs to a quantized layer, but the config excludes that layer")
         decode = self.describe(parts, site)
         parts.carry_zeros("bias", "the model's layer has no bias")  # AutoGPTQ wrote one for every layer.
         return Packing(self.name, parts.finish(), decode)
 
-    def pack(self, layer: nn.Module, stored: Stored, device: torch.device) -> Tensor:
+    def pack(self, packing: Packing[object], stored: Stored, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The whole of what `read` gives a share of."""
-        return layer.packing.join(stored).to(device)
+        return packing.join(stored).to(device)
 
     def read(self, request: Request) -> nn.Parameter:
-        share = request.reader.copy(request.layer.packing.in_files(request.stored), torch.uint8)
-        return hold(request.layer.new_weight(share.local.new_empty(0)), share, is_packed=True)
+        packing = request.empty.packing
+        return packing.sharded_weight(request.reader.copy(packing.in_files(request.stored), torch.uint8))
 
     def handles(self, settings: Settings) -> bool:
         return bool(settings.get("quant_method") == self.method)

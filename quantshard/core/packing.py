@@ -1,26 +1,39 @@
 """All of a layer's stored tensors, laid end to end in one run of bytes."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quantshard.core import ranges
-from quantshard.core.checkpoint import PADDING, StoredTensor
+from quantshard.core.checkpoint import Extent, StoredTensor
 from quantshard.core.format import ALIGNMENT
-from quantshard.core.parameter import is_share, read, share_in
-from quantshard.core.share import as_bytes
+from quantshard.core.parameter import hold, is_share, read, share_in
+from quantshard.core.share import Share, as_bytes
 from quantshard.errors import UnsupportedSetupError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 Stored = Mapping[str, StoredTensor | Tensor]
 """A layer's tensors in a checkpoint, by the last part of their keys."""
-Decode = Callable[[Tensor, torch.dtype], Tensor]
-"""From a packing's bytes to the (out, in) matrix that they stand for."""
+Decoder = TypeVar("Decoder", covariant=True)
+
+
+class Decode(Protocol):
+    """From a packing's bytes to the (out, in) matrix that they stand for. Equal ones decode alike."""
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it decodes fastest into a column-major matrix."""
+
+    def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor: ...
+
+    def fill(self, matrices: Tensor, data: Tensor, first: int, stride: int) -> None:
+        """Decode experts from `first` on. Their parts are `stride` bytes apart, unless those have a `step`."""
 
 
 class Part(NamedTuple):
@@ -28,6 +41,8 @@ class Part(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     start: int
+    step: int = 0
+    """For the first expert's slice of a fused tensor, the bytes to the next one's."""
 
     @property
     def span(self) -> range:
@@ -37,19 +52,48 @@ class Part(NamedTuple):
         return data[ranges.within(self.span, 0)].view(self.dtype).view(self.shape)
 
 
+class PackedWeight(nn.Parameter):
+    """Flat, so that code which takes it for the matrix fails."""
+
+    packing: "Packing[Any]"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin = super().__deepcopy__(memo)
+        twin.packing = self.packing
+        return twin
+
+
+def gathered_bytes(weight: Tensor, size: int) -> Tensor:
+    weight = read(weight)
+    if hasattr(weight, "placements") or min(weight.nbytes, weight.untyped_storage().nbytes()) < size:
+        raise RuntimeError("A packed weight was used while its engine had not gathered it.")
+    return as_bytes(weight)
+
+
 def _end_of(parts: Sequence[Part]) -> int:
     return ranges.ceil_div(parts[-1].span.stop, ALIGNMENT) * ALIGNMENT if parts else 0
 
 
 @dataclass(frozen=True)
-class Packing:
+class Packing(Generic[Decoder]):
     format_name: str
     parts: tuple[Part, ...]
-    decode: Decode
+    decode: Decoder
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return _end_of(self.parts)
+
+    def new_weight(self, data: Tensor) -> PackedWeight:
+        weight = PackedWeight(data, requires_grad=False)
+        weight.packing = self
+        return weight
+
+    def empty_weight(self) -> PackedWeight:
+        return self.new_weight(torch.empty(self.nbytes, dtype=torch.uint8, device="meta"))
+
+    def sharded_weight(self, share: Share) -> nn.Parameter:
+        return hold(self.new_weight(share.local.new_empty(0)), share, is_packed=True)
 
     def split(self, weight: Tensor) -> dict[str, Tensor]:
         """Nothing is copied, but each part gets a storage of its own, or savers would take them for tied weights."""
@@ -70,12 +114,14 @@ class Packing:
 
     def in_files(self, stored: Mapping[str, StoredTensor]) -> StoredTensor:
         """`join`, without reading anything."""
-        extents: list[tuple[str, range]] = []
+        extents: list[Extent] = []
         for part in self.parts:
-            extents += [*stored[part.suffix].extents, (PADDING, range(-part.span.stop % ALIGNMENT))]
+            extents += stored[part.suffix].extents
+            if padding := -part.span.stop % ALIGNMENT:
+                extents.append((None, range(padding)))
         return StoredTensor(torch.uint8, (self.nbytes,), tuple(extents))
 
-    def __deepcopy__(self, memo: object) -> "Packing":
+    def __deepcopy__(self, memo: object) -> "Packing[Decoder]":
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -88,11 +134,13 @@ class Packing:
 class Parts:
     """Collects the parts of one layer, as its format asks for them, and checks each against the checkpoint.
 
-    Without a checkpoint, each part is taken to have the first dtype and shape that are asked for.
+    Without a checkpoint, each part is taken to have the first dtype and shape that are asked for. With a number of
+    `experts`, each tensor has that many of what the format asks for, and the format gets the first.
     """
 
-    def __init__(self, path: str, stored: Stored | None) -> None:
+    def __init__(self, path: str, stored: Stored | None, experts: int | None = None) -> None:
         self._path, self._stored, self._parts = path, stored, list[Part]()
+        self._leading = () if experts is None else (experts,)
 
     def has(self, suffix: str, dtype: torch.dtype | None = None) -> bool:
         stored = (self._stored or {}).get(suffix)
@@ -103,6 +151,7 @@ class Parts:
         return self._stored is not None and suffix not in self._stored
 
     def take(self, suffix: str, dtypes: Sequence[torch.dtype], *shapes: tuple[int, ...]) -> Part:
+        shapes = tuple(self._leading + shape for shape in shapes)
         dtype, shape = dtypes[0], shapes[0]
         if self._stored is not None:
             if suffix not in self._stored:
@@ -112,14 +161,14 @@ class Parts:
             self.refuse(suffix, f"has shape {shape} in the checkpoint, but the model needs {shapes[0]}")
         if dtype not in dtypes:
             self.refuse(suffix, f"is {dtype} in the checkpoint, but its config calls for {dtypes[0]}")
-        self._parts.append(Part(suffix, dtype, shape, _end_of(self._parts)))
-        return self._parts[-1]
+        self._parts.append(part := Part(suffix, dtype, shape, _end_of(self._parts)))
+        return part._replace(shape=shape[1:], step=len(part.span) // shape[0]) if self._leading else part
 
     def carry(self, *suffixes: str) -> None:
         """Those of these that the checkpoint has play no part in training, and are kept to be saved again."""
         for suffix in suffixes:
             if (tensor := (self._stored or {}).get(suffix)) is not None:
-                self.take(suffix, [tensor.dtype], tuple(tensor.shape))
+                self._parts.append(Part(suffix, tensor.dtype, tuple(tensor.shape), _end_of(self._parts)))
 
     def carry_zeros(self, suffix: str, reason: str) -> None:
         if (values := self.read(suffix)) is not None and values.float().any():

@@ -39,5 +39,14 @@ def blocks_to_quantize(packed_bytes: range, bytes_per_block: int, scales: range)
     return range(min(span.start for span in spans), max(span.stop for span in spans)) if spans else range(0)
 
 
+def widened(span: range, step: int) -> range:
+    return range(span.start // step * step, ceil_div(span.stop, step) * step)
+
+
+def aligned_pieces(span: range, length: int, grain: int) -> Iterator[range]:
+    """Pieces of about `length` that meet at multiples of `grain`."""
+    return (overlap(piece, span) for piece in pieces(widened(span, grain), max(1, length // grain) * grain) if span)
+
+
 def pieces(span: range, length: int) -> Iterator[range]:
     return (range(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length))

@@ -26,7 +26,8 @@ class Reader:
 
     def copy(self, source: StoredTensor, dtype: torch.dtype, in_words: bool = False) -> Share:
         share = self.group.empty_share(source.shape, dtype, in_words)
-        for piece in ranges.pieces(share.span, self.pipeline.piece_bytes // source.dtype.itemsize):
+        length = self.pipeline.piece_bytes // source.dtype.itemsize
+        for piece in ranges.aligned_pieces(share.span, length, source.grain):
             self.pipeline.submit(source, piece, share.local[ranges.within(piece, share.span.start)].copy_)
         return share
 
@@ -42,8 +43,9 @@ class Reader:
             _copy_overlap(own_data, own_bytes, data.view(-1).view(torch.uint8), ranges.scaled(blocks, block_bytes))
             _copy_overlap(scales.local, own_scales, block_scales, blocks)
 
-        blocks_per_piece = max(1, self.pipeline.piece_bytes // (block * source.dtype.itemsize))
-        for blocks in ranges.pieces(ranges.blocks_to_quantize(own_bytes, block_bytes, own_scales), blocks_per_piece):
+        wanted = ranges.blocks_to_quantize(own_bytes, block_bytes, own_scales)
+        length = self.pipeline.piece_bytes // (block * source.dtype.itemsize)
+        for blocks in ranges.aligned_pieces(wanted, length, max(1, source.grain // block)):
             values = ranges.overlap(ranges.scaled(blocks, block), range(source.numel))
             self.pipeline.submit(source, values, functools.partial(keep, blocks))
         return scales

@@ -151,6 +151,11 @@ def taken_layers(model: nn.Module) -> list[core.PackedLayer]:
     return [each for each in layers if hasattr(each.module, "_in_fsdp") or hasattr(each.module.weight, "placements")]
 
 
+def has_taken_packed(model: nn.Module) -> bool:
+    """Whether it has any packed weight: a layer's, or a stack of experts."""
+    return bool(taken_layers(model)) or any(hasattr(stack.module, "_in_fsdp") for stack in core.packed_stacks(model))
+
+
 def prepare_layer(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     """Refuse what FSDP would get wrong, and ready a packed layer for a weight that is a plain tensor."""
     if (found := core.owner_of(parameter)) is None:
@@ -161,8 +166,8 @@ def prepare_layer(module: nn.Module, name: str, parameter: nn.Parameter) -> None
             f"FSDP was applied to {found.name} layers before they were quantized, as distributed_config does. "
             "Configure FSDP through accelerate or Trainer instead, or call fully_shard after from_pretrained."
         )
+    module._in_fsdp = True
     if name == "weight":
-        module._in_fsdp = True
         module._register_load_state_dict_pre_hook(functools.partial(_ignore_scales, found))
         found.prepare(module, plain_weight=True)
 

@@ -32,8 +32,8 @@ def _translate(unit: nn.Module, state_dict: dict[str, Tensor], prefix: str, meta
             del state_dict[key]
             continue
         state_dict[key] = core.as_bytes(value)[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
-        if isinstance(module, core.PackedLinear) and not core.keys_as_held.get():
-            module.split_entry(state_dict, prefixes[module])
+        if (packing := vars(module).get("packings", {}).get(name)) and not core.keys_as_held.get():
+            core.Packed(prefixes[module], module, name, packing).split_entry(state_dict)
         elif layer and (had_scales or (ledger.is_applied("fsdp_save_scales") and not for_resuming.get())):
             scales = layer.format.scales(module)
             whole = scales and scales.decode(words if scales.in_engine else scales.tensor)

@@ -1,7 +1,7 @@
 """One module for each weight format. A format knows its library, and no engine."""
 
 from quantshard.core.format import known_formats
-from quantshard.formats import awq, bnb_4bit, bnb_8bit, compressed_tensors, eetq, fp8, gptq
+from quantshard.formats import awq, bnb_4bit, bnb_8bit, compressed_tensors, eetq, fp8, gptq, mxfp4
 
 known_formats += [
     bnb_4bit.Bnb4Bit(),
@@ -11,4 +11,5 @@ known_formats += [
     fp8.Fp8(),
     compressed_tensors.CompressedTensors(),
     eetq.Eetq(),
+    mxfp4.Mxfp4(),
 ]

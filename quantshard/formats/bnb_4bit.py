@@ -92,7 +92,7 @@ def _quantize(reader: core.Reader, empty: nn.Parameter, source: core.StoredTenso
     code = _code(quant_type, reader.group.device).clone()  # safetensors refuses to save shared tensors.
     state = QuantState(core.new_sharded(scales), torch.Size(source.shape), code, blocksize, quant_type, dtype)
     if empty.compress_statistics:
-        reader.when_whole(scales, functools.partial(_compress_scales, state, reader.group))
+        reader.when_whole(scales, functools.partial(_keep_compressed, state, reader.group))
     return _parameter(weight, state, empty.compress_statistics, empty.module)
 
 
@@ -103,13 +103,17 @@ def _code(quant_type: str, device: torch.device) -> Tensor:
     return get_4bit_type(quant_type, device=device)
 
 
-def _compress_scales(state: Any, group: core.ShardGroup, absmax: Tensor) -> None:
+def compress_scales(state: Any, absmax: Tensor) -> Tensor:
     """Double quantization subtracts the mean of all of a weight's scales."""
     from bitsandbytes.functional import quantize_blockwise
 
     state.offset, state.nested = absmax.mean(), True
     codes, state.state2 = quantize_blockwise(absmax - state.offset, blocksize=_NESTED_BLOCK)
-    state.absmax = core.new_sharded(group.share_of(codes, in_words=True))
+    return codes
+
+
+def _keep_compressed(state: Any, group: core.ShardGroup, absmax: Tensor) -> None:
+    state.absmax = core.new_sharded(group.share_of(compress_scales(state, absmax), in_words=True))
 
 
 def _read_packed(reader: core.Reader, layer: nn.Module, stored: Mapping[str, core.StoredTensor]) -> nn.Parameter:

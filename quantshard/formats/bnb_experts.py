@@ -1,41 +1,76 @@
-"""Fused experts in bitsandbytes' 4 bits, dequantized for each forward pass.
+"""A stack of experts in bitsandbytes' 4 bits. Its kernels index with 32 bits, so they get a few experts at a time.
 
-`bitsandbytes.nn.parametrize` does not serve here: it renames the parameter, moves it into a child module that an
-engine gathers too late for backward, and lets autograd keep every dequantized tensor.
+The bytes and scales are those of quantizing the stack in one piece. `bitsandbytes.nn.parametrize` does not serve here:
+it moves the parameter into a child module that an engine gathers too late for backward, and decodes all of it.
 """
 
-import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
 
-from quantshard import core, errors
-from quantshard.formats.bnb_4bit import quant_state
+from quantshard import core
+from quantshard.core import experts, ranges
+from quantshard.core.parameter import read
+from quantshard.formats import bnb_4bit
 from quantshard.patch import Proceed
+
+_PIECE = 2**27
+
+
+@dataclass(frozen=True)
+class _Stack:
+    state: Any
+    is_column_major = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.state.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return ranges.ceil_div(self.state.shape.numel(), 2)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.state.dtype
+
+    def fill(self, matrices: Tensor, data: Tensor, first: int) -> None:
+        state, dequantize = self.state, torch.ops.bitsandbytes.dequantize_4bit
+        wanted = ranges.scaled(range(first, first + len(matrices)), state.shape[1] * state.shape[2])
+        values = ranges.overlap(ranges.widened(wanted, state.blocksize), range(state.shape.numel()))
+        codes = data[values.start // 2 : ranges.ceil_div(values.stop, 2)].view(-1, 1)
+        scales = self._scales(range(values.start // state.blocksize, ranges.ceil_div(values.stop, state.blocksize)))
+        shape = matrices.shape if values == wanted else (1, len(values))
+        arguments = codes, scales, state.blocksize, state.quant_type, shape, state.dtype
+        if data.is_cuda and values == wanted and matrices.dtype == state.dtype:
+            dequantize.out(*arguments, out=matrices)
+        else:
+            matrices.view(-1).copy_(dequantize.default(*arguments).view(-1)[ranges.within(wanted, values.start)])
+
+    def _scales(self, blocks: range) -> Tensor:
+        state, stored = self.state, read(self.state.absmax)
+        if not state.nested:
+            return stored[ranges.within(blocks, 0)]
+        nested, covering = state.state2, ranges.widened(blocks, state.state2.blocksize)
+        own = nested.absmax[covering.start // nested.blocksize : covering.stop // nested.blocksize]
+        arguments = stored[ranges.within(covering, 0)], own, nested.code.to(own.device), nested.blocksize, nested.dtype
+        scales = torch.ops.bitsandbytes.dequantize_blockwise.default(*arguments)
+        return scales[ranges.within(blocks, covering.start)].add_(state.offset).float()
 
 
 def fused_experts(model: nn.Module, skipped: list[str] | None = None) -> Iterator[tuple[nn.Module, str]]:
-    """(module, name) of each weight that stacks one matrix per expert, outside the `skipped` modules."""
+    """(module, name) of each stack outside the `skipped` modules."""
     from transformers.quantizers.quantizers_utils import should_convert_module
 
-    for path, module in model.named_modules():
-        if "Experts" in type(module).__name__ and should_convert_module(path, skipped):
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                if parameter.ndim == 3:
-                    yield module, name
+    return ((module, name) for path, module, name in core.fused_experts(model) if should_convert_module(path, skipped))
 
 
 def mark_for_quantization(module: nn.Module, name: str, config: Any) -> None:
     from bitsandbytes.nn import Params4bit
 
-    if module._parameters[name].numel() >= 2**31:
-        raise errors.UnsupportedSetupError(
-            f"{type(module).__name__}.{name} has 2^31 values or more, which bitsandbytes' kernels cannot index. "
-            "Load this model without quantize_experts."
-        )
     module.expert_states = {}
     module._parameters[name] = Params4bit(
         module._parameters[name].data,
@@ -45,24 +80,30 @@ def mark_for_quantization(module: nn.Module, name: str, config: Any) -> None:
     )
 
 
+def quantize(stack: Tensor, empty: nn.Parameter) -> nn.Parameter:
+    """For a stack that transformers has loaded whole."""
+    from bitsandbytes.functional import QuantState, quantize_4bit
+
+    settings = {"blocksize": empty.blocksize, "quant_type": empty.quant_type}
+    pieces = [quantize_4bit(piece, **settings) for piece in stack.reshape(-1).split(_PIECE)]
+    data = torch.cat([codes.view(-1) for codes, _ in pieces])
+    scales = torch.cat([state.absmax for _, state in pieces])
+    state = QuantState(scales, stack.shape, pieces[0][1].code, dtype=stack.dtype, **settings)
+    if empty.compress_statistics:
+        state.absmax = bnb_4bit.compress_scales(state, scales)
+    weight = core.as_words(data, empty.quant_storage).view(-1, 1)
+    return type(empty)(weight, **{**vars(empty), "quant_state": state, "bnb_quantized": True})
+
+
 def dequantize_in_forward(module: nn.Module) -> None:
     # The module keeps the states, because FSDP replaces the parameters.
-    states = {name: quant_state(parameter) for name, parameter in module._parameters.items()}
+    states = {name: bnb_4bit.quant_state(parameter) for name, parameter in module._parameters.items()}
     module.expert_states = {name: state for name, state in states.items() if state is not None}
-    module.forward = functools.partial(_forward, module, module.forward)
+    if module.expert_states:
+        core.use_stacks(module, {name: _Stack(state) for name, state in module.expert_states.items()})
 
 
 def _forward(module: nn.Module, forward: Proceed, *args: object, **kwargs: object) -> object:
-    from bitsandbytes.functional import dequantize_4bit
-
-    def run(*args: object) -> object:
-        try:
-            for name, state in module.expert_states.items():
-                data = core.as_bytes(getattr(module, name))[: (state.shape.numel() + 1) // 2]
-                vars(module)[name] = dequantize_4bit(data.view(-1, 1), state)  # Shadows the parameter.
-            return forward(*args, **kwargs)
-        finally:
-            for name in module.expert_states:
-                vars(module).pop(name, None)
-
-    return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+    """Models that earlier releases pickled call this."""
+    module.packed_stacks = {name: _Stack(state) for name, state in module.expert_states.items()}
+    return experts.forward(module, forward, *args, **kwargs)

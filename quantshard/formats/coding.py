@@ -5,13 +5,18 @@ Every format here is `(code - zero) * scale`, in float32, rounded to the format'
 
 import enum
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from quantshard import core, log
 from quantshard.core.ranges import ceil_div
+
+if TYPE_CHECKING:
+    from quantshard.formats.kernel import Kernel
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -36,7 +41,7 @@ class Order(enum.IntEnum):
         return (rows, ceil_div(columns * bits, 32)) if self in (Order.ACROSS, Order.AWQ) else (rows, columns)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Coding:
     shape: tuple[int, int]
     """Rows and columns as they are stored."""
@@ -67,9 +72,22 @@ class Coding:
         return grid_of(self.shape, self.block)
 
     def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor:
-        matrix = _fused(self, data, dtype) if data.is_cuda and not _kernel_failures else None
+        matrix = _fused(lambda: self.kernel(data, dtype)) if data.is_cuda else None
         matrix = self.in_torch(data, dtype) if matrix is None else matrix
         return matrix.T if self.is_transposed else matrix
+
+    def fill(self, matrices: Tensor, data: Tensor, first: int, stride: int) -> None:
+        stored = matrices.mT if self.is_transposed else matrices
+        if not data.is_cuda or _fused(lambda: self.kernel.fill(stored, data, first, stride)) is None:
+            for expert, matrix in enumerate(stored, first):
+                matrix.copy_(self._of_expert(expert, stride).in_torch(data, matrix.dtype))
+
+    def _of_expert(self, expert: int, stride: int) -> "Coding":
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, core.Part)}
+        moved = {
+            name: part._replace(start=part.start + expert * (part.step or stride)) for name, part in parts.items()
+        }
+        return replace(self, **moved)  # type: ignore[arg-type]
 
     def in_torch(self, data: Tensor, dtype: torch.dtype) -> Tensor:
         values = _unpack(self.codes.view(data), self.order, self.bits, self.shape)
@@ -89,7 +107,7 @@ class Coding:
         return values.mul_(scales[blocks[0]][:, blocks[1]]).to(self.rounding).to(dtype)
 
     @functools.cached_property
-    def kernel(self) -> core.Decode:
+    def kernel(self) -> "Kernel":
         from quantshard.formats.kernel import Kernel
 
         return Kernel(self)
@@ -119,7 +137,7 @@ def _unpack(stored: Tensor, order: Order, bits: int, shape: tuple[int, int]) -> 
     if order is Order.EETQ:
         return stored.view(torch.uint8).view(shape[0] // 2, -1, 2, 4, 8, 2).permute(0, 2, 1, 3, 5, 4).reshape(shape)
     places = [0, 4, 1, 5, 2, 6, 3, 7] if order is Order.AWQ else range(32 // bits)
-    fields = [(stored.view(torch.int32) >> bits * place) & (2**bits - 1) for place in places]
+    fields = [(stored.flatten(1).view(torch.int32) >> bits * place) & (2**bits - 1) for place in places]
     axis = 0 if order is Order.DOWN else 1
     return torch.stack(fields, axis + 1).flatten(axis, axis + 1)[: shape[0], : shape[1]]
 
@@ -134,9 +152,9 @@ def _as_float(scales: Tensor) -> Tensor:
 _kernel_failures: list[str] = []
 
 
-def _fused(coding: Coding, data: Tensor, dtype: torch.dtype) -> Tensor | None:
+def _fused(launch: Callable[[], Tensor]) -> Tensor | None:
     try:
-        return coding.kernel(data, dtype)
+        return None if _kernel_failures else launch()
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception as error:  # Triton is missing, has no C compiler, or does not know this GPU.

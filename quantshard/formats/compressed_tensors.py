@@ -109,8 +109,10 @@ class CompressedTensors(core.LayerFormat):
         coding = _describe_nvfp4(parts, shape, scheme) if _is_nvfp4(scheme) else _describe_affine(parts, shape, scheme)
         if scheme["symmetric"]:
             parts.carry_zeros("weight_zero_point", "its config says that the weights are symmetric")
-        if (stated := parts.read("weight_shape")) is not None and tuple(stated.tolist()) != shape:
-            parts.refuse("weight_shape", f"is {tuple(stated.tolist())} in the checkpoint, but the model needs {shape}")
+        if (stated := parts.read("weight_shape")) is not None and (
+            found := tuple(stated.view(-1).tolist()[-2:])
+        ) != shape:
+            parts.refuse("weight_shape", f"is {found} in the checkpoint, but the model needs {shape}")
         parts.carry("weight_shape", *_ACTIVATIONS)
         return coding
 

@@ -39,6 +39,12 @@ class Eetq(core.LayerFormat):
         skipped = HfQuantizer.get_modules_to_not_convert(model, named, model._keep_in_fp32_modules)
         return [site for site in sites if should_convert_module(site.names[-1], skipped)]
 
+    def packs_stack(self, model: nn.Module, site: core.Site) -> bool:
+        from transformers.quantizers.quantizers_utils import should_convert_module
+
+        skipped, path = site.settings.get("modules_to_not_convert"), site.names[0]
+        return all(should_convert_module(each, skipped) for each in (path, path.rpartition(".")[0]))
+
     def describe(self, parts: core.Parts, site: core.Site) -> Coding:
         if site.inputs % _TILE or site.outputs % 2:
             problem = f"has {site.inputs} inputs and {site.outputs} outputs, but EETQ needs multiples of {_TILE}"
@@ -48,25 +54,31 @@ class Eetq(core.LayerFormat):
         shape = site.outputs, site.inputs
         return Coding(shape, 8, codes, Order.EETQ, scales, (1, site.inputs), scales.dtype, offset=128)
 
-    def pack(self, layer: nn.Module, stored: core.Stored, device: torch.device) -> Tensor:
-        if "weight_scales" not in stored:
-            codes, scales = quantize(stored["weight"][...].to(device, layer.compute_dtype))
-            stored = {"weight": codes, "weight_scales": scales}
-        return super().pack(layer, stored, device)
+    def pack(
+        self, packing: core.Packing[object], stored: core.Stored, device: torch.device, dtype: torch.dtype
+    ) -> Tensor:
+        if len(stored) == 1:
+            source = stored["weight"][...]
+            matrices = [quantize(each.to(device, dtype)) for each in source.reshape(-1, *source.shape[-2:])]
+            suffixes = (part.suffix for part in packing.parts)
+            stored = dict(zip(suffixes, map(torch.cat, zip(*matrices, strict=True)), strict=True))
+        return super().pack(packing, stored, device, dtype)
 
     def read(self, request: core.Request) -> nn.Parameter:
-        reader, layer, _, stored, dtype = request
-        if "weight_scales" in stored:
+        """A stack's bytes are those of one tall matrix."""
+        reader, _, empty, stored, dtype = request
+        if len(stored) > 1:
             return super().read(request)
+        source, packing = stored["weight"], empty.packing
 
         def quantize_pairs(values: Tensor) -> tuple[Tensor, Tensor]:
-            codes, scales = quantize(values.to(dtype).view(-1, layer.in_features))
+            codes, scales = quantize(values.to(dtype).view(-1, source.shape[-1]))
             return codes, scales.view(torch.float32)  # A pair's two scales travel as one word.
 
-        share, pair = reader.group.empty_share((layer.packing.nbytes,), torch.uint8), 2 * layer.in_features
-        scales = reader.quantize(stored["weight"], share, pair, pair, quantize_pairs)
-        reader.when_whole(scales, functools.partial(_keep_scales, share, layer.packing.parts[1].span))
-        return core.hold(layer.new_weight(share.local.new_empty(0)), share, is_packed=True)
+        share, pair = reader.group.empty_share((packing.nbytes,), torch.uint8), 2 * source.shape[-1]
+        scales = reader.quantize(source, share, pair, pair, quantize_pairs)
+        reader.when_whole(scales, functools.partial(_keep_scales, share, packing.parts[1].span))
+        return packing.sharded_weight(share)
 
 
 def _keep_scales(share: core.Share, span: range, scales: Tensor) -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _PLAIN, _ACROSS, _DOWN, _AWQ, _EETQ = (tl.constexpr(order.value) for order in Order)
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+_PARTS = ("CODES", "SCALES", "ZEROS", "GROUPS", "DIVISOR")
 
 
 class Kernel:
@@ -27,8 +28,11 @@ class Kernel:
         (rows, columns), tile_runs = coding.shape, 32 * warps
         block_rows, block_columns = coding.block
         self._shape = coding.shape
-        self._launch = _decode[(triton.cdiv(rows, tile_rows) * triton.cdiv(columns, 8 * tile_runs), 1, 1)]
-        self._constants = {
+        self._tiles = triton.cdiv(rows, tile_rows) * triton.cdiv(columns, 8 * tile_runs)
+        self._parts = {name: getattr(coding, name.lower()) for name in _PARTS}
+        self._constants: dict[str, object] = {
+            **{f"{name}_STEP": 0 for name in (*_PARTS, "MATRIX")},
+            "ROW_STEP": columns,
             "ROWS": rows,
             "COLUMNS": columns,
             "BITS": coding.bits,
@@ -52,12 +56,22 @@ class Kernel:
         }
 
     def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor:
-        if data.data_ptr() % core.ALIGNMENT:
-            data = data.clone()
         matrix = data.new_empty(self._shape, dtype=dtype)
-        with torch.cuda.device(data.get_device()):
-            self._launch(data, matrix, **self._constants)
+        self._launch(data.clone() if data.data_ptr() % core.ALIGNMENT else data, matrix, 0, 1, self._constants)
         return matrix
+
+    def fill(self, matrices: Tensor, data: Tensor, first: int, stride: int) -> Tensor:
+        """As `Decode.fill`, with the rows and columns that are stored."""
+        if matrices.stride(-1) != 1:
+            return matrices.copy_(self.fill(matrices.new_empty(matrices.shape), data, first, stride))
+        steps = {f"{name}_STEP": part.step or stride for name, part in self._parts.items() if part}
+        steps |= {"MATRIX_STEP": matrices.stride(0), "ROW_STEP": matrices.stride(1)}
+        self._launch(data, matrices, first, len(matrices), self._constants | steps)
+        return matrices
+
+    def _launch(self, data: Tensor, output: Tensor, first: int, count: int, constants: dict[str, object]) -> None:
+        with torch.cuda.device(data.get_device()):
+            _decode[(self._tiles, count, 1)](data, output, first, **constants)
 
 
 def _start(part: core.Part | None) -> int:
@@ -128,10 +142,18 @@ def _across(
     return ((words + CORRECTION) >> shifts) & (2**BITS - 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first"])
 def _decode(
     data: tl.tensor,
     matrix: tl.tensor,
+    first: tl.tensor,
+    CODES_STEP: tl.constexpr,
+    SCALES_STEP: tl.constexpr,
+    ZEROS_STEP: tl.constexpr,
+    GROUPS_STEP: tl.constexpr,
+    DIVISOR_STEP: tl.constexpr,
+    MATRIX_STEP: tl.constexpr,
+    ROW_STEP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BITS: tl.constexpr,
@@ -157,21 +179,26 @@ def _decode(
     GRID_COLUMNS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     PER_WORD: tl.constexpr = 32 // BITS
 
+    expert = (first + tl.program_id(1)).to(tl.int64)
+    matrix += tl.program_id(1).to(tl.int64) * MATRIX_STEP
+    codes_at, scales_at = data + expert * CODES_STEP, data + SCALES + expert * SCALES_STEP
+    zeros_at, groups_at = data + ZEROS + expert * ZEROS_STEP, data + ROW_GROUPS + COLUMN_GROUPS + expert * GROUPS_STEP
+
     top = tl.program_id(0) // TILES_ACROSS * TILE_ROWS
-    if ROWS * COLUMNS >= 2**31:
+    if ROWS * ROW_STEP >= 2**31:
         top = top.to(tl.int64)
     run = tl.program_id(0) % TILES_ACROSS * TILE_RUNS + tl.arange(0, TILE_RUNS)[:, None]
     place = tl.arange(0, 8)[None, :]
     column = 8 * run + place
     in_columns = column < COLUMNS
     if COLUMN_GROUPS != 0:
-        block_column, has_column = _group(data + COLUMN_GROUPS, column, in_columns, GRID_COLUMNS), in_columns
+        block_column, has_column = _group(groups_at, column, in_columns, GRID_COLUMNS), in_columns
     elif BLOCK_COLUMNS % 8 == 0:
         block_column, has_column = run // (BLOCK_COLUMNS // 8), 8 * run < COLUMNS
     else:
         block_column, has_column = column // BLOCK_COLUMNS, in_columns
     if DIVISOR != 0:
-        divisor = tl.load((data + DIVISOR).to(tl.pointer_type(tl.float32)))
+        divisor = tl.load((data + DIVISOR + expert * DIVISOR_STEP).to(tl.pointer_type(tl.float32)))
 
     for turn in tl.static_range(TILE_ROWS):
         row = top + turn
@@ -179,33 +206,33 @@ def _decode(
         inside = has_row & in_columns
         if ORDER == _DOWN:
             if turn % PER_WORD == 0:
-                words = _at(data, tl.int32, row // PER_WORD * COLUMNS + column, inside)
+                words = _at(codes_at, tl.int32, row // PER_WORD * COLUMNS + column, inside)
             code = (words >> BITS * (turn % PER_WORD)) & (2**BITS - 1)
         elif ORDER == _PLAIN:
-            code = _at(data, tl.int8, row * COLUMNS + column, inside).to(tl.int32)
+            code = _at(codes_at, tl.int8, row * COLUMNS + column, inside).to(tl.int32)
         elif ORDER == _EETQ:
             pair = row // 2 * COLUMNS + run // 8 * 64 + turn % 2 * 32 + run % 8 // 2 * 8 + place
-            code = (_at(data, tl.int16, pair, inside).to(tl.int32) >> 8 * (run % 2)) & 255
+            code = (_at(codes_at, tl.int16, pair, inside).to(tl.int32) >> 8 * (run % 2)) & 255
         else:
-            code = _across(data, row, run, place, has_row, COLUMNS, BITS, ORDER, 0)
+            code = _across(codes_at, row, run, place, has_row, COLUMNS, BITS, ORDER, 0)
 
         if turn == 0 or ROW_GROUPS != 0 or BLOCK_ROWS % TILE_ROWS != 0:
-            block_row = _group(data + ROW_GROUPS, row, has_row, GRID_ROWS) if ROW_GROUPS != 0 else row // BLOCK_ROWS
+            block_row = _group(groups_at, row, has_row, GRID_ROWS) if ROW_GROUPS != 0 else row // BLOCK_ROWS
             block, has_block = block_row * GRID_COLUMNS + block_column, has_row & has_column
-            scale = _scale(_at(data + SCALES, SCALE_TYPE, block, has_block), SCALE_TYPE)
+            scale = _scale(_at(scales_at, SCALE_TYPE, block, has_block), SCALE_TYPE)
             if DIVISOR != 0:
                 scale = tl.math.div_rn(scale, divisor)
 
             if ZEROS == 0:
                 zero = 2.0**23 + OFFSET
             elif ZEROS_ORDER == _PLAIN:
-                zero = 2.0**23 + OFFSET + _at(data + ZEROS, tl.int8, block, has_block).to(tl.float32)
+                zero = 2.0**23 + OFFSET + _at(zeros_at, tl.int8, block, has_block).to(tl.float32)
             elif ZEROS_ORDER == _DOWN:
                 if turn % PER_WORD == 0:  # Here each row has its own.
-                    zeros = _at(data + ZEROS, tl.int32, row // PER_WORD * GRID_COLUMNS + block_column, has_block)
+                    zeros = _at(zeros_at, tl.int32, row // PER_WORD * GRID_COLUMNS + block_column, has_block)
                 zero = _plus_2_to_23((zeros >> BITS * (turn % PER_WORD)) & (2**BITS - 1))
             else:
-                zeros = _across(data + ZEROS, block_row, run, place, has_row, COLUMNS, BITS, ZEROS_ORDER, CORRECTION)
+                zeros = _across(zeros_at, block_row, run, place, has_row, COLUMNS, BITS, ZEROS_ORDER, CORRECTION)
                 zero = _plus_2_to_23(zeros)
 
         if IS_FLOAT:
@@ -215,4 +242,4 @@ def _decode(
         else:
             value = _plus_2_to_23(code) - zero
         value = (value * scale).to(ROUNDING).to(tl.float32).to(matrix.dtype.element_ty)
-        tl.store(matrix + row * COLUMNS + column, value, mask=inside)
+        tl.store(matrix + row * ROW_STEP + column, value, mask=inside)

@@ -90,9 +90,11 @@ def _offer_load(engine: core.Engine, scales: str, proceed: Proceed, self: Any, d
 
 
 def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] | None = None) -> object:
+    if load := current_load.get():
+        load.files = list(map(str, checkpoint_files or ()))
     result = proceed()
-    if (load := current_load.get()) and core.format_for(vars(self.quantization_config)):
-        load.weights, load.quantizer, load.files = format_loaded_by(self), self, list(map(str, checkpoint_files or ()))
+    if load and core.format_for(vars(self.quantization_config)):
+        load.weights, load.quantizer = format_loaded_by(self), self
         load.begin(self.quantization_config.to_dict() if load.weights else {})
     return result
 

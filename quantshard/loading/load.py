@@ -63,9 +63,9 @@ class Load:
 
     @functools.cached_property
     def stored(self) -> dict[str, core.StoredTensor]:
-        return core.index_files(self.files)
+        return core.index_files(self.files, self.cleanup)
 
-    def check_checkpoint(self, state_dict: Mapping[str, Any], stored: dict[str, core.StoredTensor]) -> None:
+    def check_checkpoint(self, state_dict: Mapping[str, Any], stored: Mapping[str, core.StoredTensor]) -> None:
         """Each rank keeps a part of what it reads, so different checkpoints would give a mixture."""
         self.progress.expect(state_dict, stored)
         if self.together:

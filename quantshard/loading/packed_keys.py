@@ -1,13 +1,12 @@
 """Finds, among a checkpoint's keys, the tensors of each linear layer that a `LayerFormat` packs."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from quantshard import core, errors
+from quantshard.loading.model_keys import ModelKeys
 
 
 class Found(NamedTuple):
@@ -16,13 +15,10 @@ class Found(NamedTuple):
 
 
 class Keys:
-    def __init__(self, model: nn.Module, conversions: Iterable[Any], weights: core.LayerFormat, tensors: core.Stored):
-        from transformers.core_model_loading import WeightConverter, WeightRenaming
-
-        self._model, self._weights = model, weights
-        self._kinds = [[c for c in conversions if isinstance(c, kind)] for kind in (WeightRenaming, WeightConverter)]
-        self._empty, self._modules = model.state_dict(keep_vars=True), dict(model.named_modules())
-        self._tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
+    def __init__(self, names: ModelKeys, weights: core.LayerFormat, tensors: core.Stored):
+        self._names, self._model, self._weights = names, names.model, weights
+        self._empty, self._modules = names.empty, names.modules
+        self._tied = {key for pair in names.model.all_tied_weights_keys.items() for key in pair}
         self._by_path: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, tensor in tensors.items():
             path, _, suffix = key.rpartition(".")
@@ -32,13 +28,11 @@ class Keys:
         """The checkpoint decides: configs often omit layers that were left in 16 bits."""
         found = []
         for path, stored in self._by_path.items():
-            if marked := [key for key, tensor in stored.items() if key in self._weights.marks or _is_narrow(tensor)]:
+            if marked := [key for key, tensor in stored.items() if self._weights.is_quantized({key: tensor})]:
                 if site := self._site(path, settings, min(marked)):
                     found.append(Found(site, self._without_bias(site, stored)))
                 else:
                     self._refuse_others(path, marked)
-        if not found:
-            self._refuse_float_checkpoint(settings)
         return found
 
     def to_pack(self, settings: core.Settings) -> list[Found]:
@@ -65,16 +59,12 @@ class Keys:
 
     def _rename(self, key: str) -> tuple[str, bool]:
         """The model's key, and whether transformers changes the values on the way."""
-        from transformers.core_model_loading import rename_source_key
-
-        prefix = self._model.base_model_prefix
-        renamed, pattern = rename_source_key(key, *self._kinds, prefix, self._empty)
-        return (key, False) if renamed not in self._empty and key in self._empty else (renamed, pattern is not None)
+        target = self._names.target(key)
+        return target.key, target.converter is not None
 
     def _module_at(self, path: str) -> nn.Module | None:
-        renamed, prefix = self._rename(f"{path}.weight")[0].rpartition(".")[0], f"{self._model.base_model_prefix}."
-        candidates = (renamed, prefix + renamed, renamed.removeprefix(prefix))
-        return next((self._modules[each] for each in candidates if each in self._modules), None)
+        own_path = self._names.module_path(self._rename(f"{path}.weight")[0].rpartition(".")[0])
+        return None if own_path is None else self._modules[own_path]
 
     def _site(self, path: str, settings: core.Settings, mark: str) -> core.Site | None:
         key, is_converted = self._rename(f"{path}.weight")
@@ -98,7 +88,7 @@ class Keys:
         for suffix in sorted(marked):
             key, tensor = self._rename(f"{path}.{suffix}")[0], self._by_path[path][suffix]
             if key in self._empty:
-                if _is_narrow(tensor) and self._empty[key].is_floating_point():
+                if core.is_narrow(tensor) and self._empty[key].is_floating_point():
                     self._decline(f"{path}.{suffix}", key)
             elif module is not None and suffix in self._weights.marks:
                 self._decline(f"{path}.{suffix}", key)
@@ -109,18 +99,14 @@ class Keys:
             raise core.NotCoveredError(f"{name} outside plain linear layers, as in {key},")
         if fault := self._weights.stock_fault_with_experts(vars(self._model.config.quantization_config)):
             raise errors.UnsupportedSetupError(
-                f"{key} belongs to fused experts. quantshard does not shard those in {name}, and transformers "
-                f"{fault}. Load the 16-bit model in bitsandbytes' 4 bits, with apply_patches(quantize_experts=True)."
+                f"{key} belongs to experts that transformers reorders as it loads them. In {name} it {fault}. Load "
+                "the 16-bit model in bitsandbytes' 4 bits, with apply_patches(quantize_experts=True)."
             )
-        raise core.NotCoveredError(f"{name} for fused experts, as in {key},")
+        raise core.NotCoveredError(f"{name} for experts that transformers reorders, as in {key},")
 
-    def _refuse_float_checkpoint(self, settings: core.Settings) -> None:
+    def refuse_float_checkpoint(self, settings: core.Settings) -> None:
         for site in self._weights.expected(self._model, core.linear_sites(self._model, settings)):
             raise ValueError(
                 f"The config says that {site.names[0]}.weight is in {self._weights.name}, but the checkpoint has no "
                 "such layer. If it is a 16-bit checkpoint, delete quantization_config from its config.json."
             )
-
-
-def _is_narrow(tensor: Any) -> bool:
-    return bool(tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool)

@@ -26,6 +26,12 @@ class PackingQuantizer(HfQuantizer):
     def update_device_map(self, device_map: object) -> object:
         return device_map or {"": core.own_device()}
 
+    def _convert_model_for_quantization(self, model: nn.Module) -> None:
+        """transformers makes a module of each of Llama 4's experts, even for a checkpoint that has them fused."""
+        load = current_load.get()
+        if not (load and load.stored) or any(".experts.0." in key for key in load.stored):
+            super()._convert_model_for_quantization(model)
+
     def _process_model_before_weight_loading(self, model: nn.Module, **options: object) -> None:
         if (load := current_load.get()) and not load.engine:
             raise core.NotCoveredError()  # The engine's objection is the cause, and the stock load reports it.

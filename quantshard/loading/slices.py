@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from quantshard import core
+from quantshard.loading import expert_keys
 
 Index = Mapping[str, core.StoredTensor]
 Started = tuple[nn.Parameter | None, int]
@@ -45,8 +46,12 @@ class Slices:
         source: core.StoredTensor | None = None
         if (unpacks or not operations) and len(tensors) == 1:
             source = self._index[tensors[0].key]
-        elif _fuses_experts(operations, len(stored)):
+        elif expert_keys.is_fusing(operations, len(stored)):
             source = core.fuse_experts([stored[key] for key in conversion.source_patterns if key in stored])
+        elif expert_keys.is_transposing(operations) and len(tensors) == 1 and empty.ndim == 3:
+            source = self._index[tensors[0].key]
+            is_flipped = len(source.shape) == 3 and expert_keys.flips(operations[0], source.shape, empty.shape)
+            source = source.transposed() if is_flipped else source
         return self._start(source, tensors[0].dtype or source.dtype, module, empty) if source else (None, 0)
 
     def finish(self) -> None:
@@ -67,8 +72,3 @@ class Slices:
             return core.new_sharded(self.reader.copy(source, dtype), requires_grad=dtype.is_floating_point)
         is_transposed = getattr(request.layer, "source_cls", nn.Linear) is not nn.Linear
         return self._weights.read(request) if self._weights.owns(request.empty) and not is_transposed else None
-
-
-def _fuses_experts(operations: list[object], projections: int) -> bool:
-    steps = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in operations]
-    return steps == [("MergeModulelist", 0), ("Concatenate", 1)][: min(projections, 2)]

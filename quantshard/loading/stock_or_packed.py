@@ -12,7 +12,9 @@ from quantshard.loading.load import Load, current_load
 from quantshard.loading.whole_loads import first_to_load
 from quantshard.patch import Hook, Proceed
 
-_DEQUANTIZE = 'dequantize=True (which TRL adds for FP8, unless model_init_kwargs has "quantization_config": None)'
+_DEQUANTIZE = (
+    'dequantize=True (which TRL adds for FP8 and MXFP4, unless model_init_kwargs has "quantization_config": None)'
+)
 
 
 def _format_of(config: Any) -> core.LayerFormat | None:
@@ -78,7 +80,7 @@ def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] |
     load = current_load.get()
     if not (load and load.not_covered and (weights := _format_of(self.quantization_config))):
         return proceed()
-    with weights.around_stock(vars(self.quantization_config), core.index_files(checkpoint_files or ())):
+    with weights.around_stock(vars(self.quantization_config), core.index_files(checkpoint_files or (), load.cleanup)):
         return proceed()
 
 

@@ -1,15 +1,15 @@
 """Adapter for transformers 5's loader: one tensor at a time, each cut down to a share as it is set."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from quantshard import core, scope
-from quantshard.loading import packed_layers
+from quantshard.loading import expert_keys, packed_layers
 from quantshard.loading.load import Load, sharded_load
+from quantshard.loading.model_keys import ModelKeys
 from quantshard.patch import Hook, Proceed
 
 V5 = "transformers>=5"
@@ -17,14 +17,10 @@ SET_PARAMETER = "transformers.core_model_loading:set_param_for_module"
 CONVERTERS = tuple(f"transformers.core_model_loading:{name}.convert" for name in ("WeightRenaming", "WeightConverter"))
 
 
-def _load_files(proceed: Proceed, state_dict: object, load_config: object = None) -> object:
-    """Where it must not map the files, transformers would read all of them into RAM."""
-    from transformers import modeling_utils
-
+def _load_files(proceed: Proceed, state_dict: object) -> object:
+    """transformers would open the files again, and read all of them into RAM where it must not map them."""
     if (load := sharded_load()) and load.stored and state_dict is None:
-        on_mount = getattr(modeling_utils, "_is_on_hf_mount", lambda path: False)
-        if getattr(load_config, "disable_mmap", False) or any(map(on_mount, load.files)):
-            return proceed(state_dict=dict(load.stored))
+        return proceed(state_dict=dict(load.stored))
     return proceed()
 
 
@@ -34,26 +30,31 @@ def _load_state_dict(
     if (load := sharded_load()) is None:
         return proceed()
     load.progress.start(load.files)
-    load.check_checkpoint(state_dict, load.stored)
-    load.keys = {id(tensor): key for key, tensor in state_dict.items()}
-    if isinstance(load.weights, core.LayerFormat):
-        result = _load_packed_first(proceed, load, model, state_dict, load_config.weight_mapping or ())
-    else:
-        result = proceed()
+    names, tensors = ModelKeys(model, load_config.weight_mapping or ()), dict(state_dict)
+    is_layer_format = isinstance(load.weights, core.LayerFormat)
+    if not (is_layer_format and load.quantizer.pre_quantized):
+        _fuse_experts(names, load, tensors)
+    load.check_checkpoint(tensors, {key: each for key, each in tensors.items() if isinstance(each, core.StoredTensor)})
+    if is_layer_format:
+        load.cleanup.enter_context(scope.setting(core.keys_as_held, True))
+        done = packed_layers.load_into(names, load, tensors)
+        tensors = {key: tensor for key, tensor in tensors.items() if key not in done}
+        _fuse_experts(names, load, tensors)  # Those that the checkpoint has in 16 bits.
+    load.keys = {id(tensor): key for key, tensor in tensors.items()}
+    result = proceed(state_dict=tensors)
+    result[0].missing_keys -= {packed.key for packed in core.packed_weights(model)}
     if load.slices is not None:
         load.slices.finish()
     _mark_loaded(model)
     return result
 
 
-def _load_packed_first(
-    proceed: Proceed, load: Load, model: nn.Module, state_dict: dict[str, object], conversions: Iterable[object]
-) -> object:
-    load.cleanup.enter_context(scope.setting(core.keys_as_held, True))
-    done = packed_layers.load_into(model, load, state_dict, conversions)
-    result = proceed(state_dict={key: tensor for key, tensor in state_dict.items() if key not in done})
-    result[0].missing_keys -= {f"{prefix}weight" for prefix, _ in core.packed_linears(model)}
-    return result
+def _fuse_experts(names: ModelKeys, load: Load, tensors: dict[str, object]) -> None:
+    """transformers takes a third of a millisecond for each key."""
+    if fused := expert_keys.fuse_unquantized(names, tensors):
+        load.stored.update(fused)
+        if load.slices and not isinstance(load.weights, core.LayerFormat):
+            load.slices.read_ahead(names.model)
 
 
 def _mark_loaded(module: nn.Module) -> bool:

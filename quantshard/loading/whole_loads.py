@@ -102,7 +102,7 @@ def _from_pretrained(proceed: Proceed) -> object:
 def _engine_takes(roots: Iterable[nn.Module], engine: str, first_rank: int = 0) -> None:
     modules = [module for root in roots for module in root.modules()]
     for module in modules if fallback.has_peers() else ():
-        why = vars(module).get(_WHY)
+        why = vars(module).get(_WHY, _NOTHING_TO_SAY if isinstance(module, core.PackedLinear) else None)
         if why is None and core.is_packed(module) and not any(map(access.is_sharded, module._parameters.values())):
             why = _UNSEEN
         if why:

@@ -48,7 +48,7 @@ def stock(model: Footprint, engine: str, gpus: int) -> Estimate | str:
 
 def patched(model: Footprint, engine: str, gpus: int) -> Estimate:
     whole = model.packed + model.scales + model.floats
-    if model.quantization.quantize_experts:
+    if model.quantization.quantize_experts and not model.format_name:
         whole += model.experts_quantized - model.experts
     held = whole / gpus
     peak = held + _STAGING

@@ -43,11 +43,12 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq
     quantization, weights, settings = _settings_in(model.config, quantization, eetq)
     footprint = functools.partial(weights.footprint, settings=settings)
     format_name = weights.name if isinstance(weights, core.LayerFormat) else ""
-    if quantization.quantize_experts and (format_name or quantization.bits == 8):
-        raise PlanError("--quantize-experts needs --bits 4, and bitsandbytes' format")
+    if quantization.quantize_experts and not format_name and quantization.bits == 8:
+        raise PlanError("--quantize-experts needs --bits 4, or --eetq")
     width = 4 if quantization.dtype == "float32" else 2
     if format_name:
-        quantized = _packed_weights(model, weights, settings)
+        has_experts = quantization.quantize_experts or not weights.packs_while_loading
+        quantized = _packed_weights(model, weights, settings, has_experts)
     else:
         quantized = {weight: footprint(weight.shape) for weight in _quantized_weights(model)}
 
@@ -65,13 +66,9 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq
         else:
             sizes["floats"] += size
             if parameter.ndim == 3 and "Experts" in type(model.get_submodule(".".join(parts[:-1]))).__name__:
-                if format_name and not weights.packs_while_loading:
-                    raise PlanError(f"{format_name} is not sharded for fused experts, such as {path}")
                 sizes["largest_source"] = max(sizes["largest_source"], size)
-                if quantization.quantize_experts and count >= 2**31:
-                    raise PlanError(f"--quantize-experts cannot take {path}: it has 2^31 values or more")
                 sizes["experts"] += size
-                if quantization.quantize_experts:
+                if quantization.quantize_experts and not format_name:
                     size = sum(footprint(parameter.shape))
                     sizes["experts_quantized"] += size
         depth = next((index + 1 for index, part in enumerate(parts) if part.isdigit()), 0)
@@ -110,7 +107,9 @@ def _settings_in(config: Any, chosen: Quantization, eetq: bool) -> tuple[Quantiz
     return chosen, weights, settings
 
 
-def _packed_weights(model: Any, weights: Any, settings: dict[str, Any]) -> dict[Any, tuple[float, float]]:
+def _packed_weights(
+    model: Any, weights: Any, settings: dict[str, Any], has_experts: bool
+) -> dict[Any, tuple[float, float]]:
     """The bytes of each, and none for scales: those are among them."""
     from quantshard import core
 
@@ -118,7 +117,13 @@ def _packed_weights(model: Any, weights: Any, settings: dict[str, Any]) -> dict[
         raise PlanError(f"sharding {weights.name} needs transformers 5")
     sites = weights.expected(model, core.linear_sites(model, settings))
     try:
-        return {model.get_submodule(site.names[0]).weight: (weights.packing(site, None).nbytes, 0) for site in sites}
+        found = {model.get_submodule(site.names[0]).weight: site for site in sites}
+        for path, module, name in core.fused_experts(model) if has_experts else ():
+            count, *shape = (stack := module.get_parameter(name)).shape
+            outputs, inputs = reversed(shape) if core.has_inputs_first(module) else shape
+            site = core.Site(core.stack_names(path, name), outputs, inputs, settings, count)
+            found |= {stack: site} if weights.packs_stack(model, site) else {}
+        return {weight: (weights.packing(site, None).nbytes, 0) for weight, site in found.items()}
     except ValueError as error:
         raise PlanError(str(error)) from error
 

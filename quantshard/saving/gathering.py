@@ -95,15 +95,15 @@ def refuse_missing_scales(state_dict: Mapping[str, torch.Tensor] | None, model: 
     for layer in core.packed_layers(model):
         if layer.weight_key in state_dict and layer.scale_keys and not state_dict.keys() & layer.scale_keys:
             raise errors.UnsupportedSetupError(f"state_dict has {layer.weight_key} without its scales. {way_out}")
-    for prefix, linear in core.packed_linears(model):
-        keys = [prefix + part.suffix for part in linear.packing.parts]
-        if {keys[0], f"{prefix}weight"} & state_dict.keys() and not state_dict.keys() >= set(keys):
-            raise errors.UnsupportedSetupError(f"state_dict has {prefix}weight without its scales. {way_out}")
+    for packed in core.packed_weights(model):
+        keys = packed.stored_keys
+        if (keys[0] in state_dict or packed.key in state_dict) and not state_dict.keys() >= set(keys):
+            raise errors.UnsupportedSetupError(f"state_dict has {packed.key} without its scales. {way_out}")
 
 
 def refuse_quantized_experts(model: torch.nn.Module) -> None:
     if any(hasattr(module, "expert_states") for module in model.modules()):
         raise errors.UnsupportedSetupError(
-            "transformers could not open a checkpoint with quantized experts. Save the adapter, and keep the "
-            "16-bit base."
+            "transformers could not open a checkpoint with experts that were quantized while loading. Save "
+            "the adapter, and keep the 16-bit base."
         )

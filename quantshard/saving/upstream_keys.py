@@ -1,4 +1,4 @@
-"""Keeps a `PackedLinear`'s one parameter out of files.
+"""Keeps a packing's one parameter out of files.
 
 A whole state dict has the checkpoint's own tensors in its place. A training state goes without it: it is frozen, and
 resuming loads the base model first.
@@ -19,10 +19,12 @@ _ZERO3 = "zero3_partition_on_load"
 _FRAGMENTS = "frozen_param_fragments"
 
 
-def _layers(model: nn.Module) -> list[tuple[str, core.PackedLinear]]:
+def _weights(model: nn.Module) -> list[core.Packed]:
     """Some state dicts keep torch.compile's wrapper in their keys."""
-    found = list(core.packed_linears(model))
-    return list(dict.fromkeys([*found, *((prefix.replace("_orig_mod.", ""), layer) for prefix, layer in found)]))
+    found = list(core.packed_weights(model))
+    return found + [
+        each._replace(prefix=each.prefix.replace("_orig_mod.", "")) for each in found if "_orig_mod." in each.prefix
+    ]
 
 
 def _unused_tensors(model: nn.Module) -> dict[str, object]:
@@ -34,18 +36,18 @@ def _unused_tensors(model: nn.Module) -> dict[str, object]:
 
 
 def as_stored(model: nn.Module, state_dict: Mapping[str, Any] | None) -> Any:
-    if not (state_dict and (layers := _layers(model))):
+    if not (state_dict and (weights := _weights(model))):
         return state_dict
     tensors = dict(state_dict)
-    for prefix, layer in layers:
-        layer.split_entry(tensors, prefix)
-    has_base = any(prefix + layer.packing.parts[0].suffix in tensors for prefix, layer in layers)
+    for packed in weights:
+        packed.split_entry(tensors)
+    has_base = any(packed.prefix + packed.packing.parts[0].suffix in tensors for packed in weights)
     return tensors | _unused_tensors(model) if has_base else tensors
 
 
 def _without_packed(model: nn.Module, state_dict: Any) -> Any:
-    for prefix, _ in _layers(model) if state_dict else ():
-        state_dict.pop(f"{prefix}weight", None)
+    for packed in _weights(model) if state_dict else ():
+        state_dict.pop(packed.key, None)
     return state_dict
 
 
@@ -63,12 +65,12 @@ def _torch_state_dict(proceed: Proceed, model: nn.Module, info: Any) -> object:
 
 
 def _load_torch_state_dict(proceed: Proceed, model: nn.Module, state_dict: dict[str, Any]) -> object:
-    if not (layers := _layers(model)):
+    if not (weights := _weights(model)):
         return proceed()
     unused = _unused_tensors(model)
     tensors = {key: tensor for key, tensor in state_dict.items() if key not in unused}
-    for prefix, layer in layers:
-        layer.join_entries(tensors, prefix)
+    for packed in weights:
+        packed.join_entries(tensors)
     return proceed(state_dict=tensors)
 
 
@@ -97,7 +99,7 @@ def _frozen_parameters(proceed: Proceed, self: nn.Module) -> object:
 
 def _resume_engine(proceed: Proceed, self: nn.Module, checkpoint: dict[str, Any]) -> object:
     """DeepSpeed wants a fragment for every frozen parameter, so a packed one is given its own."""
-    weights = {f"{prefix}weight": layer.weight for prefix, layer in _layers(self.module)}
+    weights = {packed.key: getattr(packed.module, packed.name) for packed in _weights(self.module)}
     if not weights:
         return proceed()
     if checkpoint.get(_FRAGMENTS) is not None:

@@ -110,6 +110,33 @@ def _llava():
 
 
 _EXPERTS = {**_SMALL, "hidden_size": 128, "num_hidden_layers": 4, "num_experts_per_tok": 2}
+_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
+_SMALL_EXPERTS = {
+    "mixtral": {"num_local_experts": 8},
+    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 128, "head_dim": 32},
+    "deepseek_v3": {
+        **_LATENT,
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 128,
+        "first_k_dense_replace": 0,
+        "n_group": 2,
+        "topk_group": 1,
+    },
+    # Its down projection is square, as the real one is, so no shape tells inputs from outputs.
+    "gpt_oss": {"num_local_experts": 8, "head_dim": 32, "intermediate_size": 64},
+    "llama4_text": {"num_local_experts": 8, "head_dim": 32, "intermediate_size_mlp": 128, "num_experts_per_tok": 1},
+}
+
+
+def _small_experts(kind, **changes):
+    settings = {**_SMALL, "intermediate_size": 128, "num_experts_per_tok": 2, **_SMALL_EXPERTS[kind], **changes}
+    model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(kind, **settings))
+    for name, parameter in model.named_parameters():
+        if name.endswith(("proj_bias", "router.weight")):
+            parameter.data.normal_(std=0.1)
+    return model
+
+
 _MODELS = {
     "llama": _llama,
     "reseeded": _llama,
@@ -146,6 +173,8 @@ _MODELS = {
     "qwen3_moe": lambda: tf.Qwen3MoeForCausalLM(
         tf.Qwen3MoeConfig(**_EXPERTS, moe_intermediate_size=128, num_experts=16, head_dim=32)
     ),
+    "wide_gpt_oss": lambda: _small_experts("gpt_oss", hidden_size=256, intermediate_size=256, num_local_experts=16),
+    **{f"small_{kind}": functools.partial(_small_experts, kind) for kind in _SMALL_EXPERTS},
 }
 
 

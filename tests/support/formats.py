@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import torch
+import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from tests.support import jobs, packers
@@ -15,6 +16,7 @@ from tests.support.ranks import require, scratch
 FORMATS = ["awq", "gptq", "fp8", "mixed", "eetq"]
 """One of each. "mixed" is compressed-tensors with several schemes, and "eetq" a 16-bit checkpoint to quantize."""
 
+_QUANTIZED = ("_proj", "_proj_with_mqa", "fc1", "fc2", "w1", "w2", "w3")
 _MIXTURE = {
     "Linear": "int4-zeros",
     "re:.*self_attn": "float8",
@@ -28,12 +30,12 @@ def _mixed_config():
     for target, variant in _MIXTURE.items():
         config = packers.VARIANTS[variant][0]
         groups[variant] = {**config["config_groups"]["group_0"], "targets": [target], "format": config["format"]}
-    ignored = ["lm_head", r"re:.*\.0\.mlp\.up_proj"]
+    ignored = ["lm_head", r"re:.*\.0\.mlp\.up_proj", r"re:.*experts\.2\.up_proj"]
     return {**config, "format": "mixed-precision", "config_groups": groups, "ignore": ignored}
 
 
 def _variant_in_mixture(path):
-    if path.endswith(".0.mlp.up_proj"):
+    if path.endswith((".0.mlp.up_proj", "experts.2.up_proj")):
         return None
     return _MIXTURE.get(path) or ("float8" if "self_attn" in path else "nvfp4" if "gate_" in path else "int4-zeros")
 
@@ -43,29 +45,61 @@ def _save(tensors, folder):
     save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
 
 
-def published(name, kind="biased"):
+def published(name, kind="biased", experts=None):
+    """With `experts` as "fused" or "apart", they are stored so, whichever way the 16-bit checkpoint has them."""
     require("transformers>=5")
-    return _published(name, kind)
+    return _published(name, kind, experts)
+
+
+def _pack(name, path, matrix):
+    """The tensors by suffix, and the matrix that they stand for."""
+    variant = _variant_in_mixture(path) if name == "mixed" else name
+    if variant is None:
+        return {"weight": matrix}, matrix
+    if name == "eetq":
+        return packers.eetq_from(matrix)
+    return packers.VARIANTS[variant][1](*matrix.shape, matrix.float().std().item())
+
+
+def _pack_stack(name, key, stack, is_transposed, is_apart):
+    """The tensors by key, and the stack that they stand for."""
+    path, _, own_name = key.rpartition(".")
+    keeps_order = not is_apart and name.startswith(("fp8", "float8", "int8"))  # These codes take the stack's name.
+    flip = (lambda tensor: tensor.mT) if is_transposed and not keeps_order else (lambda tensor: tensor)
+    projections = ["gate_proj", "up_proj"] if is_apart and own_name == "gate_up_proj" else [own_name]
+    tensors, matrices = {}, []
+    for index, expert in enumerate(flip(stack)):
+        for projection, matrix in zip(projections, expert.chunk(len(projections)), strict=True):
+            layer = f"{path}.{index}.{projection}"
+            parts, decoded = _pack(name, layer, matrix)
+            matrices.append(decoded.float())
+            for suffix, part in parts.items():
+                fused_key = key + f"_{suffix}".removeprefix("_weight")
+                tensors.setdefault(f"{layer}.{suffix}" if is_apart else fused_key, []).append(part)
+    stored = {key: parts[0] if is_apart else torch.stack(parts) for key, parts in tensors.items()}
+    return stored, flip(torch.cat(matrices).view(flip(stack).shape))
 
 
 @functools.cache
-def _published(name, kind):
+def _published(name, kind, experts):
     """`stored.json` has a digest of each tensor that a save of the model must write."""
     folder = shutil.copytree(checkpoint(kind), Path(scratch(), name))
     shutil.copytree(checkpoint(kind), folder / "twin")
     stored, twin = {}, load_file(f"{checkpoint(kind)}/model.safetensors")
+    if experts == "fused":
+        twin = tf.AutoModelForCausalLM.from_pretrained(checkpoint(kind), dtype=torch.bfloat16).state_dict()
     torch.manual_seed(0)
     for key, value in list(twin.items()):
         path = key.removesuffix(".weight")
-        variant = _variant_in_mixture(path) if name == "mixed" else name
-        if variant is None or value.ndim != 2 or not path.endswith(("_proj", "fc1", "fc2")):
-            stored[key] = value
-            continue
-        if name == "eetq":
-            tensors, twin[key] = packers.eetq_from(value)
+        if value.ndim == 3:
+            is_transposed = kind.endswith(("gpt_oss", "llama4_text"))
+            tensors, twin[key] = _pack_stack(name, key, value, is_transposed, experts == "apart")
+            stored |= tensors
+        elif value.ndim == 2 and name != "mxfp4" and path.endswith(_QUANTIZED):
+            tensors, twin[key] = _pack(name, path, value)
+            stored |= {f"{path}.{suffix}": tensor for suffix, tensor in tensors.items()}
         else:
-            tensors, twin[key] = packers.VARIANTS[variant][1](*value.shape, value.float().std().item())
-        stored |= {f"{path}.{suffix}": tensor for suffix, tensor in tensors.items()}
+            stored[key] = value
     _save({key: value.float() for key, value in twin.items()}, folder / "twin")
     (folder / "stored.json").write_text(json.dumps({key: jobs.digest(value) for key, value in stored.items()}))
     if name == "eetq":

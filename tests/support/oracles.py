@@ -56,6 +56,15 @@ def from_ml_dtypes(config, tensors):
     return torch.from_numpy(values * scales[: codes.shape[0], : codes.shape[1]])
 
 
+def from_transformers_mxfp4(config, tensors):
+    decoder = pytest.importorskip("transformers.integrations.mxfp4", reason="needs transformers 5")
+    if not hasattr(decoder, "_convert_moe_packed_tensors"):
+        pytest.skip("needs transformers 5")
+    return decoder.convert_moe_packed_tensors(tensors["blocks"][None], tensors["scales"][None], dtype=torch.float32)[
+        0
+    ].T
+
+
 def from_compressed_tensors(config, tensors):
     pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import BaseCompressor

@@ -117,6 +117,14 @@ def compressed(outputs, inputs, std, layout, num_bits, strategy, type="int", sym
     return tensors, matrix.bfloat16()
 
 
+def mxfp4(outputs, inputs, std):
+    codes = torch.randint(16, (outputs, inputs))
+    exponents = _scales(std / 3, (outputs, inputs // 32), torch.float32).log2().round()
+    blocks = _words(codes, 4).view(torch.uint8).view(outputs, -1, 16)
+    matrix = _E2M1[codes] * _spread(exponents.exp2(), (1, 32), codes.shape)
+    return {"blocks": blocks, "scales": (exponents + 127).to(torch.uint8)}, matrix
+
+
 def eetq_from(matrix):
     """EETQ's formula in NumPy, and the four steps by which it reorders the codes for its kernel."""
     values = matrix.float().numpy().T
@@ -202,5 +210,6 @@ VARIANTS = {
     "float8-block": _compressed("float-quantized", 8, "block", type="float", block_structure=[128, 128]),
     "nvfp4": _compressed("nvfp4-pack-quantized", 4, "tensor_group", type="float", group_size=16),
     "eetq-saved": ({"quant_method": "eetq", "weights": "int8"}, eetq),
+    "mxfp4": ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}, mxfp4),
 }
 """Each name's config and packer."""

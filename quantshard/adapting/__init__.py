@@ -1,0 +1,1 @@
+"""peft's adapters on packed linear layers, and on packed experts."""

@@ -1,0 +1,108 @@
+"""peft adapts a stack of experts by adding `B @ A` to it. On a packed stack, the same adapter is a low-rank term.
+
+The wrapper, its parameters and so the saved adapter stay peft's own.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from quantshard import core, errors, ledger, scope
+from quantshard.adapting.linears import needs_the_matrix
+from quantshard.engines import zero3
+from quantshard.patch import Hook, Proceed
+
+
+def _shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    return vars(module).get("fused_shapes") or {name: stack.shape for name, stack in core.stacks_of(module).items()}
+
+
+def _stand_in(module: nn.Module, name: str) -> Tensor:
+    """What peft reads of the 16-bit parameter: its shape, dtype and device."""
+    stack = core.stacks_of(module).get(name)
+    dtype, device = (stack and stack.dtype) or module.compute_dtype, next(module.parameters(), None)
+    return torch.zeros((), dtype=dtype, device=None if device is None else device.device).expand(_shapes(module)[name])
+
+
+class _BesidePackedStack:
+    """For peft's `ParamWrapper`."""
+
+    def get_param(self: Any) -> Tensor:
+        return _stand_in(self.get_base_layer(), self.parameter_name)
+
+    @contextmanager
+    def _activate_lora(self: Any, active_adapters: list[str]) -> Iterator[None]:
+        place = self.get_base_layer(), self.parameter_name
+        terms = [(*place, self._term(name)) for name in active_adapters if name in self.lora_A]
+        with scope.setting(core.active_terms, [*core.active_terms.get(), *terms]):
+            yield
+
+    def _term(self: Any, adapter: str) -> core.LowRank:
+        first, second = self.lora_A[adapter], self.lora_B[adapter]
+        if hasattr(first, "_fsdp_wrapped_module"):
+            raise errors.UnsupportedSetupError(
+                "FSDP1 has made units of the adapters on experts, which are never called, and so never gathered. Use "
+                "FSDP2 or ZeRO-3, or target linear layers only."
+            )
+        down = first.weight.unflatten(0, (self.num_experts, -1))
+        up = second.weight.unflatten(1, (-1, self.num_experts)).movedim(2, 0)
+        factors = (up, down) if vars(self).get("_did_swap_in_out_features") else (down.mT, up.mT)
+        return core.LowRank(*factors, self.scaling[adapter])
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        run = super().forward  # type: ignore[misc]
+        return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(*args, **kwargs)
+
+    def merge(self, *args: object, **kwargs: object) -> NoReturn:
+        raise errors.UnsupportedSetupError(
+            "An adapter cannot be merged into quantized experts. Save it, and merge it into the 16-bit base."
+        )
+
+
+def _wrap_parameter(
+    proceed: Proceed, self: nn.Module, base_layer: Any, parameter_name: str, config: object = None
+) -> None:
+    module = base_layer.get_base_layer() if hasattr(base_layer, "get_base_layer") else base_layer
+    if parameter_name in _shapes(module):
+        if setting := config and needs_the_matrix(config):
+            raise errors.UnsupportedSetupError(
+                f"{setting} reads or rewrites the experts, which stay packed. Use LoRA's default initialisation."
+            )
+        ledger.mix_in(self, _BesidePackedStack)
+    proceed()
+
+
+def _inject_parameters(proceed: Proceed, model: nn.Module) -> object:
+    """A list of experts shows the stacks that the 16-bit model has in its place."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if shapes := vars(module).get("fused_shapes"):
+                named = [(name, _stand_in(module, name)) for name in shapes]
+
+                def with_stacks(own: Proceed, *args: object, named: Any = named, **options: object) -> object:
+                    return own(*args, **options) if options.get("recurse", True) else iter(named)
+
+                stack.enter_context(ledger.wrapping(module, "named_parameters", with_stacks))
+        return proceed()
+
+
+def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
+    """A wrapper reads its parameters without calling their modules, and ZeRO-3 gathers for calls."""
+    proceed()
+    if self.zero_optimization_partition_weights() and core.has_packed(model):
+        from deepspeed import zero
+
+        for wrapper in (module for module in model.modules() if type(module).__name__ == "ParamWrapper"):
+            adapted = [] if isinstance(wrapper, _BesidePackedStack) else [wrapper.get_param()]
+            for parameter in (*wrapper.lora_A.parameters(), *wrapper.lora_B.parameters(), *adapted):
+                zero.register_external_parameter(wrapper, parameter)
+
+
+HOOKS = (
+    Hook("peft.tuners.lora.layer:ParamWrapper.__init__", _wrap_parameter, "peft>=0.17"),
+    Hook("peft.tuners.tuners_utils:BaseTuner._inject_parameters", _inject_parameters, "peft>=0.18"),
+    Hook(zero3.CONFIGURE_MODEL, _configure_model, beside="keep_packed_bytes"),
+)

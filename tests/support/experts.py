@@ -1,0 +1,62 @@
+"""Tiny mixtures of experts, their 16-bit twins, and adapters for their experts."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import torch
+import transformers as tf
+
+from tests.support import jobs
+from tests.support.checkpoints import checkpoint
+from tests.support.formats import published
+from tests.support.ranks import require, scratch
+
+KINDS = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "llama4_text"]
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+OPT_IN = {"quantize_experts": True}
+
+
+def source(name, kind, experts=None):
+    """The checkpoint. "nf4" and "eetq" are in 16 bits, to be quantized while loading."""
+    require("transformers>=5", *(["bitsandbytes"] if name == "nf4" else []))
+    return _for_nf4(f"small_{kind}") if name == "nf4" else published(name, f"small_{kind}", experts)
+
+
+@functools.cache
+def _for_nf4(kind):
+    import bitsandbytes.functional as F
+
+    folder = shutil.copytree(checkpoint(kind), Path(scratch(), "nf4"))
+    model = tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for module in model.model.modules():
+        for weight in module.parameters(recurse=False):
+            if weight.ndim == 3 or (type(module) is torch.nn.Linear and weight.ndim == 2):
+                weight.data = F.dequantize_4bit(*F.quantize_4bit(weight.data.to(jobs.DEVICE), quant_type="nf4")).cpu()
+    model.save_pretrained(folder / "decoded")
+    return str(folder)
+
+
+def patches_for(path):
+    return OPT_IN if Path(path).name in ("nf4", "eetq") else {}
+
+
+def load(path, dtype="float32", **options):
+    return jobs.load(path, dtype=dtype, storage="uint8", **options)
+
+
+def twin(path, dtype="float32", **options):
+    """Stock transformers' model of the decoded values."""
+    folder = Path(path, "decoded" if Path(path).name == "nf4" else "twin")
+    return tf.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype), **options).to(jobs.DEVICE)
+
+
+def targets(model):
+    """The commonest way to reach this model's experts."""
+    if model.config.model_type in ("gpt_oss", "llama4_text"):  # peft maps no module names to these stacks.
+        return {"target_modules": ["v_proj"], "target_parameters": STACKS}
+    return {"target_modules": "all-linear"}
+
+
+def adapted(model, dtype="float32", **options):
+    return jobs.add_lora(model, dtype, **{"r": 3, "lora_alpha": 2, **(options or targets(model))})
