@@ -1,6 +1,6 @@
-"""Writes a Llama checkpoint of a named shape, one file per layer: python -m benchmarks.checkpoints SHAPE FOLDER
+"""Writes a checkpoint of a named shape, one file per layer: python -m benchmarks.checkpoints SHAPE FOLDER
 
-With a shape such as 7b+awq, its linear layers are in that format.
+It is a Llama, or one of `mixtures`. With a shape such as 7b+awq, its linear layers are in that format.
 """
 
 import json
@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 import transformers as tf
-from safetensors.torch import save_file
+from safetensors.torch import _TYPES, save_file
 
-from benchmarks import formats
+from benchmarks import formats, mixtures
 
 SHAPES: dict[str, dict[str, int]] = {
     "tiny": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 1000},
@@ -34,7 +34,7 @@ SHAPES: dict[str, dict[str, int]] = {
         "vocab_size": 128256,
     },
 }
-_SPARSE = {"70b", "405b"}
+_SPARSE = {"70b", "405b", *mixtures.CONFIGS}
 
 
 def _write_random(path: Path, tensors: dict[str, torch.Tensor], format_name: str) -> list[str]:
@@ -51,36 +51,49 @@ def _write_random(path: Path, tensors: dict[str, torch.Tensor], format_name: str
     return list(values)
 
 
-def _write_sparse(path: Path, tensors: dict[str, torch.Tensor]) -> list[str]:
-    """A header and a hole: it reads as zeros, and takes no room."""
+def write_sparse(path: Path, tensors: dict[str, torch.Tensor]) -> list[str]:
+    """A header, the few tensors that have values, and a hole: it reads as zeros, and takes no room."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    size = 0
-    for key, tensor in tensors.items():
-        entries[key] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [size, size + tensor.nbytes]}
-        size += tensor.nbytes
+    size, names = 0, {dtype: name for name, dtype in _TYPES.items()}
+    for key, tensor in sorted(tensors.items(), key=lambda entry: entry[1].is_meta):
+        offsets = [size, size := size + tensor.nbytes]
+        entries[key] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
+    values = b"".join(tensor.numpy().tobytes() for tensor in tensors.values() if not tensor.is_meta)
     with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + size)
+        file.write(len(header).to_bytes(8, "little") + header + values)
+        file.truncate(8 + len(header) + size)
     return list(tensors)
+
+
+def _llama(shape: str, format_name: str, folder: Path) -> dict[str, torch.Tensor]:
+    config = tf.LlamaConfig(**SHAPES[shape], architectures=["LlamaForCausalLM"])
+    with torch.device("meta"):
+        tensors = tf.LlamaForCausalLM(config).bfloat16().state_dict()
+    if format_name:
+        config.quantization_config = formats.CONFIGS[format_name]
+    config.save_pretrained(folder)
+    return tensors
+
+
+def _mixture(name: str, folder: Path) -> dict[str, torch.Tensor]:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(mixtures.CONFIGS[name]))
+    return dict(mixtures.entries(name))
 
 
 def write(shape: str, folder: Path) -> None:
     shape, _, format_name = shape.partition("+")
-    config = tf.LlamaConfig(**SHAPES[shape], architectures=["LlamaForCausalLM"])
-    with torch.device("meta"):
-        tensors = tf.LlamaForCausalLM(config).bfloat16().state_dict()
-    files = {key: f"model-{key.split('.')[2] if '.layers.' in key else 'ends'}.safetensors" for key in tensors}
-    if format_name:
-        config.quantization_config = formats.CONFIGS[format_name]
-    config.save_pretrained(folder)
+    tensors = _mixture(shape, folder) if shape in mixtures.CONFIGS else _llama(shape, format_name, folder)
+    files: dict[str, dict[str, torch.Tensor]] = {}
+    for key, tensor in tensors.items():
+        files.setdefault(f"model-{key.split('.')[2] if '.layers.' in key else 'ends'}.safetensors", {})[key] = tensor
     index: dict[str, str] = {}
     torch.manual_seed(0)
-    for name in dict.fromkeys(files.values()):
-        part = {key: tensor for key, tensor in tensors.items() if files[key] == name}
+    for name, part in files.items():
         path = folder / name
-        keys = _write_sparse(path, part) if shape in _SPARSE else _write_random(path, part, format_name)
+        keys = write_sparse(path, part) if shape in _SPARSE else _write_random(path, part, format_name)
         index |= dict.fromkeys(keys, name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 

@@ -11,31 +11,41 @@ import torch.distributed as dist
 
 from benchmarks import meters
 from quantshard.core import ranges
-from quantshard.core.checkpoint import index_files
+from quantshard.core.checkpoint import StoredTensor, index_files
 from quantshard.core.pipeline import Pipeline
 
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
-def main(checkpoint: Path, reports: Path) -> None:
-    meters.wait_for_turn(reports)
-    dist.init_process_group("gloo")
-    rank, world = dist.get_rank(), dist.get_world_size()
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    F.quantize_4bit(torch.ones(64, device=device, dtype=torch.bfloat16), quant_type="nf4")
-    kept = []
+
+def index(checkpoint: Path) -> dict[str, StoredTensor]:
+    return index_files(map(str, checkpoint.glob("*.safetensors")))
+
+
+def read_share(tensors: dict[str, StoredTensor], rank: int, world: int) -> list[object]:
+    kept, pipeline = list[object](), Pipeline(DEVICE)
 
     def keep(quantized: bool, values: torch.Tensor) -> None:
         kept.append(
             torch.ops.bitsandbytes.quantize_4bit(values, 64, "nf4", torch.uint8) if quantized else values.clone()
         )
 
-    start, pipeline = meters.now(), Pipeline(device)
-    for key, tensor in index_files(map(str, checkpoint.glob("*.safetensors"))).items():
+    for key, tensor in tensors.items():
         own = ranges.owned(tensor.numel, ranges.chunk_length(tensor.numel, world), rank)
         for piece in ranges.pieces(own, pipeline.piece_bytes // tensor.dtype.itemsize):
             pipeline.submit(tensor, piece, functools.partial(keep, "proj" in key))
     pipeline.drain()
+    pipeline.close()
+    return kept
+
+
+def main(checkpoint: Path, reports: Path) -> None:
+    meters.wait_for_turn(reports)
+    dist.init_process_group("gloo")
+    F.quantize_4bit(torch.ones(64, device=DEVICE, dtype=torch.bfloat16), quant_type="nf4")
+    start, kept = meters.now(), read_share(index(checkpoint), dist.get_rank(), dist.get_world_size())
     figures = {"load_s": round(meters.now() - start, 2), **meters.gpu_memory("load")}
-    (reports / f"{rank}.json").write_text(json.dumps(figures))
+    (reports / f"{dist.get_rank()}.json").write_text(json.dumps(figures))
+    kept.clear()
 
 
 if __name__ == "__main__":

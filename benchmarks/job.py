@@ -47,6 +47,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--storage", default="bfloat16")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--eetq", action="store_true", help="in the place of bitsandbytes")
+    parser.add_argument("--quantize-experts", action="store_true")
+    parser.add_argument("--targets", choices=["all-linear", "attention", "stacks"], default="all-linear")
     parser.add_argument("--steps", type=int, default=0)
     parser.add_argument("--alternate", action="store_true", help="take turns with the other runs at each step")
     parser.add_argument("--recompute", action="store_true", help="default gradient checkpointing")
@@ -65,7 +67,7 @@ def configure(options: argparse.Namespace, zero3: dict[str, Any]) -> Any:
         os.environ["WORLD_SIZE"] = str(options.simulate)
         dist.init_process_group("fake", rank=0, world_size=options.simulate, store=FakeStore())
     if options.cap:
-        torch.cuda.set_per_process_memory_fraction(options.cap * meters.GIB / torch.cuda.mem_get_info()[1])
+        torch.cuda.set_per_process_memory_fraction(min(1, options.cap * meters.GIB / torch.cuda.mem_get_info()[1]))
     if options.engine == "none":
         return dist.init_process_group("gloo")
     if options.engine == "zero3":
@@ -84,6 +86,10 @@ def configure(options: argparse.Namespace, zero3: dict[str, Any]) -> Any:
     )
 
 
+def config_of(options: argparse.Namespace) -> dict[str, Any]:
+    return json.loads((options.checkpoint / "config.json").read_text())
+
+
 def load(options: argparse.Namespace) -> Any:
     quantization = tf.BitsAndBytesConfig(
         load_in_4bit=options.bits == 4,
@@ -92,19 +98,23 @@ def load(options: argparse.Namespace) -> Any:
         bnb_4bit_compute_dtype=torch.bfloat16,
         bnb_4bit_quant_storage=options.storage,
     )
-    if options.eetq or "quantization_config" in json.loads((options.checkpoint / "config.json").read_text()):
+    config = config_of(options)
+    if options.eetq or "quantization_config" in config:
         quantization = tf.EetqConfig() if options.eetq else None
-    return tf.AutoModelForCausalLM.from_pretrained(
+    is_known = config["model_type"] in tf.CONFIG_MAPPING  # Kimi-K2 has a type of its own, and DeepSeek-V3's class.
+    return (tf.AutoModelForCausalLM if is_known else getattr(tf, config["architectures"][0])).from_pretrained(
         options.checkpoint, torch_dtype=torch.bfloat16, quantization_config=quantization
     )
 
 
-def add_lora(model: Any, recompute: bool, **settings: Any) -> Any:
+def add_lora(model: Any, recompute: bool, on_device: bool = False, **settings: Any) -> Any:
+    """peft draws an adapter on the CPU, which takes a minute for billions of values."""
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.enable_input_require_grads()
     torch.manual_seed(0)
-    model = peft.get_peft_model(model, peft.LoraConfig(**settings)).train()
+    with torch.device(DEVICE if on_device else "cpu"):
+        model = peft.get_peft_model(model, peft.LoraConfig(**settings)).train()
     for adapter in model.parameters():
         if adapter.requires_grad:
             adapter.data = adapter.data.bfloat16()
@@ -177,7 +187,7 @@ def main(measure: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
     if options.patched:
         import quantshard
 
-        quantshard.apply_patches(skip=options.skip)
+        quantshard.apply_patches(skip=options.skip, quantize_experts=options.quantize_experts)
     for name in (*LAZY_IMPORTS, *["deepspeed"] * (options.engine == "zero3")):
         importlib.import_module(name)
     figures = measure(options)

@@ -57,6 +57,12 @@ def _each_format(suite: str, options: str, **settings: Any) -> list[Run]:
     ]
 
 
+def _largest(shape: str, options: str) -> list[Run]:
+    common = f"--patched --storage uint8 --steps 1 {options}"
+    return [Run(f"{shape}/{e}", f"{common} --engine {e}", 1, shape, "benchmarks.step") for e in ("zero3", "fsdp2")]
+
+
+_MANY = "--patched --quantize-experts --storage uint8 --simulate 8"
 _POSING = "--simulate 8 --alternate --steps 5"
 _WHOLE_SCALES = "--patched --skip zero3_shard_scales"
 SUITES = {
@@ -98,6 +104,15 @@ SUITES = {
         *_each_format("formats-load", "--load-only"),
         *_each_format("formats-zero3", _POSING, world=1, module="benchmarks.step"),
         *_each_format("formats-fsdp2", f"{_POSING} --engine fsdp2", world=1, module="benchmarks.step"),
+    ],
+    "experts": [
+        Run("experts-load/zero3", _MANY, 1, "qwen3-30b", "benchmarks.experts_load"),
+        Run("experts-load/fsdp2", f"{_MANY} --engine fsdp2", 1, "qwen3-30b", "benchmarks.experts_load"),
+        Run("experts-step", "--engine none --storage uint8 --steps 5", 1, "qwen3-30b", "benchmarks.experts_step"),
+        *_largest("gpt-oss-120b", "--simulate 8 --cap 24 --targets stacks"),
+        *_largest("qwen3-235b", "--simulate 8 --cap 40 --quantize-experts"),
+        *_largest("deepseek-v3", "--simulate 16 --cap 80 --targets attention"),
+        *_largest("kimi-k2", "--simulate 16 --cap 80 --targets attention"),
     ],
     "scale": [
         *(run for world in (1, 2, 8) for run in _both(f"ranks-{world}", world=world)),

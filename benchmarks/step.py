@@ -2,15 +2,25 @@
 
 import argparse
 import statistics
+from contextlib import nullcontext
 from typing import Any
 
-import transformers as tf
-
-from benchmarks import job, meters
+from benchmarks import job, meters, mixtures
+from tools.collectives import Collectives
 
 TOKENS = 2048 if job.DEVICE == "cuda" else 16
 UNTIMED_STEPS = 2
 """ZeRO-3 learns its prefetch order in these."""
+TARGETS: dict[str, dict[str, Any]] = {
+    "all-linear": {"target_modules": "all-linear"},
+    "attention": {"target_modules": r".*self_attn\.\w*proj\w*"},
+    "stacks": {"target_modules": "all-linear", "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+}
+
+
+def adapted(model: Any, targets: str) -> Any:
+    has_experts = any(type(module).__name__.endswith("Experts") for module in model.modules())
+    return job.add_lora(model, recompute=True, on_device=has_experts, r=16, **TARGETS[targets])
 
 
 def auto_settings(hidden: int) -> dict[str, Any]:
@@ -25,24 +35,27 @@ def auto_settings(hidden: int) -> dict[str, Any]:
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
-    times_set_up = options.engine != "none" and not options.simulate
+    times_set_up = options.engine != "none" and (options.cap or not options.simulate)
     if times_set_up:
         meters.wait_for_turn(options.reports)
-    holder = job.configure(options, auto_settings(tf.AutoConfig.from_pretrained(options.checkpoint).hidden_size))
+    holder = job.configure(options, auto_settings(job.config_of(options)["hidden_size"]))
     start, model, loaded = meters.now(), job.load(options), meters.now()
-    model = job.add_lora(model, recompute=True, r=16, target_modules="all-linear")
-    adapted, (model, update), ready = meters.now(), job.prepare(model, options.engine, holder), meters.now()
-    meters.gpu_memory("engine")
-    steps = []
+    mixtures.route_evenly(model)
+    at_load, model = meters.gpu_memory("load"), adapted(model, options.targets)
+    with_adapter, (model, update), ready = meters.now(), job.prepare(model, options.engine, holder), meters.now()
+    at_start, steps, traffic = meters.gpu_memory("engine"), [], Collectives()
     for step in range(UNTIMED_STEPS + options.steps):
         # A host's speed drifts by tens of percent within a minute, so runs that fit the GPU together alternate.
         if options.alternate or not (step or times_set_up):
             meters.wait_for_turn(options.reports)
-        steps.append(job.take_step(model, update, TOKENS))
+        with traffic if options.cap and step == UNTIMED_STEPS - 1 else nullcontext():
+            steps.append(job.take_step(model, update, TOKENS))
     seconds = [taken for taken, _ in steps[UNTIMED_STEPS:]]
     figures = {"step_s": round(statistics.median(seconds), 3), "steps": len(seconds), **meters.gpu_memory("step")}
+    if options.cap:
+        figures |= {**at_load, **at_start, "gathered": round(sum(traffic.gathers) / meters.GIB, 1)}
     if times_set_up:
-        figures |= {"load_s": round(loaded - start, 2), "prepare_s": round(ready - adapted, 2)}
+        figures |= {"load_s": round(loaded - start, 2), "prepare_s": round(ready - with_adapter, 2)}
     return figures if options.simulate else {**figures, "first_loss": round(steps[0][1], 4)}
 
 

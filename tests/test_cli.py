@@ -128,6 +128,24 @@ def test_the_plan_for_a_published_format_has_its_stored_bytes(capsys, name):
 
 
 @pytest.mark.parametrize(
+    ("name", "kind"), [("fp8-128", "mixtral"), ("mxfp4", "wide_gpt_oss"), ("int4", "qwen3_moe"), ("eetq", "mixtral")]
+)
+def test_the_plan_counts_packed_experts(name, kind):
+    from quantshard.planning.footprint import Quantization, measure
+
+    path, is_made = formats.published(name, kind), name == "eetq"
+    model = measure(path, Quantization(4, False, "bfloat16", "bfloat16", is_made), False, eetq=is_made)
+    assert model.packed + model.scales + model.floats == pytest.approx(formats.stored_bytes(path), rel=0.005)
+
+
+def test_the_plan_quantizes_experts_of_any_size(capsys):
+    require("transformers>=5")
+    Path(folder := scratch(), "config.json").write_text('{"model_type": "deepseek_v3"}')
+    planned = plan(capsys, folder, "--gpus", 16, "--quantize-experts")
+    assert planned["patched"]["gpu_held_gib"] == pytest.approx(671e9 * 4.5 / 8 / 16 / 2**30, rel=0.02)
+
+
+@pytest.mark.parametrize(
     ("config", "options", "message"),
     [
         (None, [], "has no config.json"),
@@ -137,7 +155,7 @@ def test_the_plan_for_a_published_format_has_its_stored_bytes(capsys, name):
         ('{"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}', [], "only 4-bit bitsandbytes,"),
         ('{"model_type": "llama", "quantization_config": {"quant_method": "gptq", "bits": 3}}', [], "3-bit GPTQ"),
         ('{"model_type": "llama"}', ["--bits", "8", "--engine", "fsdp2"], "cannot shard 8-bit"),
-        ('{"model_type": "mixtral", "num_local_experts": 32}', ["--quantize-experts"], "2^31 values"),
+        ('{"model_type": "mixtral"}', ["--quantize-experts", "--bits", "8"], "needs --bits 4"),
         ('{"model_type": "llama"}', ["--gpus", "0"], "1 or more"),
         ('{"model_type": "llama"}', ["--gpu-memory", "nan"], "size in GiB"),
     ],

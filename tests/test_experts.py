@@ -133,6 +133,7 @@ WHOLE_LAYERS = {"stage3_max_live_parameters": 10**9, "stage3_prefetch_bucket_siz
         (NF4[0], "fsdp2", {"loading": {"experts_implementation": "batched_mm"}}),
         (MXFP4, "zero3", {"loading": {"experts_implementation": "batched_mm"}}),
         (FP8, "zero3", {"loading": {"experts_implementation": "eager"}}),
+        (NF4[0], "zero3", {"loading": {"experts_implementation": "eager"}, "checkpointing": "plain"}),
         (FP8, "fsdp2", {"lora": {"target_modules": ["gate_proj", "up_proj", "down_proj"], "use_rslora": True}}),
         (NF4[0], "zero3", {"lora": {"target_modules": ["w1", "w2", "w3"]}}),
         (MXFP4, "zero3", {"lora": {"target_modules": [], "target_parameters": experts.STACKS}}),
@@ -207,7 +208,9 @@ def test_each_rank_reads_and_holds_a_quarter(name, kind, layout, engine):
     sample = 2 * 128 * 4 * len(formats.stored_bits(path))
     for read, held, whole in ranks(world=4).run(held_and_read, path, engine, patches=patches_for(path)):
         assert whole == pytest.approx(formats.stored_bytes(path), rel=0.01)
-        assert 0.2 < read / file.stat().st_size < 0.3 + (header + sample) / file.stat().st_size
+        # A tensor that must be transposed is read in whole experts.
+        most = 1 / 4 + (0.07 if (name, kind) == ("eetq", "wide_gpt_oss") else 0.02)
+        assert 0.2 < read / file.stat().st_size < most + (header + sample) / file.stat().st_size
         assert held == pytest.approx(1 / 4, abs=0.01)
 
 

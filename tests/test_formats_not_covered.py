@@ -64,7 +64,8 @@ def test_a_variant_is_named_and_loads_the_stock_way(name, settings, named):
 
 def test_compressed_tensors_own_load_does_not_hang_on_several_ranks():
     pytest.importorskip("compressed_tensors")
-    assert_stock_with_a_warning(published("int4", "qwen3_moe"), "compressed-tensors for fused experts", alone=True)
+    path = edited(published("int4", "qwen3_moe"), run_compressed=False)
+    assert_stock_with_a_warning(path, "compressed-tensors with dequantize=True", alone=True)
 
 
 def test_ragged_blocks_are_not_left_to_transformers_decoder():
@@ -86,10 +87,6 @@ def test_quantizing_to_fp8_while_loading_stays_stock():
 def test_awqs_scaled_activations_are_not_dropped():
     path = edited(published("awq"), lambda t: t.update({"model.layers.0.mlp.act_fn.scales": torch.ones(192)}))
     assert_stock_with_a_warning(path, "as in model.layers.0.mlp.act_fn.scales")
-
-
-def test_fp8_experts_load_the_stock_way():
-    assert_stock_with_a_warning(published("fp8-128", "qwen3_moe"), "FP8 for fused experts")
 
 
 @pytest.mark.parametrize("name", ["awq", "fp8-128", "int4"])
@@ -122,17 +119,6 @@ def errors_of(path, **options):
 def test_strict_mode_refuses_a_variant():
     for error in errors_of(edited(published("gptq"), bits=3), patches={"strict": True}):
         assert error.startswith("UnsupportedSetupError: strict mode") and "3-bit GPTQ" in error
-    for error in errors_of(published("fp8-128", "qwen3_moe"), patches={"strict": True}):
-        assert error.startswith("UnsupportedSetupError: strict mode") and "fused experts" in error
-
-
-@pytest.mark.parametrize(
-    ("name", "fault"),
-    [("gptq", "random values"), ("awq", "random values"), ("nvfp4", "scale"), ("int4-zeros", "zero points")],
-)
-def test_experts_that_stock_gets_wrong_are_refused(name, fault):
-    for error in errors_of(published(name, "qwen3_moe")):
-        assert error.startswith("UnsupportedSetupError: model.layers.0.mlp.experts.0.") and fault in error
 
 
 def test_online_transforms_are_refused():

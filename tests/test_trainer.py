@@ -9,7 +9,7 @@ import torch
 from parameterized import parameterized
 from safetensors.torch import load_file
 
-from tests.support import formats, jobs, trainers
+from tests.support import experts, formats, jobs, trainers
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require, scratch
 
@@ -20,9 +20,9 @@ def require_engine(engine):
     require("deepspeed" if engine == "zero3" else "transformers>=5")
 
 
-def train(path, folder, engine, resume=None, **options):
+def train(path, folder, engine, resume=None, lora=None, **options):
     args = trainers.arguments(engine, folder, **options)
-    trainer = trainers.trainer(jobs.add_lora(jobs.load(path), task_type="CAUSAL_LM"), args)
+    trainer = trainers.trainer(jobs.add_lora(jobs.load(path), task_type="CAUSAL_LM", **lora or {}), args)
     trainer.train(resume_from_checkpoint=resume)
     trainers.assert_engine(trainer, engine)
     trainer.save_model(f"{folder}/final")
@@ -69,6 +69,29 @@ def test_each_format_follows_its_twins_curve_and_resumes_exactly(name, engine):
     assert straight == pytest.approx(ranks("stock").run(train, path, scratch(), None, **options)[0], abs=0.05)
     assert ranks().run(train, path, second, engine, f"{first}/checkpoint-2", **options)[0] == straight
     assert adapter(f"{second}/final") == adapter(f"{first}/final")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "engine"),
+    [
+        ("mxfp4", "gpt_oss", "zero3"),
+        ("nf4", "qwen3_moe", "fsdp2"),
+        ("fp8", "deepseek_v3", "fsdp2"),
+        ("nf4", "mixtral", "zero3"),
+    ],
+)
+@pytest.mark.thinned(4)
+def test_adapters_on_experts_learn_and_resume_exactly(name, kind, engine):
+    require_engine(engine)
+    path, first, second = experts.source(name, kind), scratch(), scratch()
+    lora = {"target_modules": "all-linear", "target_parameters": experts.STACKS}
+    options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "gradient_checkpointing": True}
+    options |= {"lora": lora, "patches": experts.patches_for(path)}
+    straight = ranks().run(train, path, first, engine, **options)[0]
+    assert straight[-1] < straight[0] - 0.2
+    assert ranks().run(train, path, second, engine, f"{first}/checkpoint-2", **options)[0] == straight
+    assert adapter(f"{second}/final") == adapter(f"{first}/final")
+    assert sum(".experts." in key for key in adapter(f"{first}/final")) == 8
 
 
 def test_zero3_checkpoints_have_the_same_tensors_as_unpatched():

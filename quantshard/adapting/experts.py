@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from quantshard import core, errors, ledger, scope
 from quantshard.adapting.linears import needs_the_matrix
-from quantshard.engines import zero3
+from quantshard.engines import zero3_experts
 from quantshard.patch import Hook, Proceed
 
 
@@ -89,20 +89,8 @@ def _inject_parameters(proceed: Proceed, model: nn.Module) -> object:
         return proceed()
 
 
-def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
-    """A wrapper reads its parameters without calling their modules, and ZeRO-3 gathers for calls."""
-    proceed()
-    if self.zero_optimization_partition_weights() and core.has_packed(model):
-        from deepspeed import zero
-
-        for wrapper in (module for module in model.modules() if type(module).__name__ == "ParamWrapper"):
-            adapted = [] if isinstance(wrapper, _BesidePackedStack) else [wrapper.get_param()]
-            for parameter in (*wrapper.lora_A.parameters(), *wrapper.lora_B.parameters(), *adapted):
-                zero.register_external_parameter(wrapper, parameter)
-
-
 HOOKS = (
     Hook("peft.tuners.lora.layer:ParamWrapper.__init__", _wrap_parameter, "peft>=0.17"),
     Hook("peft.tuners.tuners_utils:BaseTuner._inject_parameters", _inject_parameters, "peft>=0.18"),
-    Hook(zero3.CONFIGURE_MODEL, _configure_model, beside="keep_packed_bytes"),
+    zero3_experts.HOOK,
 )

@@ -66,9 +66,9 @@ class StoredTensor:
         return list(itertools.accumulate((len(extent) for _, extent in self.extents), initial=0))
 
     def _locate(self, wanted: range) -> Iterator[tuple[slice, File | None, int]]:
-        first = bisect.bisect_right(self._starts, wanted.start) - 1
-        for index in range(first, bisect.bisect_left(self._starts, wanted.stop)):
-            (file, extent), start = self.extents[index], self._starts[index]
+        starts = [0, self.nbytes] if len(self.extents) == 1 else self._starts
+        for index in range(bisect.bisect_right(starts, wanted.start) - 1, bisect.bisect_left(starts, wanted.stop)):
+            (file, extent), start = self.extents[index], starts[index]
             if part := ranges.overlap(wanted, range(start, start + len(extent))):
                 yield ranges.within(part, wanted.start), file, extent.start + part.start - start
 

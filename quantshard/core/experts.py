@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from quantshard import log
+from quantshard import ledger, log
 from quantshard.core import llama4, packed_state
 from quantshard.core.format import is_packed
 from quantshard.core.lazy_stack import LazyStack, LowRank, NeedsWholeError, Selection
@@ -88,7 +88,8 @@ def _forward(module: nn.Module, own: Proceed, args: Sequence[Any], kwargs: Mappi
 
     def lazily(experts: Sequence[int] | None, *args: object, **kwargs: object) -> Any:
         lazy = {each.weight.name: LazyStack(each.of(experts), each.weight.tensor) for each in selections}
-        with _shadowing(module, lazy if experts is None else {**lazy, "num_experts": len(experts)}):
+        counted = {} if experts is None else {"num_experts": len(experts)}
+        with _shadowing(module, {**lazy, **counted}), ledger.wrapping(nn.functional, "linear", _linear):
             return own(*args, **kwargs)
 
     try:
@@ -98,6 +99,11 @@ def _forward(module: nn.Module, own: Proceed, args: Sequence[Any], kwargs: Mappi
     except NeedsWholeError as error:
         cause = f"{type(module).__name__} passes its packed experts to {error}"
     return _on_whole_stacks(selections, cause, functools.partial(own, **kwargs), args)
+
+
+def _linear(usual: Proceed, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """ZeRO-3 replaces torch's with an autograd function, inside which an adapter would get no gradient."""
+    return (torch._C._nn.linear if isinstance(weight, LazyStack) else usual)(input, weight, bias)
 
 
 def _on_whole_stacks(selections: list[Selection], cause: str, own: Proceed, args: Sequence[Any]) -> object:

@@ -1,7 +1,7 @@
 """A format that needs no library of its own: its layers are `PackedLinear`s, and it only describes their tensors."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -88,6 +88,10 @@ class LayerFormat(Format):
         patterns = site.settings.get("modules_to_not_convert") or site.settings.get("ignored_layers") or ()
         return any(each in name and f".{each}." in f".{name}." for name in site.names for each in patterns)
 
+    def scheme_name(self, site: Site) -> Hashable:
+        """Equal for sites that the config treats alike."""
+        return self.is_excluded(site)
+
     def is_quantized(self, stored: Stored) -> bool:
         return any(suffix in self.marks or is_narrow(tensor) for suffix, tensor in stored.items())
 
@@ -106,7 +110,7 @@ class LayerFormat(Format):
             parts.refuse(min(stored), "belongs to a quantized layer, but the config excludes that layer")
         decode = self.describe(parts, site)
         parts.carry_zeros("bias", "the model's layer has no bias")  # AutoGPTQ wrote one for every layer.
-        return Packing(self.name, parts.finish(), decode)
+        return Packing(self.name, parts.finish(), decode, parts.has_read)
 
     def pack(self, packing: Packing[object], stored: Stored, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The whole of what `read` gives a share of."""

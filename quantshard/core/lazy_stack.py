@@ -45,6 +45,7 @@ class Selection:
     is_flipped: bool = False
     ends: dict[Tensor, list[int]] = field(default_factory=dict)
     """A layer's stacks share it, so that the host waits for the routing only once."""
+    records_gradients: bool = field(default_factory=torch.is_grad_enabled)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,13 +97,12 @@ class LazyStack(Tensor):
         raise NeedsWholeError(str(func))
 
 
-def _index(func: object, lazy: Tensor, index: object) -> Tensor | None:
-    experts = index.tolist() if isinstance(index, Tensor) and index.ndim < 2 and index.dtype != torch.bool else index
-    is_plain = isinstance(index, int | Tensor) and isinstance(experts, int | list)
-    if not (is_plain and isinstance(lazy, LazyStack) and lazy.selection.experts is None):
+def _index(func: object, lazy: Tensor, index: Any) -> Tensor | None:
+    is_numbers = isinstance(index, Tensor) and index.ndim < 2 and index.dtype in (torch.int32, torch.int64)
+    if not ((is_numbers or type(index) is int) and isinstance(lazy, LazyStack) and lazy.selection.experts is None):
         return None
-    every = range(lazy.selection.shape[0])
-    chosen = [every[each] for each in experts] if isinstance(experts, list) else every[experts]
+    every, numbers = range(lazy.selection.shape[0]), index.tolist() if is_numbers else index
+    chosen = [every[each] for each in numbers] if isinstance(numbers, list) else every[numbers]
     return LazyStack(lazy.selection.of(chosen), lazy.shadowed)
 
 
@@ -117,21 +117,22 @@ def _reverse(func: object, lazy: LazyStack) -> Tensor | None:
 
 
 def _linear(func: object, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    output = _matmul(func, input, _reverse(func, weight)) if isinstance(weight, LazyStack) else None
+    output = _times(input, weight.selection.flipped) if isinstance(weight, LazyStack) and weight.ndim == 2 else None
     return output if output is None or bias is None else output + bias
 
 
-def _matmul(func: object, left: Tensor, right: Tensor | None) -> Tensor | None:
-    if isinstance(left, LazyStack):
-        is_batched = left.ndim == 3 and right is not None and not isinstance(right, LazyStack) and right.ndim == 3
-        output = _batched(right.mT, left.selection.flipped, _bmm_from_the_left) if is_batched else None
-        return None if output is None else output.mT
-    if not isinstance(right, LazyStack):
-        return None
-    if right.ndim == 3:
-        return _batched(left, right.selection, torch.bmm)
-    input, selection, expert = _autocast(left), right.selection, right.selection.experts
-    rows = input.reshape(-1, input.shape[-1])
+def _matmul(func: object, left: Tensor, right: Tensor) -> Tensor | None:
+    if not isinstance(left, LazyStack):
+        return _times(left, right.selection)
+    is_batched = not isinstance(right, LazyStack) and left.ndim == right.ndim == 3
+    output = _batched(right.mT, left.selection.flipped, _bmm_from_the_left) if is_batched else None
+    return None if output is None else output.mT
+
+
+def _times(input: Tensor, selection: Selection) -> Tensor | None:
+    if not isinstance(expert := selection.experts, int):
+        return _batched(input, selection, torch.bmm)
+    rows = _autocast(input).reshape(-1, input.shape[-1])
     batches = [Batch(slice(0, len(rows)), [expert], lambda rows, matrices: rows @ matrices[0])] if len(rows) else []
     output = _product(rows, selection, batches, lambda rows, factor: rows @ factor[expert])
     return output.view(*input.shape[:-1], output.shape[-1])
@@ -143,7 +144,7 @@ def _bmm_from_the_left(rows: Tensor, matrices: Tensor) -> Tensor:
 
 def _batched(input: Tensor, selection: Selection, multiply: Multiply) -> Tensor | None:
     experts = range(selection.shape[0]) if selection.experts is None else selection.experts
-    if input.ndim != 3 or len(input) != len(experts):
+    if isinstance(experts, int) or input.ndim != 3 or len(input) != len(experts):
         return None
     input = _autocast(input)
     batches = even_batches(experts, selection.weight.batch_size(input.dtype), multiply)
@@ -152,8 +153,8 @@ def _batched(input: Tensor, selection: Selection, multiply: Multiply) -> Tensor 
 
 
 def _grouped(func: Any, input: Tensor, lazy: Tensor, offs: Tensor | None = None, **options: object) -> Tensor | None:
-    is_usual = offs is not None and input.ndim == 2 and all(value is None for value in options.values())
-    if not (is_usual and isinstance(lazy, LazyStack) and lazy.selection.experts is None):
+    is_usual = input.ndim == 2 and all(value is None for value in options.values())
+    if offs is None or not (is_usual and isinstance(lazy, LazyStack) and lazy.selection.experts is None):
         return None
     selection = lazy.selection
     ends = selection.ends[offs] = selection.ends.get(offs) or offs.tolist()
@@ -163,6 +164,8 @@ def _grouped(func: Any, input: Tensor, lazy: Tensor, offs: Tensor | None = None,
 
 def _product(input: Tensor, selection: Selection, batches: list[Batch], thin: Multiply, alignment: int = 0) -> Tensor:
     """`thin` multiplies by an adapter's factor, whose rows may have to be a multiple of `alignment` bytes."""
+    if selection.records_gradients and not torch.is_grad_enabled():
+        raise NeedsWholeError("an autograd function of its own")
     output = StackMatmul.apply(input, selection.weight, batches, selection.is_flipped)
     for term in selection.terms:
         left, right = term.factors(input.dtype, selection.is_flipped)

@@ -79,6 +79,8 @@ class Packing(Generic[Decoder]):
     format_name: str
     parts: tuple[Part, ...]
     decode: Decoder
+    follows_values: bool = False
+    """Whether tensors of the same dtypes and shapes might yield another packing, or be refused."""
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -140,6 +142,7 @@ class Parts:
 
     def __init__(self, path: str, stored: Stored | None, experts: int | None = None) -> None:
         self._path, self._stored, self._parts = path, stored, list[Part]()
+        self.has_read = False
         self._leading = () if experts is None else (experts,)
 
     def has(self, suffix: str, dtype: torch.dtype | None = None) -> bool:
@@ -175,9 +178,12 @@ class Parts:
             self.refuse(suffix, f"is not zero, but {reason}")
         self.carry(suffix)
 
-    def read(self, suffix: str) -> Tensor | None:
+    def read(self, suffix: str, for_each_expert: bool = True) -> Tensor | None:
         """Every rank reads all of it, so this is for small tensors."""
-        return self._stored[suffix][...] if self._stored and suffix in self._stored else None
+        if not (self._stored and suffix in self._stored):
+            return None
+        self.has_read |= for_each_expert
+        return self._stored[suffix][...]
 
     def refuse(self, suffix: str, problem: str) -> NoReturn:
         raise ValueError(f"{self._path}.{suffix} {problem}")

@@ -86,7 +86,7 @@ def of_experts(
 
 
 def _continues(run: _Run, decode: Decode, start: int) -> bool:
-    return start == run.start + len(run.experts) * run.stride and decode == run.decode
+    return start == run.start + len(run.experts) * run.stride and (decode is run.decode or decode == run.decode)
 
 
 def of_fused(

@@ -1,6 +1,7 @@
 """compressed-tensors: int4, int8, FP8 and NVFP4 weights. Each of a config's groups has a scheme, and its targets."""
 
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Iterable
@@ -18,14 +19,18 @@ _ACTIVATIONS = [f"{side}_{kind}" for side in ("input", "output") for kind in ("s
 Scheme = dict[str, Any]
 
 
+def _groups(settings: core.Settings) -> list[dict[str, Any]]:
+    groups = (settings.get("config_groups") or {}).values()
+    return [group for group in groups if isinstance(group, dict) and group.get("weights")]
+
+
 def _schemes(settings: core.Settings) -> list[Scheme]:
     """Each group's settings for weights, with their defaults, its `targets` and its `format`."""
     defaults = {"num_bits": 8, "type": "int", "symmetric": True}
     return [
         {**defaults, **group["weights"], "targets": group["targets"], "format": group.get("format") or layout}
         for layout in [settings.get("format", "dense")]
-        for group in (settings.get("config_groups") or {}).values()
-        if isinstance(group, dict) and group.get("weights")
+        for group in _groups(settings)
     ]
 
 
@@ -38,21 +43,27 @@ def _is_nvfp4(scheme: Scheme) -> bool:
     return (scheme["type"], scheme["num_bits"]) == ("float", 4)
 
 
+@functools.cache
+def _sorted_out(targets: tuple[str, ...]) -> tuple[frozenset[str], list[tuple[str, re.Pattern[str]]]]:
+    return frozenset(targets), [(each, re.compile(each[3:])) for each in sorted(targets) if each.startswith("re:")]
+
+
 def _best_target(targets: Iterable[str], site: core.Site) -> str | None:
     """A name counts before a pattern, and a pattern before the class."""
-    patterns = sorted(target for target in targets if target.startswith("re:"))
-    matches = [
-        *(name for name in site.names if name in targets),
-        *(pattern for pattern in patterns if any(re.match(pattern[3:], name) for name in site.names)),
-        *(["Linear"] if "Linear" in targets else []),
-    ]
-    return matches[0] if matches else None
+    names, patterns = _sorted_out(tuple(targets))
+    matches = (target for target, pattern in patterns if any(map(pattern.match, site.names)))
+    return next(itertools.chain(filter(names.__contains__, site.names), matches, names & {"Linear"}), None)
+
+
+def _target_of(site: core.Site) -> str | None:
+    if _best_target(site.settings.get("ignore") or (), site):
+        return None
+    return _best_target([target for group in _groups(site.settings) for target in group["targets"]], site)
 
 
 def _scheme_for(site: core.Site) -> Scheme | None:
     by_target = {target: scheme for scheme in _schemes(site.settings) for target in scheme["targets"]}
-    target = None if _best_target(site.settings.get("ignore") or (), site) else _best_target(by_target, site)
-    return by_target[target] if target else None
+    return by_target.get(_target_of(site))
 
 
 class CompressedTensors(core.LayerFormat):
@@ -100,6 +111,9 @@ class CompressedTensors(core.LayerFormat):
     def is_excluded(self, site: core.Site) -> bool:
         return _scheme_for(site) is None
 
+    def scheme_name(self, site: core.Site) -> str | None:
+        return _target_of(site)
+
     def expected(self, model: torch.nn.Module, sites: list[core.Site]) -> list[core.Site]:
         return [site for site in sites if not self.is_excluded(site)]
 
@@ -109,9 +123,8 @@ class CompressedTensors(core.LayerFormat):
         coding = _describe_nvfp4(parts, shape, scheme) if _is_nvfp4(scheme) else _describe_affine(parts, shape, scheme)
         if scheme["symmetric"]:
             parts.carry_zeros("weight_zero_point", "its config says that the weights are symmetric")
-        if (stated := parts.read("weight_shape")) is not None and (
-            found := tuple(stated.view(-1).tolist()[-2:])
-        ) != shape:
+        stated = parts.read("weight_shape", for_each_expert=False)
+        if stated is not None and (found := tuple(stated.view(-1).tolist()[-2:])) != shape:
             parts.refuse("weight_shape", f"is {found} in the checkpoint, but the model needs {shape}")
         parts.carry("weight_shape", *_ACTIVATIONS)
         return coding

@@ -35,7 +35,8 @@ def to_pack(
     names: ModelKeys, weights: core.LayerFormat, settings: core.Settings, tensors: Mapping[str, Any]
 ) -> Iterator[FoundStack]:
     """The stacks of a 16-bit checkpoint that the format quantizes."""
-    for stack in (*expert_keys.per_expert(names, tensors), *expert_keys.fused(names, tensors)):
+    stacks: list[PerExpert | Fused] = [*expert_keys.per_expert(names, tensors), *expert_keys.fused(names, tensors)]
+    for stack in stacks:
         site = core.Site((stack.key,), *stack.outputs_and_inputs, settings, stack.shape[0])
         if not weights.packs_stack(names.model, site):
             continue
@@ -56,21 +57,26 @@ def to_pack(
 
 def _of_experts(names: ModelKeys, weights: core.LayerFormat, settings: core.Settings, stack: PerExpert) -> FoundStack:
     stack.require_all()
-    (outputs, inputs), stored = stack.outputs_and_inputs, {}
-    shape, experts = (outputs // stack.count, inputs), [dict[str, Any]() for _ in range(stack.shape[0])]
+    (outputs, inputs), stored, known = stack.outputs_and_inputs, dict[str, Any](), dict[object, core.Packing[Any]]()
+    experts = [dict[str, Any]() for _ in range(stack.shape[0])]
     for projection, by_index in stack.projections.items():
         own_name = names.renamed(f"{stack.stem}.0.{projection}.weight").split(".")[-2]
         for index, tensors in by_index.items():
             paths = dict.fromkeys([f"{stack.stem}.{index}.{projection}", f"{stack.path}.{index}.{own_name}"])
-            site = core.Site(tuple(paths), *shape, settings)
-            if weights.is_quantized(tensors):
-                experts[index][own_name] = weights.packing(site, tensors)
-            else:
-                experts[index][own_name] = stack_packing.unquantized(weights.name, site.names[0], tensors, shape)
+            site = core.Site(tuple(paths), outputs // stack.count, inputs, settings)
+            kind = weights.scheme_name(site), *((suffix, each.dtype, each.shape) for suffix, each in tensors.items())
+            if kind not in known or known[kind].follows_values:
+                known[kind] = _of_matrix(weights, site, tensors)
+            experts[index][own_name] = known[kind]
             stored |= {f"{index}.{own_name}.{suffix}": tensor for suffix, tensor in tensors.items()}
-    return FoundStack(
-        stack, stack_packing.of_experts(experts, stack.shape, core.has_inputs_first(stack.module)), stored
-    )
+    packing = stack_packing.of_experts(experts, stack.shape, core.has_inputs_first(stack.module))
+    return FoundStack(stack, packing, stored)
+
+
+def _of_matrix(weights: core.LayerFormat, site: core.Site, tensors: core.Stored) -> core.Packing[core.Decode]:
+    if weights.is_quantized(tensors):
+        return weights.packing(site, tensors)
+    return stack_packing.unquantized(weights.name, site.names[0], tensors, (site.outputs, site.inputs))
 
 
 def _suffix(weights: core.LayerFormat, rest: str) -> str:

@@ -61,7 +61,7 @@ def _pack(name, path, matrix):
     return packers.VARIANTS[variant][1](*matrix.shape, matrix.float().std().item())
 
 
-def _pack_stack(name, key, stack, is_transposed, is_apart):
+def pack_stack(name, key, stack, is_transposed, is_apart):
     """The tensors by key, and the stack that they stand for."""
     path, _, own_name = key.rpartition(".")
     keeps_order = not is_apart and name.startswith(("fp8", "float8", "int8"))  # These codes take the stack's name.
@@ -93,7 +93,7 @@ def _published(name, kind, experts):
         path = key.removesuffix(".weight")
         if value.ndim == 3:
             is_transposed = kind.endswith(("gpt_oss", "llama4_text"))
-            tensors, twin[key] = _pack_stack(name, key, value, is_transposed, experts == "apart")
+            tensors, twin[key] = pack_stack(name, key, value, is_transposed, experts == "apart")
             stored |= tensors
         elif value.ndim == 2 and name != "mxfp4" and path.endswith(_QUANTIZED):
             tensors, twin[key] = _pack(name, path, value)
@@ -106,7 +106,7 @@ def _published(name, kind, experts):
         (folder / "eetq").touch()
     else:
         _save(stored, folder)
-        _configure(folder, _mixed_config() if name == "mixed" else packers.VARIANTS[name][0])
+        configure(folder, _mixed_config() if name == "mixed" else packers.VARIANTS[name][0])
     return str(folder)
 
 
@@ -124,7 +124,7 @@ def stored_bytes(path):
     return sum(torch.Size(shape).numel() * dtype.itemsize for dtype, shape in shapes)
 
 
-def _configure(folder, settings):
+def configure(folder, settings):
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = config.get("quantization_config", {}) | settings
     (folder / "config.json").write_text(json.dumps(config))
@@ -134,7 +134,7 @@ def edited(path, tensors=None, **settings):
     """A copy with other settings. `tensors` edits the checkpoint's dict in place."""
     folder = shutil.copytree(path, Path(scratch(), "copy"))
     if settings:
-        _configure(folder, settings)
+        configure(folder, settings)
     if tensors:
         tensors(stored := load_file(f"{path}/model.safetensors"))
         _save(stored, folder)
