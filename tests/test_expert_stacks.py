@@ -11,7 +11,7 @@ import transformers as tf
 from torch import nn
 
 import quantshard
-from quantshard import core, scope
+from quantshard import core, formats, scope  # noqa: F401
 from quantshard.core import stack_packing
 from quantshard.core.stack import StackWeight
 from tests.support import experts, jobs, packers
@@ -127,7 +127,7 @@ def output_and_gradient(module, routes, device="cpu", dtype=torch.float32):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
-def test_only_experts_with_tokens_are_decoded_and_two_at_a_time(implementation, device, monkeypatch):
+def test_only_experts_with_tokens_are_decoded_and_a_quarter_of_the_layer_at_most(implementation, device, monkeypatch):
     dtype, routes = torch.bfloat16 if device == "cuda" else torch.float32, [[0, 1], [1, 6], [3, 6], [7, 0]] * 5
     ours, twin = mixtral_experts(implementation, device, dtype)
     decoded, alive, fill = set(), [], stack_packing.PackedStack.fill
@@ -136,7 +136,7 @@ def test_only_experts_with_tokens_are_decoded_and_two_at_a_time(implementation, 
         decoded.update(range(first, first + len(matrices)))
         alive.append(weakref.ref(matrices.untyped_storage()))
         held = {each().data_ptr(): each().nbytes() for each in alive if each() is not None}
-        assert sum(held.values()) <= 2 * matrices[0].nbytes
+        assert sum(held.values()) <= COUNT * 3 * HIDDEN * INNER * dtype.itemsize / 4
         fill(stack, matrices, data, first)
 
     monkeypatch.setattr(stack_packing.PackedStack, "fill", note)

@@ -18,7 +18,7 @@ _PIECES_AHEAD = 16
 _SWITCH_SECONDS = 0.0002
 
 
-def _read_ahead(proceed: Proceed, model: nn.Module) -> object:
+def _start_readers(proceed: Proceed) -> object:
     load = sharded_load()
     if load and not load.slices and load.files and all(path.endswith(".safetensors") for path in load.files):
         assert load.group and load.weights
@@ -27,8 +27,6 @@ def _read_ahead(proceed: Proceed, model: nn.Module) -> object:
         # By default a reader waits 5 ms for the interpreter, after each of the many calls that release it.
         load.cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
-        if not isinstance(load.weights, core.LayerFormat):  # Its layers are not in place yet.
-            load.slices.read_ahead(model)
     return proceed()
 
 
@@ -57,7 +55,7 @@ PATCH = Patch(
     extends=("zero3_partition_on_load", "fsdp_shard_on_load", "quantize_experts"),
     landed="transformers.integrations.sharded_loading:ShardReader",
     hooks=(
-        Hook("transformers.modeling_utils:get_model_conversion_mapping", _read_ahead),
+        Hook("transformers.modeling_utils:get_model_conversion_mapping", _start_readers),
         *(Hook(target, _convert) for target in CONVERTERS),
     ),
 )

@@ -24,7 +24,7 @@ _SAMPLED_TENSORS = 2048
 _SAMPLED_VALUES = 128
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]

@@ -1,6 +1,7 @@
 """A stack is a parameter with one matrix for each expert. Packed, it is decoded a few experts at a time."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -61,8 +62,10 @@ class StackWeight(NamedTuple):
         return getattr(value, "shadowed", value)
 
     def batch_size(self, dtype: torch.dtype) -> int:
-        count, rows, columns = self.stack.shape
-        return max(1, min(_DECODED_BYTES // (rows * columns * dtype.itemsize), count // _FEWEST_BATCHES))
+        """A step waits for the host, which pays for each batch. So one is as large as the limits allow."""
+        layer = sum(math.prod(stack.shape) for stack in self.module.packed_stacks.values())
+        values = min(_DECODED_BYTES // dtype.itemsize, layer // _FEWEST_BATCHES)
+        return max(1, values // math.prod(self.stack.shape[1:]))
 
     def decode(self, experts: Sequence[int | None], dtype: torch.dtype) -> Tensor:
         data, (_, rows, columns) = gathered_bytes(self.tensor, self.stack.nbytes), self.stack.shape

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
+from quantshard import core
 from quantshard.engines import units, zero3_coordinator
 
 ModuleHook = Callable[..., Any]
@@ -27,7 +28,9 @@ def choose(model: nn.Module, limit: int) -> list[nn.Module]:
     def can_be_unit(module: nn.Module) -> bool:
         if is_leaf(module) or any(map(_is_users_leaf, module.modules())):
             return False
-        fits = not limit or sum(parameter.ds_numel for parameter in module.parameters()) <= limit
+        # A stack of experts cannot be split, and by itself it would be gathered once more for recomputation.
+        stacks = sum(stack.tensor.ds_numel for stack in core.packed_stacks(module))
+        fits = not limit or sum(parameter.ds_numel for parameter in module.parameters()) - stacks <= limit
         return fits or any(map(units.is_experts, module.children()))  # Ranks that gather other experts would hang.
 
     hooked = set(_with_hooks(model))

@@ -1,6 +1,7 @@
 """Where transformers 5 would put a checkpoint's key."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,10 +20,14 @@ class ModelKeys:
     def __init__(self, model: nn.Module, conversions: Sequence[Any]) -> None:
         from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-        self.model, self.modules, self.empty = model, dict(model.named_modules()), model.state_dict(keep_vars=True)
+        self.model, self.modules = model, dict(model.named_modules())
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         # A converter that has matched a key is reversed in `save_pretrained`, so copies do the matching.
         self._converters = {copy.deepcopy(each): each for each in conversions if isinstance(each, WeightConverter)}
+
+    @functools.cached_property
+    def empty(self) -> dict[str, Any]:
+        return self.model.state_dict(keep_vars=True)
 
     def target(self, key: str) -> Target:
         from transformers.core_model_loading import rename_source_key

@@ -34,6 +34,8 @@ def _load_state_dict(
     is_layer_format = isinstance(load.weights, core.LayerFormat)
     if not (is_layer_format and load.quantizer.pre_quantized):
         _fuse_experts(names, load, tensors)
+    if load.slices and not is_layer_format:  # Its layers are not in place yet.
+        load.slices.read_ahead(model)
     load.check_checkpoint(tensors, {key: each for key, each in tensors.items() if isinstance(each, core.StoredTensor)})
     if is_layer_format:
         load.cleanup.enter_context(scope.setting(core.keys_as_held, True))
@@ -51,10 +53,7 @@ def _load_state_dict(
 
 def _fuse_experts(names: ModelKeys, load: Load, tensors: dict[str, object]) -> None:
     """transformers takes a third of a millisecond for each key."""
-    if fused := expert_keys.fuse_unquantized(names, tensors):
-        load.stored.update(fused)
-        if load.slices and not isinstance(load.weights, core.LayerFormat):
-            load.slices.read_ahead(names.model)
+    load.stored.update(expert_keys.fuse_unquantized(names, tensors))
 
 
 def _mark_loaded(module: nn.Module) -> bool:

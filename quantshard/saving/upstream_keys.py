@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from quantshard import core, scope
+from quantshard.engines import fsdp2
 from quantshard.engines.fsdp1_state_dict import for_resuming
 from quantshard.patch import Hook, Proceed
 from quantshard.saving.gathering import TORCH_STATE_DICT
@@ -79,7 +80,7 @@ def _training_state(proceed: Proceed, model: nn.Module) -> object:
         return _without_packed(model, proceed())
 
 
-def _resume(proceed: Proceed) -> object:
+def _as_held(proceed: Proceed) -> object:
     with scope.setting(core.keys_as_held, True):
         return proceed()
 
@@ -114,7 +115,8 @@ HOOKS = (
     Hook("torch.distributed.checkpoint.state_dict:_load_model_state_dict", _load_torch_state_dict),
     Hook("accelerate.accelerator:Accelerator.get_state_dict", _whole_state_dict),
     Hook("accelerate.utils.fsdp_utils:_get_model_state_dict", _training_state),
-    Hook("accelerate.utils.fsdp_utils:_set_model_state_dict", _resume),
+    Hook("accelerate.utils.fsdp_utils:_set_model_state_dict", _as_held),
+    Hook(fsdp2.PREPARE_MODEL, _as_held, "accelerate>=1.6"),
     Hook(f"{_ENGINE}._zero3_consolidated_16bit_state_dict", _consolidate, beside=_ZERO3),
     Hook(f"{_ENGINE}.module_state_dict", _engine_state, beside=_ZERO3),
     Hook(f"{_ENGINE}._get_zero_frozen_param_attributes", _frozen_parameters, beside=_ZERO3),
