@@ -24,6 +24,7 @@ _TITLES = {
     "step_ratio": "Times unsharded",
     "first_loss": "First loss",
 }
+_LARGEST = ("gpt-oss-120b", "qwen3-235b", "deepseek-v3", "kimi-k2")
 _READY = ["load_s", "prepare_s", "host", "ready_peak", "ready_reserved", "engine_held"]
 TABLES = {
     "load": (("unsharded", "floor", "zero3/"), ["load_s", "read", "load_peak", *_READY[2:], "first_loss"]),
@@ -85,7 +86,41 @@ def decoders_table(results: Results) -> str:
     return markdown_table([["Decoder", f"Share of a copy's {copy} TB/s"], *rows])
 
 
-_OTHER_TABLES = {"formats": formats_table, "decoders": decoders_table}
+def largest_table(results: Results) -> str:
+    columns = {"load_s": 1, "load_held": 1, "step_peak": 1, "step_reserved": 1, "step_s": 1, "gathered": 0}
+    rows = [["Run", "Load, s", "Held, GiB", "Step peak, GiB", "Reserved, GiB", "Step, s", "Gathered per step, GiB"]]
+    for run in (f"{model}/{engine}" for model in _LARGEST for engine in ("zero3", "fsdp2")):
+        if figures := results.get(run):
+            cells = [f"{figures[key]:,.{digits}f}" if key in figures else "" for key, digits in columns.items()]
+            rows.append([f"`{run}`", *([f"fails: {figures['error']}", *cells[1:]] if "error" in figures else cells)])
+    return markdown_table(rows)
+
+
+def experts_load_table(results: Results) -> str:
+    rows = [["Engine", "Floor, s", "Load, s", "First load, s", "Floor by tensor, s"]]
+    for engine in ("zero3", "fsdp2"):
+        if "load_s" in (figures := results.get(f"experts-load/{engine}", {})):
+            floor = figures["floor_s"]
+            loads = [f"{figures[key]:.2f} ({figures[key] / floor:.2f})" for key in ("load_s", "first_load_s")]
+            rows.append([f"`{engine}`", f"{floor:.2f}", *loads, f"{figures['floor_by_tensor_s']:.2f}"])
+    return markdown_table(rows)
+
+
+def experts_step_table(results: Results) -> str:
+    rows, figures = [["LoRA on", "16-bit experts, s", "NF4 experts, s", "Ratio"]], results.get("experts-step", {})
+    for targets in ("attention", "all-linear") if "attention/stock_s" in figures else ():
+        stock, ours = (figures[f"{targets}/{name}_s"] for name in ("stock", "quantized"))
+        rows.append([targets, f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.2f}"])
+    return markdown_table(rows)
+
+
+_OTHER_TABLES = {
+    "formats": formats_table,
+    "decoders": decoders_table,
+    "largest": largest_table,
+    "experts-load": experts_load_table,
+    "experts-step": experts_step_table,
+}
 
 
 def draw(results: Results, path: Path) -> None:
