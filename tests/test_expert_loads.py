@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import experts, formats, fsdp, jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
+from tests.support.checks import our_warnings
 from tests.support.experts import OPT_IN, patches_for, source
 from tests.support.ranks import ranks, require, require_engine, scratch
 
@@ -253,3 +254,40 @@ def test_eetq_leaves_experts_in_16_bits_unless_asked():
     path, named = source("eetq", "mixtral"), tf.EetqConfig(modules_to_not_convert=["lm_head", "layers.0.mlp.experts"])
     assert ranks().run(stacks_in, path)[0] == [torch.bfloat16] * 2
     assert ranks().run(stacks_in, path, patches=OPT_IN, quantization_config=named)[0] == [torch.bfloat16, torch.uint8]
+
+
+def loss_as_deepseek(path, **options):
+    return jobs.loss_of(load(path, auto="DeepseekV3ForCausalLM", **options)).item()
+
+
+@pytest.mark.parametrize("name", ["nf4", "int4"])
+def test_experts_are_found_under_a_model_type_that_transformers_lacks(name):
+    path = source(name, "deepseek_v3")
+    config = Path(kimi := formats.edited(path), "config.json")
+    config.write_text(json.dumps({**json.loads(config.read_text()), "model_type": "kimi_k2"}))
+    losses = [ranks().run(loss_as_deepseek, each, patches=OPT_IN) for each in (path, kimi)]
+    assert losses[0] == losses[1]
+
+
+def heard_in_a_step(path, targets):
+    with our_warnings() as heard, zero3.configured() as config:
+        model = experts.load(path, "bfloat16")
+        model = jobs.add_lora(model, target_modules=targets) if targets else model
+        losses = zero3.train(zero3.initialize(model, config))
+    assert losses[1] < losses[0]
+    return heard
+
+
+@pytest.mark.parametrize(
+    ("case", "targets", "warned", "logged"),
+    [
+        (("fp8", "llama4_text", "fused"), "all-linear", "", "experts get no adapter"),
+        (("float8", "llama4_text", "apart"), "all-linear", "which the 16-bit model cannot load", ""),
+        (("mxfp4", "gpt_oss"), None, "the experts stay packed in MXFP4, and so frozen", ""),
+        (("mxfp4", "gpt_oss"), ["q_proj"], "", ""),
+    ],
+)
+def test_a_script_hears_what_is_not_trained_as_it_may_expect(case, targets, warned, logged):
+    heard = ranks().run(heard_in_a_step, source(*case), targets)[0]
+    assert [warned in message for message in heard] == [True] * bool(warned)
+    assert ("experts get no adapter" in ranks().output) == bool(logged)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import pickle
 import weakref
 
 import pytest
@@ -268,6 +269,7 @@ def copies(path):
 
             module.forward = functools.partial(first._forward, *module.forward.args)
     compiled = torch.compile(adapted := experts.adapted(copy.deepcopy(model)), backend="eager")
+    adapted = pickle.loads(pickle.dumps(adapted))
     losses = [jobs.loss_of(each).item() for each in (model, copy.deepcopy(model), unpickled, adapted, compiled)]
     generated = [each.generate(jobs.batch()["input_ids"], max_new_tokens=4) for each in (model, experts.twin(path))]
     return losses, generated[0].equal(generated[1])

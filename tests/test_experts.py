@@ -33,6 +33,7 @@ OTHER_LAYOUTS = [
     ("nvfp4", "gpt_oss", "fused"),
     ("int4-zeros", "llama4_text", "fused"),
     ("gptq", "mixtral", "fused"),
+    ("gptq-128", "mixtral", None),
     ("awq", "llama4_text", "apart"),
 ]
 NF4 = [("nf4", kind, None) for kind in KINDS]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import errors
+from quantshard import core, errors, log
 from quantshard.adapting import experts, linears
 from quantshard.engines import fsdp2, zero3
 from quantshard.loading import stock_or_packed
@@ -27,7 +27,23 @@ def _refuse_cast(engine: str, way_out: str) -> None:
     )
 
 
+def _has_nothing_frozen(module: nn.Module) -> bool:
+    return all(parameter.requires_grad or core.is_packed(parameter) for parameter in module.parameters())
+
+
+def _warn_if_all_is_trained(*roots: nn.Module) -> None:
+    """Without its kernels, stock decodes MXFP4 by itself, and a script that freezes nothing trains the experts too."""
+    for block in (module for root in roots for module in root.modules()):
+        packed = [each for child in filter(core.stacks_of, block.children()) for each in core.packed_in(child, "")]
+        if packed and "base_layer" not in block._modules and _has_nothing_frozen(block):
+            log.warn_once(
+                f"the experts stay packed in {packed[0].packing.format_name}, and so frozen, while the rest is "
+                "trained. To train them too, use LoRA, or load with dequantize=True in the quantization config."
+            )
+
+
 def _make_fsdp2_unit(proceed: Proceed, modules: list[nn.Module], mp_policy: Any) -> object:
+    _warn_if_all_is_trained(*modules)
     if mp_policy.param_dtype is not None and _stock_fp8_weights(*modules):
         _refuse_cast("FSDP2's mixed precision", "Turn that off")
     return proceed()
@@ -35,6 +51,7 @@ def _make_fsdp2_unit(proceed: Proceed, modules: list[nn.Module], mp_policy: Any)
 
 def _configure_model(proceed: Proceed, model: nn.Module) -> None:
     weights = _stock_fp8_weights(model)
+    _warn_if_all_is_trained(model)
     proceed()
     if any(weight.element_size() > 1 for weight in weights):
         _refuse_cast("This DeepSpeed", "Upgrade it")

@@ -10,10 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from quantshard import core, errors, ledger, scope
+from quantshard import core, errors, ledger, log, scope
 from quantshard.adapting.linears import needs_the_matrix
-from quantshard.engines import zero3_experts
+from quantshard.engines import units, zero3_experts
 from quantshard.patch import Hook, Proceed
+
+_STACKS = 'target_parameters=["experts.gate_up_proj", "experts.down_proj"]'
 
 
 def _shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -56,10 +58,17 @@ class _BesidePackedStack:
         run = super().forward  # type: ignore[misc]
         return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(*args, **kwargs)
 
+    def __reduce__(self: Any) -> tuple[object, ...]:
+        return _new_wrapper, (type(self).__bases__[-1],), self.__getstate__()
+
     def merge(self, *args: object, **kwargs: object) -> NoReturn:
         raise errors.UnsupportedSetupError(
             "An adapter cannot be merged into quantized experts. Save it, and merge it into the 16-bit base."
         )
+
+
+def _new_wrapper(base: type) -> object:
+    return object.__new__(ledger.combined(_BesidePackedStack, base))
 
 
 def _wrap_parameter(
@@ -89,7 +98,38 @@ def _inject_parameters(proceed: Proceed, model: nn.Module) -> object:
         return proceed()
 
 
+def _all_linear(proceed: Proceed, peft_config: Any, model: nn.Module) -> object:
+    """Llama 4's router is a linear layer by class, but returns a pair, on which an adapter fails."""
+    was_named, config = not isinstance(getattr(peft_config, "target_modules", None), str), proceed()
+    if not (was_named or isinstance(config.target_modules, str)) and any(map(_shapes, model.modules())):
+        config.target_modules -= {
+            path for path, each in model.named_modules() if type(each).__name__ == "Llama4Router"
+        }
+    return config
+
+
+def _inject_adapter(proceed: Proceed, self: Any, model: nn.Module, adapter_name: str) -> object:
+    """What peft's names reach differs by model, and peft does not say."""
+    if not (experts := list(filter(_shapes, model.modules()))):
+        return proceed()
+    asked = getattr(self.peft_config[adapter_name], "target_modules", None) or ()
+    is_meant = asked == "all-linear" or "down_proj" in asked
+    result = proceed()
+    if any(units.is_adapted(module) for each in experts for module in each.modules()):
+        log.warn_once(
+            "each of these experts is a module, and gets an adapter of its own, which the 16-bit model cannot load. "
+            f"For one that it can, name only attention's layers in target_modules, and set {_STACKS}."
+        )
+    elif is_meant and not any(isinstance(module, _BesidePackedStack) for module in model.modules()):
+        log.logger.info(
+            "quantshard: this model's experts get no adapter from target_modules. To adapt them, set %s.", _STACKS
+        )
+    return result
+
+
 HOOKS = (
+    Hook("peft.tuners.tuners_utils:_maybe_include_all_linear_layers", _all_linear, "peft"),
+    Hook("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _inject_adapter, "peft"),
     Hook("peft.tuners.lora.layer:ParamWrapper.__init__", _wrap_parameter, "peft>=0.17"),
     Hook("peft.tuners.tuners_utils:BaseTuner._inject_parameters", _inject_parameters, "peft>=0.18"),
     zero3_experts.HOOK,

@@ -1,6 +1,6 @@
 """Shares, the sharded parameter and agreement among ranks. It knows no format, no engine and no library but torch."""
 
-from quantshard.core.checkpoint import StoredTensor, fuse_experts, index_files, sample
+from quantshard.core.checkpoint import StoredTensor, bytes_of, fuse_experts, index_files, sample
 from quantshard.core.devices import devices_in, own_device
 from quantshard.core.engine import Engine
 from quantshard.core.expert_list import use_expert_list

@@ -140,20 +140,21 @@ def index_files(paths: Iterable[str], closing: ExitStack | None = None) -> dict[
     return tensors
 
 
+def bytes_of(tensor: StoredTensor | torch.Tensor, values: range | None = None) -> bytearray:
+    values = range(math.prod(tensor.shape)) if values is None else values
+    if not isinstance(tensor, StoredTensor):
+        return bytearray(as_bytes(tensor.reshape(-1)[ranges.within(values, 0)]).cpu().numpy())
+    tensor.read_into(memoryview(data := bytearray(len(values) * tensor.dtype.itemsize)), values)
+    return data
+
+
 def sample(tensors: Mapping[str, StoredTensor | torch.Tensor]) -> dict[str, str]:
     """A checksum of each tensor's first and last values, which tells one fine-tune from another."""
     checksums = {}
     for key in random.Random(0).sample(sorted(tensors), min(len(tensors), _SAMPLED_TENSORS)):
-        tensor, checksum = tensors[key], 0
-        values = range(math.prod(tensor.shape))
-        for end in (values[:_SAMPLED_VALUES], values[-_SAMPLED_VALUES:]):
-            data = bytearray(len(end) * tensor.dtype.itemsize)
-            if isinstance(tensor, StoredTensor):
-                tensor.read_into(memoryview(data), end)
-            else:
-                data[:] = as_bytes(tensor.reshape(-1)[ranges.within(end, 0)]).cpu().numpy().data
-            checksum = zlib.crc32(data, checksum)
-        checksums[key] = f"{checksum:08x}"
+        values = range(math.prod(tensors[key].shape))
+        ends = (bytes_of(tensors[key], end) for end in (values[:_SAMPLED_VALUES], values[-_SAMPLED_VALUES:]))
+        checksums[key] = f"{zlib.crc32(b''.join(ends)):08x}"
     return checksums
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -89,7 +89,7 @@ def _forward(module: nn.Module, own: Proceed, args: Sequence[Any], kwargs: Mappi
     def lazily(experts: Sequence[int] | None, *args: object, **kwargs: object) -> Any:
         lazy = {each.weight.name: LazyStack(each.of(experts), each.weight.tensor) for each in selections}
         counted = {} if experts is None else {"num_experts": len(experts)}
-        with _shadowing(module, {**lazy, **counted}), ledger.wrapping(nn.functional, "linear", _linear):
+        with _shadowing(module, {**lazy, **counted}), _plain_linear():
             return own(*args, **kwargs)
 
     try:
@@ -101,9 +101,15 @@ def _forward(module: nn.Module, own: Proceed, args: Sequence[Any], kwargs: Mappi
     return _on_whole_stacks(selections, cause, functools.partial(own, **kwargs), args)
 
 
-def _linear(usual: Proceed, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _plain_linear() -> AbstractContextManager[None]:
     """ZeRO-3 replaces torch's with an autograd function, inside which an adapter would get no gradient."""
-    return (torch._C._nn.linear if isinstance(weight, LazyStack) else usual)(input, weight, bias)
+    plain = torch._C._nn.linear
+
+    def choose(usual: Proceed, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return (plain if isinstance(weight, LazyStack) else usual)(input, weight, bias)
+
+    is_replaced = nn.functional.linear is not plain and not isinstance(nn.functional.linear, functools.partial)
+    return ledger.wrapping(nn.functional, "linear", choose) if is_replaced else nullcontext()
 
 
 def _on_whole_stacks(selections: list[Selection], cause: str, own: Proceed, args: Sequence[Any]) -> object:

@@ -110,7 +110,7 @@ class LayerFormat(Format):
             parts.refuse(min(stored), "belongs to a quantized layer, but the config excludes that layer")
         decode = self.describe(parts, site)
         parts.carry_zeros("bias", "the model's layer has no bias")  # AutoGPTQ wrote one for every layer.
-        return Packing(self.name, parts.finish(), decode, parts.has_read)
+        return Packing(self.name, parts.finish(), decode, tuple(parts.followed))
 
     def pack(self, packing: Packing[object], stored: Stored, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The whole of what `read` gives a share of."""

@@ -3,6 +3,7 @@
 So each model keeps its own forward pass, and its order of sums. Adapters are added to each product as low-rank terms.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,12 +28,18 @@ class LowRank:
     right: Tensor
     scaling: float
 
-    def factors(self, dtype: torch.dtype, is_flipped: bool) -> tuple[Tensor, Tensor]:
-        left, right = self.left.to(dtype), self.right.to(dtype)
-        return (right.mT, left.mT) if is_flipped else (left, right)
+    def factors(self, dtype: torch.dtype, is_flipped: bool, expert: int | None = None) -> tuple[Tensor, Tensor]:
+        left, right = (self.left, self.right) if expert is None else self._by_expert[expert]
+        return (right.to(dtype).mT, left.to(dtype).mT) if is_flipped else (left.to(dtype), right.to(dtype))
 
     def of_expert(self, expert: int, rows: Tensor) -> Tensor:
-        return (rows @ self.left[expert].to(rows.dtype) * self.scaling) @ self.right[expert].to(rows.dtype)
+        left, right = self.factors(rows.dtype, False, expert)
+        return (rows @ left * self.scaling) @ right
+
+    @functools.cached_property
+    def _by_expert(self) -> list[tuple[Tensor, Tensor]]:
+        """Indexing would make a gradient of the whole stack's size for each expert."""
+        return list(zip(self.left.unbind(), self.right.unbind(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -134,7 +141,7 @@ def _times(input: Tensor, selection: Selection) -> Tensor | None:
         return _batched(input, selection, torch.bmm)
     rows = _autocast(input).reshape(-1, input.shape[-1])
     batches = [Batch(slice(0, len(rows)), [expert], lambda rows, matrices: rows @ matrices[0])] if len(rows) else []
-    output = _product(rows, selection, batches, lambda rows, factor: rows @ factor[expert])
+    output = _product(rows, selection, batches, torch.matmul)
     return output.view(*input.shape[:-1], output.shape[-1])
 
 
@@ -167,8 +174,9 @@ def _product(input: Tensor, selection: Selection, batches: list[Batch], thin: Mu
     if selection.records_gradients and not torch.is_grad_enabled():
         raise NeedsWholeError("an autograd function of its own")
     output = StackMatmul.apply(input, selection.weight, batches, selection.is_flipped)
+    expert = selection.experts if isinstance(selection.experts, int) else None
     for term in selection.terms:
-        left, right = term.factors(input.dtype, selection.is_flipped)
+        left, right = term.factors(input.dtype, selection.is_flipped, expert)
         if alignment:
             padding = -left.shape[-1] % (alignment // input.itemsize)
             left = functional.pad(left, (0, padding)).contiguous()

@@ -79,8 +79,8 @@ class Packing(Generic[Decoder]):
     format_name: str
     parts: tuple[Part, ...]
     decode: Decoder
-    follows_values: bool = False
-    """Whether tensors of the same dtypes and shapes might yield another packing, or be refused."""
+    follows: tuple[str, ...] = ()
+    """The suffixes whose values went into it, where of the others only dtype and shape did."""
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -142,7 +142,7 @@ class Parts:
 
     def __init__(self, path: str, stored: Stored | None, experts: int | None = None) -> None:
         self._path, self._stored, self._parts = path, stored, list[Part]()
-        self.has_read = False
+        self.followed = list[str]()
         self._leading = () if experts is None else (experts,)
 
     def has(self, suffix: str, dtype: torch.dtype | None = None) -> bool:
@@ -182,7 +182,7 @@ class Parts:
         """Every rank reads all of it, so this is for small tensors."""
         if not (self._stored and suffix in self._stored):
             return None
-        self.has_read |= for_each_expert
+        self.followed += [suffix] if for_each_expert else []
         return self._stored[suffix][...]
 
     def refuse(self, suffix: str, problem: str) -> NoReturn:

@@ -163,10 +163,14 @@ def fuse_unquantized(names: ModelKeys, tensors: dict[str, Any]) -> dict[str, cor
     """Replace each stack's unread weights with one tensor, where transformers can take that. Returns the new ones."""
     new = {}
     for stack in per_expert(names, tensors):
-        is_plain = names.target(stack.keys[0]).converter and names.target(stack.key) == Target(stack.key)
+        is_plain = stack.key not in tensors and names.target(stack.key) == Target(stack.key)
         is_unread = all(isinstance(tensors[key], core.StoredTensor) for key in stack.keys)
-        if is_plain and is_unread and stack.key not in tensors and (whole := stack.fused()) is not None:
-            names.keep_converter(stack.keys[0])
+        if is_plain and is_unread and (whole := stack.fused()) is not None:
+            # Without a converter, as for Kimi-K2, transformers would leave the experts at random values.
+            if names.target(stack.keys[0]).converter:
+                names.keep_converter(stack.keys[0])
+            elif core.has_inputs_first(stack.module):
+                whole = whole.transposed()
             for key in stack.keys:
                 del tensors[key]
             tensors[stack.key] = new[stack.key] = whole

@@ -57,7 +57,7 @@ def to_pack(
 
 def _of_experts(names: ModelKeys, weights: core.LayerFormat, settings: core.Settings, stack: PerExpert) -> FoundStack:
     stack.require_all()
-    (outputs, inputs), stored, known = stack.outputs_and_inputs, dict[str, Any](), dict[object, core.Packing[Any]]()
+    (outputs, inputs), stored, known = stack.outputs_and_inputs, dict[str, Any](), dict[object, Any]()
     experts = [dict[str, Any]() for _ in range(stack.shape[0])]
     for projection, by_index in stack.projections.items():
         own_name = names.renamed(f"{stack.stem}.0.{projection}.weight").split(".")[-2]
@@ -65,12 +65,18 @@ def _of_experts(names: ModelKeys, weights: core.LayerFormat, settings: core.Sett
             paths = dict.fromkeys([f"{stack.stem}.{index}.{projection}", f"{stack.path}.{index}.{own_name}"])
             site = core.Site(tuple(paths), outputs // stack.count, inputs, settings)
             kind = weights.scheme_name(site), *((suffix, each.dtype, each.shape) for suffix, each in tensors.items())
-            if kind not in known or known[kind].follows_values:
-                known[kind] = _of_matrix(weights, site, tensors)
-            experts[index][own_name] = known[kind]
+            packing, values = known.get(kind, (None, None))
+            if packing is None or _values(packing, tensors) != values:  # Describing each matrix would take seconds.
+                packing = _of_matrix(weights, site, tensors)
+                known[kind] = packing, _values(packing, tensors)
+            experts[index][own_name] = packing
             stored |= {f"{index}.{own_name}.{suffix}": tensor for suffix, tensor in tensors.items()}
     packing = stack_packing.of_experts(experts, stack.shape, core.has_inputs_first(stack.module))
     return FoundStack(stack, packing, stored)
+
+
+def _values(packing: core.Packing[Any], tensors: core.Stored) -> list[bytearray]:
+    return [core.bytes_of(tensors[suffix]) for suffix in packing.follows]
 
 
 def _of_matrix(weights: core.LayerFormat, site: core.Site, tensors: core.Stored) -> core.Packing[core.Decode]:
