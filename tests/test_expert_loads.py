@@ -37,16 +37,18 @@ def opened_and_matched(path):
 
     from quantshard import ledger
 
-    opened, keys, maps = [], [], []
-    sys.addaudithook(lambda event, args: opened.append(str(args[0])) if event == "open" and len(maps) < 99 else None)
+    opened, keys, maps, done = [], [], [], []
+    sys.addaudithook(lambda event, args: opened.append(str(args[0])) if event == "open" and not done else None)
     with (
         ledger.wrapping(core_model_loading, "dot_natural_key", lambda own, key: keys.append(key) or own(key)),
         torch.nn.modules.module.register_module_parameter_registration_hook(
-            lambda module, name, value: maps.append(path in Path("/proc/self/maps").read_text()) if keys else None
+            lambda module, name, value: (
+                maps.append(path in Path("/proc/self/maps").read_text()) if value is not None else None
+            )
         ),
     ):
         load(path)
-    maps += [False] * 99  # An audit hook cannot be removed.
+    done.append(True)  # An audit hook cannot be removed.
     still_open = [each for each in Path("/proc/self/fd").iterdir() if path in os.path.realpath(each)]
     return (
         sorted(Path(each).name for each in opened if each.endswith(".safetensors")),
@@ -61,7 +63,7 @@ def test_each_file_is_opened_once_and_transformers_sees_no_single_expert(name):
     path = formats.in_files(source(name, "qwen3_moe"), "sharded")
     for opened, keys, is_mapped, still_open in ranks().run(opened_and_matched, path, patches=OPT_IN):
         assert (opened, is_mapped, still_open) == ([f"model-{index}.safetensors" for index in range(3)], False, [])
-        assert 0 < keys < 2 * 3 * 8
+        assert keys < 2 * 3 * 8
 
 
 def test_more_files_than_may_stay_open(monkeypatch):

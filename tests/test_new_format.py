@@ -36,6 +36,7 @@ def train(path, engine):
         model = build()
         held = [(memory.live_bytes() - before) / size]
         model, optimizer = fsdp.prepare(accelerator, model) if accelerator else (zero3.initialize(model, config), None)
+        torch.distributed.barrier()  # gloo lets go of the last collective's buffer a moment after it ends.
         held.append((memory.live_bytes() - before) / size)
         saved = accelerator.get_state_dict(model) if accelerator else model._zero3_consolidated_16bit_state_dict()
         if torch.distributed.get_rank() == 0:

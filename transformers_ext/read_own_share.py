@@ -14,7 +14,6 @@ from quantshard.loading.slices import Slices
 from quantshard.loading.v5 import CONVERTERS, source_keys
 from quantshard.patch import Hook, Patch, Proceed
 
-_PIECES_AHEAD = 16
 _SWITCH_SECONDS = 0.0002
 
 
@@ -35,12 +34,8 @@ def _convert(proceed: Proceed, self: object, layer_name: str, model: nn.Module, 
     if load and load.slices:
         path, _, name = layer_name.rpartition(".")
         module = model.get_submodule(path)
-        parameter, pieces = load.slices.replace(self, module, name)
-        if parameter is not None:
-            load.slices.reader.pipeline.wait_for(pieces - _PIECES_AHEAD)  # Keeps the progress bar true.
-            load.progress.count(source_keys(self))
-            load.keep_share(module, layer_name, parameter)
-            setattr(module, name, parameter)
+        if (started := load.slices.replace(self, module, name))[0] is not None:
+            load.take_slice(module, layer_name, started, source_keys(self))
             loading_info.missing_keys.discard(layer_name)
             return {}
     return proceed()

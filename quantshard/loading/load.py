@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,9 +14,10 @@ from torch import nn
 from quantshard import core, fallback, ledger, log
 from quantshard.loading import forward_guard
 from quantshard.loading.progress import Progress
-from quantshard.loading.slices import Slices
+from quantshard.loading.slices import Slices, Started
 
 _UNSHARDED_PATIENCE_SECONDS = 10.0
+_PIECES_AHEAD = 16
 
 
 @dataclass
@@ -88,6 +89,15 @@ class Load:
         if not core.is_share(parameter):
             core.cut(parameter, self.group, self.cuts_scales, name)
         parameter._is_hf_initialized = True
+
+    def take_slice(self, module: nn.Module, key: str, started: Started, sources: Iterable[str | None]) -> None:
+        """Give a module the parameter that is being read for it."""
+        assert self.slices is not None
+        parameter, pieces = started
+        self.slices.reader.pipeline.wait_for(pieces - _PIECES_AHEAD)  # Keeps the progress bar true.
+        self.progress.count(sources)
+        self.keep_share(module, key, parameter)
+        setattr(module, key.rpartition(".")[2], parameter)
 
     def finish(self, model: nn.Module) -> None:
         group, self.group = self.group, None

@@ -23,12 +23,14 @@ class Slices:
         self._unpacking = [list(map(type, each.operations)) for each in quantizer.get_weight_conversions()]
         self._started: dict[tuple[core.StoredTensor, torch.dtype, int], Started] = {}
 
-    def read_ahead(self, model: nn.Module) -> None:
-        """Start on the tensors that seem to need no renaming, while transformers works out which do."""
+    def read_ahead(self, model: nn.Module) -> dict[str, Started]:
+        """Start on the tensors that seem to need no renaming, and return those that can be sliced, by key."""
+        started = {}
         for path, module in model.named_modules():
             for name, empty in module.named_parameters(recurse=False):
-                if source := self._index.get(f"{path}.{name}"):
-                    self._start(source, empty.dtype, module, empty)
+                if source := self._index.get(key := f"{path}.{name}"):
+                    started[key] = self._start(source, empty.dtype, module, empty)
+        return {key: each for key, each in started.items() if each[0] is not None}
 
     def replace(self, conversion: Any, module: nn.Module, name: str) -> Started:
         empty, unread = module._parameters.get(name), conversion.collected_tensors

@@ -9,7 +9,7 @@ from torch import nn
 from quantshard import core, scope
 from quantshard.loading import expert_keys, packed_layers
 from quantshard.loading.load import Load, sharded_load
-from quantshard.loading.model_keys import ModelKeys
+from quantshard.loading.model_keys import ModelKeys, Target
 from quantshard.patch import Hook, Proceed
 
 V5 = "transformers>=5"
@@ -34,8 +34,7 @@ def _load_state_dict(
     is_layer_format = isinstance(load.weights, core.LayerFormat)
     if not (is_layer_format and load.quantizer.pre_quantized):
         _fuse_experts(names, load, tensors)
-    if load.slices and not is_layer_format:  # Its layers are not in place yet.
-        load.slices.read_ahead(model)
+    started = load.slices.read_ahead(model) if load.slices and not is_layer_format else {}
     load.check_checkpoint(tensors, {key: each for key, each in tensors.items() if isinstance(each, core.StoredTensor)})
     if is_layer_format:
         load.cleanup.enter_context(scope.setting(core.keys_as_held, True))
@@ -43,12 +42,24 @@ def _load_state_dict(
         tensors = {key: tensor for key, tensor in tensors.items() if key not in done}
         _fuse_experts(names, load, tensors)  # Those that the checkpoint has in 16 bits.
     load.keys = {id(tensor): key for key, tensor in tensors.items()}
-    result = proceed(state_dict=tensors)
-    result[0].missing_keys -= {packed.key for packed in core.packed_weights(model)}
+    plain = {key: each for key, each in started.items() if key in tensors and _is_plain(key, names, load, load_config)}
+    result = proceed(state_dict={key: tensor for key, tensor in tensors.items() if key not in plain})
+    for key, each in plain.items():
+        load.take_slice(names.modules[key.rpartition(".")[0]], key, each, [key])
+    result[0].missing_keys -= {*plain, *(packed.key for packed in core.packed_weights(model))}
     if load.slices is not None:
         load.slices.finish()
     _mark_loaded(model)
     return result
+
+
+def _is_plain(key: str, names: ModelKeys, load: Load, config: Any) -> bool:
+    """Whether transformers would only confirm the read that has begun, while the readers wait for the interpreter."""
+    keeps_dtype = (
+        not (config.dtype_plan or load.quantizer.pre_quantized)
+        and getattr(names.empty.get(key), "dtype", None) == config.dtype
+    )
+    return keeps_dtype and names.target(key) == Target(key)
 
 
 def _fuse_experts(names: ModelKeys, load: Load, tensors: dict[str, object]) -> None:
