@@ -13,6 +13,7 @@ from tests.support import experts, formats, fsdp, jobs, memory, zero3
 from tests.support.checks import our_warnings
 from tests.support.experts import KINDS, patches_for, source
 from tests.support.ranks import ranks, require_engine, scratch
+from tests.support.traffic import Collectives
 
 ENGINES = ["zero3", "fsdp2"]
 AS_PUBLISHED = [
@@ -124,7 +125,7 @@ WHOLE_LAYERS = {"stage3_max_live_parameters": 10**9, "stage3_prefetch_bucket_siz
 @pytest.mark.parametrize(
     ("case", "engine", "options"),
     [
-        (FP8, "zero3", {"stage3_max_live_parameters": 1000, "checkpointing": "plain"}),
+        (FP8, "zero3", {"stage3_max_live_parameters": 1000, "checkpointing": "reentrant"}),
         (NF4[1], "zero3", {"skip": ["zero3_gather_by_layer"]}),
         (MXFP4, "zero3", {"skip": ["zero3_gather_by_layer"], "checkpointing": "reentrant"}),
         (LISTED, "zero3", {"stage3_max_live_parameters": 1000}),
@@ -151,6 +152,23 @@ WHOLE_LAYERS = {"stage3_max_live_parameters": 10**9, "stage3_prefetch_bucket_siz
 def test_other_settings(case, engine, options):
     require_engine(engine)
     assert run(step_like_the_twin, case, engine, **options) == [8, 8]
+
+
+def bytes_gathered(path, limit):
+    with under("zero3", stage3_max_live_parameters=limit) as take:
+        model = experts.load(path)
+        jobs.enable_checkpointing(model, "plain")
+        model, backward = take(experts.adapted(model, r=1, target_modules="all-linear"))
+    with Collectives() as collectives:
+        backward(few_tokens(model, 0).loss)
+    return sum(collectives.gathers)
+
+
+def test_a_layer_whose_stacks_pass_zero3s_limit_is_still_gathered_only_twice():
+    require_engine("zero3")
+    size = formats.stored_bytes(source(*FP8))
+    for gathered in run(bytes_gathered, FP8, 10**5):
+        assert 2 * size < gathered < 2.6 * size
 
 
 def train_attention(path, engine, **settings):

@@ -1,6 +1,8 @@
 """Adapter for transformers 5's loader: one tensor at a time, each cut down to a share as it is set."""
 
 import functools
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,26 +33,60 @@ def _load_state_dict(
         return proceed()
     load.progress.start(load.files)
     names, tensors = ModelKeys(model, load_config.weight_mapping or ()), dict(state_dict)
-    is_layer_format = isinstance(load.weights, core.LayerFormat)
-    if not (is_layer_format and load.quantizer.pre_quantized):
-        _fuse_experts(names, load, tensors)
-    started = load.slices.read_ahead(model) if load.slices and not is_layer_format else {}
-    load.check_checkpoint(tensors, {key: each for key, each in tensors.items() if isinstance(each, core.StoredTensor)})
-    if is_layer_format:
-        load.cleanup.enter_context(scope.setting(core.keys_as_held, True))
-        done = packed_layers.load_into(names, load, tensors)
-        tensors = {key: tensor for key, tensor in tensors.items() if key not in done}
-        _fuse_experts(names, load, tensors)  # Those that the checkpoint has in 16 bits.
-    load.keys = {id(tensor): key for key, tensor in tensors.items()}
-    plain = {key: each for key, each in started.items() if key in tensors and _is_plain(key, names, load, load_config)}
-    result = proceed(state_dict={key: tensor for key, tensor in tensors.items() if key not in plain})
-    for key, each in plain.items():
-        load.take_slice(names.modules[key.rpartition(".")[0]], key, each, [key])
-    result[0].missing_keys -= {*plain, *(packed.key for packed in core.packed_weights(model))}
+    way = _load_packed_first if isinstance(load.weights, core.LayerFormat) else _load_reading_ahead
+    result = way(proceed, load, names, tensors, load_config)
     if load.slices is not None:
         load.slices.finish()
     _mark_loaded(model)
     return result
+
+
+def _load_reading_ahead(
+    proceed: Proceed, load: Load, names: ModelKeys, tensors: dict[str, Any], config: Any
+) -> object:
+    _fuse_experts(names, load, tensors)
+    started = load.slices.read_ahead(names.model) if load.slices else {}
+    _check(load, tensors)
+    plain = {key: each for key, each in started.items() if key in tensors and _is_plain(key, names, load, config)}
+    result = _leave_the_rest(proceed, load, _without(tensors, plain))
+    for key, each in plain.items():
+        load.take_slice(names.modules[key.rpartition(".")[0]], key, each, [key])
+    result[0].missing_keys -= set(plain)
+    return result
+
+
+def _load_packed_first(proceed: Proceed, load: Load, names: ModelKeys, tensors: dict[str, Any], config: Any) -> object:
+    load.cleanup.enter_context(scope.setting(core.keys_as_held, True))
+    _check(load, tensors)
+    rest = _without(tensors, packed_layers.load_into(names, load, tensors))
+    _fuse_experts(names, load, rest)
+    with _as_unquantized(load.quantizer):
+        result = _leave_the_rest(proceed, load, rest)
+    result[0].missing_keys -= {packed.key for packed in core.packed_weights(names.model)}
+    return result
+
+
+def _check(load: Load, tensors: dict[str, Any]) -> None:
+    load.check_checkpoint(tensors, {key: each for key, each in tensors.items() if isinstance(each, core.StoredTensor)})
+
+
+def _without(tensors: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: tensor for key, tensor in tensors.items() if key not in keys}
+
+
+def _leave_the_rest(proceed: Proceed, load: Load, tensors: dict[str, Any]) -> Any:
+    load.keys = {id(tensor): key for key, tensor in tensors.items()}
+    return proceed(state_dict=tensors)
+
+
+@contextmanager
+def _as_unquantized(quantizer: Any) -> Iterator[None]:
+    """What the packed layers have left is that. transformers 5.17 would not cast a key that it renames."""
+    before, quantizer.pre_quantized = quantizer.pre_quantized, False
+    try:
+        yield
+    finally:
+        quantizer.pre_quantized = before
 
 
 def _is_plain(key: str, names: ModelKeys, load: Load, config: Any) -> bool:
