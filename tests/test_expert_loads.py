@@ -122,7 +122,7 @@ def decoded_and_read(path, bits):
         model = load(path, bits=bits, auto="AutoModelForImageTextToText")
     core.make_ordinary(core.with_scales(model.parameters()), "test")
     stacks = sorted(core.packed_stacks(model), key=lambda stack: stack.name)
-    return [stack.decode_all(torch.bfloat16).cpu() for stack in stacks], read.total
+    return [stack.decode_all(torch.bfloat16).float().cpu().numpy() for stack in stacks], read.total
 
 
 @pytest.mark.parametrize("bits", [4, None])
@@ -134,7 +134,7 @@ def test_stacks_that_transformers_transposes_are_read_in_shares(bits):
         quantized = (F.quantize_4bit(each.contiguous().to(jobs.DEVICE), quant_type="nf4") for each in expected)
         expected = [F.dequantize_4bit(*each).cpu() for each in quantized]
     for decoded, read in ranks(world=3).run(decoded_and_read, path, bits, patches=OPT_IN):
-        torch.testing.assert_close(decoded, expected, atol=0, rtol=0)
+        torch.testing.assert_close(decoded, [each.float().numpy() for each in expected], atol=0, rtol=0)
         assert read < 0.4 * Path(path, "model.safetensors").stat().st_size
 
 

@@ -246,19 +246,19 @@ def train_and_save(path, engine, folder):
         model.save_pretrained(folder) if engine == "zero3" else model.save_pretrained(
             folder, state_dict=model.state_dict()
         )
-    return logits.cpu(), base.cpu()
+    return logits.cpu().numpy(), base.cpu().numpy()
 
 
 def logits_in_stock(path, folder):
     with torch.no_grad():
         base = few_tokens(twin := experts.twin(path), 9).logits
-        return few_tokens(peft.PeftModel.from_pretrained(twin, folder), 9).logits.cpu(), base.cpu()
+        return few_tokens(peft.PeftModel.from_pretrained(twin, folder), 9).logits.cpu().numpy(), base.cpu().numpy()
 
 
 def logits_of_reloaded(path, folder):
     with under("zero3") as take, torch.no_grad():
         model, _ = take(peft.PeftModel.from_pretrained(experts.load(path), folder, is_trainable=True))
-        return few_tokens(model, 9).logits.cpu()
+        return few_tokens(model, 9).logits.cpu().numpy()
 
 
 @pytest.mark.parametrize(("case", "engine"), each([*AS_PUBLISHED, NF4[1], NF4[4]], ENGINES))
@@ -268,7 +268,7 @@ def test_stock_peft_loads_the_adapter_on_the_twin(case, engine):
     ours = run(train_and_save, case, engine, folder := scratch())[0]
     theirs = ranks("stock").run(logits_in_stock, source(*case), folder)[0]
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
-    assert (ours[0] - ours[1]).abs().max() > 0.01
+    assert abs(ours[0] - ours[1]).max() > 0.01
     if engine == "zero3":
         torch.testing.assert_close(run(logits_of_reloaded, case, folder)[0], ours[0], atol=1e-5, rtol=0)
 
