@@ -28,7 +28,9 @@ def zero3_is_installed():
 
 def load(path, **options):
     with zero3.configured():
-        return experts.load(path, "bfloat16", **options)
+        model = experts.load(path, "bfloat16", **options)
+    assert all("<share" in repr(parameter) for parameter in model.parameters())
+    return model
 
 
 def opened_and_matched(path):

@@ -1,6 +1,5 @@
 """Quantized experts are read and held at 1/N, and train with their adapters as their 16-bit twins do."""
 
-import contextlib
 import itertools
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from tests.support import experts, formats, fsdp, jobs, memory, zero3
 from tests.support.checks import our_warnings
+from tests.support.engines import under
 from tests.support.experts import KINDS, patches_for, source
 from tests.support.ranks import ranks, require_engine, scratch
 from tests.support.traffic import Collectives
@@ -51,17 +51,6 @@ def each(cases, *others):
 def run(function, case, *args, world=2, skip=(), **kwargs):
     path = source(*case)
     return ranks(world=world).run(function, path, *args, patches={**patches_for(path), "skip": skip}, **kwargs)
-
-
-@contextlib.contextmanager
-def under(engine, dtype="float32", **settings):
-    """Gives a function from a model to the engine's model and its backward."""
-    if engine == "zero3":
-        with zero3.configured(dtype=dtype, **settings) as config:
-            yield lambda model: ((taken := zero3.initialize(model, config)), taken.backward)
-    else:
-        accelerator = fsdp.accelerator(int(engine[-1]), **settings)
-        yield lambda model: (fsdp.prepare(accelerator, model)[0], accelerator.backward)
 
 
 def whole_gradient(parameter):

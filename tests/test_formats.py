@@ -14,7 +14,7 @@ import torch.distributed as dist
 import transformers as tf
 from safetensors.torch import save_file
 
-from tests.support import formats, fsdp, jobs, memory, nvme, packers, zero3
+from tests.support import engines, formats, fsdp, jobs, memory, nvme, packers, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike, our_warnings
 from tests.support.formats import FORMATS, published
@@ -23,15 +23,9 @@ from tests.support.ranks import ranks, require_engine, require_modules_to_save, 
 ENGINES = ["zero3", "fsdp1", "fsdp2"]
 
 
-@contextlib.contextmanager
 def under(engine, efficient=True):
-    """Gives a function from a model to the engine's model and its backward."""
-    if engine == "zero3":
-        with zero3.configured() as config:
-            yield lambda model: ((taken := zero3.initialize(model, config)), taken.backward)
-    else:
-        accelerator = fsdp.accelerator(int(engine[-1]), efficient, mixed_precision="bf16")
-        yield lambda model: (fsdp.prepare(accelerator, model)[0], accelerator.backward)
+    settings = {} if engine == "zero3" else {"efficient": efficient, "mixed_precision": "bf16"}
+    return engines.under(engine, "bfloat16", **settings)
 
 
 def gradients(model, engine):
