@@ -53,6 +53,7 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq
         quantized = {weight: footprint(weight.shape) for weight in _quantized_weights(model)}
 
     sizes = dict.fromkeys(["packed", "scales", "floats", "experts", "experts_quantized", "largest_source"], 0.0)
+    stacks = {module.get_parameter(own) for _, module, own in core.fused_experts(model)}
     units: dict[str, float] = {}
     for path, parameter in model.named_parameters():
         count, parts = parameter.numel(), path.split(".")
@@ -65,7 +66,7 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq
             size = packed + scales
         else:
             sizes["floats"] += size
-            if parameter.ndim == 3 and "Experts" in type(model.get_submodule(".".join(parts[:-1]))).__name__:
+            if parameter in stacks:
                 sizes["largest_source"] = max(sizes["largest_source"], size)
                 sizes["experts"] += size
                 if quantization.quantize_experts and not format_name:
