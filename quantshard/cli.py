@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 from quantshard import __version__
 from quantshard.planning import ENGINES
 
+_DTYPES = ("float16", "bfloat16", "float32")
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -62,10 +64,18 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--eetq", action="store_true", help="quantize with EetqConfig, not bitsandbytes")
     plan.add_argument("--double-quant", action="store_true")
     plan.add_argument("--storage", choices=["uint8", "float16", "bfloat16", "float32"], default="bfloat16")
-    plan.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="bfloat16")
+    plan.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     plan.add_argument("--quantize-experts", action="store_true")
     plan.add_argument("--trust-remote-code", action="store_true")
     plan.add_argument("--json", action="store_true")
+
+    merge = commands.add_parser("merge", help="merge a LoRA adapter into its base, without loading either")
+    merge.add_argument("base", metavar="BASE", help="a folder or a hub name; a quantized model is decoded")
+    merge.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub name")
+    merge.add_argument("out", metavar="OUT", help="a new or empty folder")
+    merge.add_argument("--dtype", choices=_DTYPES, help="of the result (default: the base's)")
+    merge.add_argument("--shard-size", type=_gibibytes, default=4.5, metavar="GIB")
+    merge.add_argument("--trust-remote-code", action="store_true")
     return parser
 
 

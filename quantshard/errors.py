@@ -11,3 +11,7 @@ class RankError(RuntimeError):
 
 class UnsupportedSetupError(ValueError):
     """This set-up would give wrong numbers or lose data. The message names the way out."""
+
+
+class CommandError(Exception):
+    """`plan` or `merge` cannot use its input. The message is one line for the user."""

@@ -17,6 +17,7 @@ from quantshard.core.experts import (
 from quantshard.core.format import (
     ALIGNMENT,
     Format,
+    Opened,
     format_for,
     format_names,
     format_of,

@@ -57,6 +57,17 @@ class StoredTensor:
             self.read_into(memoryview(data.view(torch.uint8).numpy()), values)
         return data
 
+    def mapped(self) -> torch.Tensor:
+        """A view of the file, for reads that skip. Only for a tensor as `index_files` gives it."""
+        import numpy
+
+        ((file, extent),) = self.extents
+        assert file is not None
+        if not extent:
+            return self[...]
+        data = numpy.memmap(file.path, numpy.uint8, "c", extent.start, len(extent))
+        return torch.from_numpy(data).view(self.dtype).view(self.shape)
+
     def transposed(self) -> "StoredTensor":
         """With each of its matrices transposed."""
         return _Transposed(self.dtype, (*self.shape[:-2], self.shape[-1], self.shape[-2]), self.extents)
@@ -80,7 +91,7 @@ class StoredTensor:
         return list(self.shape)
 
     def get_dtype(self) -> str:
-        return _dtype_name(self.dtype)
+        return dtype_name(self.dtype)
 
 
 class _Transposed(StoredTensor):
@@ -107,7 +118,7 @@ def _dtypes() -> dict[str, torch.dtype]:
 
 
 @functools.cache
-def _dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, each in _dtypes().items() if each == dtype)
 
 

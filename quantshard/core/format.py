@@ -1,7 +1,7 @@
 """What a weight format provides, and the questions that the rest of the code asks about any format's weights."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,15 @@ from quantshard.core.scales import Scales
 
 ALIGNMENT = 16
 """CUDA kernels read a packed weight this many bytes at a time, and crash unless it starts at a multiple."""
+
+
+class Opened(NamedTuple):
+    """A packed layer of a checkpoint, of which any window can be decoded without the rest."""
+
+    shape: tuple[int, int]
+    """Outputs and inputs."""
+    window: Callable[[Mapping[str, Tensor], range, range], Tensor]
+    """From the layer's tensors by suffix, some outputs and some inputs, to a new tensor."""
 
 
 class Format(Protocol):
@@ -39,6 +48,10 @@ class Format(Protocol):
 
         With None, transformers loads it whole and it is cut afterwards.
         """
+
+    def open(self, names: Sequence[str], stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Opened | None:
+        """For merging. None unless these tensors, by suffix, are a packed layer's. `names` are its paths."""
+        return None
 
     def shape(self, weight: Tensor) -> torch.Size | None:
         """That of the decoded weight, where transformers does not check it against the layer."""

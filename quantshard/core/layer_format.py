@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantshard.core.format import Format
+from quantshard.core.format import Format, Opened
 from quantshard.core.packing import Decode, Packing, Parts, Stored
 from quantshard.core.reader import Request
 
@@ -111,6 +111,20 @@ class LayerFormat(Format):
         decode = self.describe(parts, site)
         parts.carry_zeros("bias", "the model's layer has no bias")  # AutoGPTQ wrote one for every layer.
         return Packing(self.name, parts.finish(), decode, tuple(parts.followed))
+
+    def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
+        """The outputs and inputs that a layer's codes stand for. None if it has no codes."""
+        codes = stored.get("weight")
+        return (codes.shape[0], codes.shape[-1]) if codes is not None and is_narrow(codes) else None
+
+    def open(self, names: Sequence[str], stored: Stored, settings: Settings) -> Opened | None:
+        shape = self.stored_shape(stored, settings)
+        return None if shape is None else self.open_site(Site(names, *shape, settings), stored)
+
+    def open_site(self, site: Site, stored: Stored) -> Opened:
+        """With fused experts, a window takes one expert's slices of the tensors."""
+        coding: Any = self.packing(site, stored).decode
+        return Opened((site.outputs, site.inputs), coding.window)
 
     def pack(self, packing: Packing[object], stored: Stored, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The whole of what `read` gives a share of."""

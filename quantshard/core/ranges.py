@@ -39,8 +39,13 @@ def blocks_to_quantize(packed_bytes: range, bytes_per_block: int, scales: range)
     return range(min(span.start for span in spans), max(span.stop for span in spans)) if spans else range(0)
 
 
+def covering(span: range, step: int) -> range:
+    """The numbers of the runs of `step` elements that `span` touches."""
+    return range(span.start // step, ceil_div(span.stop, step))
+
+
 def widened(span: range, step: int) -> range:
-    return range(span.start // step * step, ceil_div(span.stop, step) * step)
+    return scaled(covering(span, step), step)
 
 
 def aligned_pieces(span: range, length: int, grain: int) -> Iterator[range]:

@@ -25,6 +25,10 @@ class Awq(core.LayerFormat):
     def stock_fault_with_experts(self, settings: core.Settings) -> str:
         return "leaves them at random values"
 
+    def stored_shape(self, stored: core.Stored, settings: core.Settings) -> tuple[int, int] | None:
+        codes = stored.get("qweight")
+        return None if codes is None else (codes.shape[1] * 8, codes.shape[0])
+
     def describe(self, parts: core.Parts, site: core.Site) -> Coding:
         size = site.settings.get("group_size", site.settings.get("q_group_size", 128))
         shape, block = (site.inputs, site.outputs), (size if size > 0 else site.inputs, 1)

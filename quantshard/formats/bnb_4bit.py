@@ -1,7 +1,8 @@
 """bitsandbytes' NF4 and FP4: two values to a byte, in any storage dtype, and a scale for each block."""
 
 import functools
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from quantshard import core
 from quantshard.core import ranges
+from quantshard.core.parameter import read
 
 _BLOCK = 64
 _NESTED_BLOCK = 256
@@ -48,6 +50,12 @@ class Bnb4Bit(core.Format):
         fills_words = ranges.ceil_div(source.numel, 2) % empty.quant_storage.itemsize == 0
         return _quantize(reader, empty, source, dtype) if source.dtype.is_floating_point and fills_words else None
 
+    def open(self, names: Sequence[str], stored: core.Stored, settings: Mapping[str, Any]) -> core.Opened | None:
+        if not (found := [key for key in _SETTINGS if f"weight.{key}" in stored]):
+            return None
+        outputs, inputs = json.loads(core.bytes_of(stored[f"weight.{found[0]}"]))["shape"]
+        return core.Opened((outputs, inputs), _window)
+
     def shape(self, weight: Tensor) -> torch.Size:
         return quant_state(weight).shape
 
@@ -77,6 +85,40 @@ class Bnb4Bit(core.Format):
         state = layer.quant_state = quant_state(layer)
         for name, value in vars(QuantState.from_dict(dict(entries), state.code.device)).items():
             setattr(state, name, value)
+
+
+def decode_into(values: Tensor, state: Any, data: Tensor, start: int) -> None:
+    """Fill `values` with a weight's values from number `start` on. `data` is all of its bytes."""
+    dequantize, wanted = torch.ops.bitsandbytes.dequantize_4bit, range(start, start + values.numel())
+    whole = ranges.overlap(ranges.widened(wanted, state.blocksize), range(state.shape.numel()))
+    codes = data[whole.start // 2 : ranges.ceil_div(whole.stop, 2)].view(-1, 1)
+    scales = _scales(state, ranges.covering(whole, state.blocksize))
+    shape = values.shape if whole == wanted else (1, len(whole))
+    arguments = codes, scales, state.blocksize, state.quant_type, shape, state.dtype
+    if data.is_cuda and whole == wanted and values.dtype == state.dtype:
+        dequantize.out(*arguments, out=values)
+    else:
+        values.view(-1).copy_(dequantize.default(*arguments).view(-1)[ranges.within(wanted, whole.start)])
+
+
+def _scales(state: Any, blocks: range) -> Tensor:
+    stored = read(state.absmax)
+    if not state.nested:
+        return stored[ranges.within(blocks, 0)]
+    nested, covering = state.state2, ranges.widened(blocks, state.state2.blocksize)
+    own = nested.absmax[covering.start // nested.blocksize : covering.stop // nested.blocksize]
+    arguments = stored[ranges.within(covering, 0)], own, nested.code.to(own.device), nested.blocksize, nested.dtype
+    scales = torch.ops.bitsandbytes.dequantize_blockwise.default(*arguments)
+    return scales[ranges.within(blocks, covering.start)].add_(state.offset).float()
+
+
+def _window(tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
+    from bitsandbytes.functional import QuantState
+
+    state = QuantState.from_dict({key: each for key, each in tensors.items() if key != "weight"}, torch.device("cpu"))
+    rows = torch.empty(len(outputs), state.shape[1], dtype=state.dtype)
+    decode_into(rows, state, core.as_bytes(tensors["weight"]), outputs.start * state.shape[1])
+    return rows[:, ranges.within(inputs, 0)]
 
 
 def _quantize(reader: core.Reader, empty: nn.Parameter, source: core.StoredTensor, dtype: torch.dtype) -> nn.Parameter:

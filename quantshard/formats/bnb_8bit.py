@@ -1,12 +1,14 @@
 """bitsandbytes' LLM.int8: an int8 matrix, and a scale for each row. The scales are small, and stay whole."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quantshard import core, ledger
+from quantshard.core import ranges
 
 
 class _FollowingWeight:
@@ -18,6 +20,13 @@ class _FollowingWeight:
 def _row_scales(layer: nn.Module) -> Tensor | None:
     """They move from the weight to the layer's state in the first forward pass."""
     return layer.weight.SCB if layer.weight.SCB is not None else layer.state.SCB
+
+
+def _window(tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
+    from bitsandbytes.functional import int8_vectorwise_dequant
+
+    rows = ranges.within(outputs, 0)
+    return int8_vectorwise_dequant(tensors["weight"][rows, ranges.within(inputs, 0)], tensors["SCB"][rows])
 
 
 class Bnb8Bit(core.Format):
@@ -58,6 +67,14 @@ class Bnb8Bit(core.Format):
             return None
         parameter.CB = core.hold(parameter, weight, is_packed=True).data
         return parameter
+
+    def open(self, names: Sequence[str], stored: core.Stored, settings: Mapping[str, Any]) -> core.Opened | None:
+        if "SCB" not in stored or "weight" not in stored:
+            return None
+        if "weight_format" in stored and stored["weight_format"][...].any():
+            raise ValueError(f"{names[0]}.weight is in a tiled layout, which bitsandbytes no longer reads")
+        outputs, inputs = stored["weight"].shape
+        return core.Opened((outputs, inputs), _window)
 
     def shape(self, weight: Tensor) -> torch.Size:
         return weight.shape

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from quantshard import core
 from quantshard.core import experts, ranges
-from quantshard.core.parameter import read
 from quantshard.formats import bnb_4bit
 from quantshard.patch import Proceed
 
@@ -38,27 +37,7 @@ class _Stack:
         return self.state.dtype
 
     def fill(self, matrices: Tensor, data: Tensor, first: int) -> None:
-        state, dequantize = self.state, torch.ops.bitsandbytes.dequantize_4bit
-        wanted = ranges.scaled(range(first, first + len(matrices)), state.shape[1] * state.shape[2])
-        values = ranges.overlap(ranges.widened(wanted, state.blocksize), range(state.shape.numel()))
-        codes = data[values.start // 2 : ranges.ceil_div(values.stop, 2)].view(-1, 1)
-        scales = self._scales(range(values.start // state.blocksize, ranges.ceil_div(values.stop, state.blocksize)))
-        shape = matrices.shape if values == wanted else (1, len(values))
-        arguments = codes, scales, state.blocksize, state.quant_type, shape, state.dtype
-        if data.is_cuda and values == wanted and matrices.dtype == state.dtype:
-            dequantize.out(*arguments, out=matrices)
-        else:
-            matrices.view(-1).copy_(dequantize.default(*arguments).view(-1)[ranges.within(wanted, values.start)])
-
-    def _scales(self, blocks: range) -> Tensor:
-        state, stored = self.state, read(self.state.absmax)
-        if not state.nested:
-            return stored[ranges.within(blocks, 0)]
-        nested, covering = state.state2, ranges.widened(blocks, state.state2.blocksize)
-        own = nested.absmax[covering.start // nested.blocksize : covering.stop // nested.blocksize]
-        arguments = stored[ranges.within(covering, 0)], own, nested.code.to(own.device), nested.blocksize, nested.dtype
-        scales = torch.ops.bitsandbytes.dequantize_blockwise.default(*arguments)
-        return scales[ranges.within(blocks, covering.start)].add_(state.offset).float()
+        bnb_4bit.decode_into(matrices, self.state, data, first * self.state.shape[1] * self.state.shape[2])
 
 
 def fused_experts(model: nn.Module, skipped: list[str] | None = None) -> Iterator[tuple[nn.Module, str]]:

@@ -5,7 +5,7 @@ Every format here is `(code - zero) * scale`, in float32, rounded to the format'
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from quantshard import core, log
+from quantshard.core import ranges
 from quantshard.core.ranges import ceil_div
 
 if TYPE_CHECKING:
@@ -90,21 +91,42 @@ class Coding:
         return replace(self, **moved)  # type: ignore[arg-type]
 
     def in_torch(self, data: Tensor, dtype: torch.dtype) -> Tensor:
-        values = _unpack(self.codes.view(data), self.order, self.bits, self.shape)
+        return self._decode(lambda part: part.view(data), [range(size) for size in self.shape]).to(dtype)
+
+    def window(self, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
+        spans = (inputs, outputs) if self.is_transposed else (outputs, inputs)
+        matrix = self._decode(lambda part: tensors[part.suffix], spans)
+        return matrix.T if self.is_transposed else matrix
+
+    def _decode(self, view: Callable[[core.Part], Tensor], spans: Sequence[range]) -> Tensor:
+        """These of the stored rows and columns."""
+        values = _unpack(view(self.codes), self.order, self.bits, self.shape, spans)
         if self.is_float and self.bits == 4:
-            values = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=data.device)[values]
+            table = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=values.device)
+            values = table.index_select(0, values.reshape(-1)).view(values.shape)
         values = values.float().sub_(self.offset)
 
-        blocks = [torch.arange(n, device=data.device) // size for n, size in zip(self.shape, self.block, strict=True)]
-        if self.groups:
-            blocks[not self.is_transposed] = self.groups.view(data)
+        blocks = [ranges.covering(span, size) for span, size in zip(spans, self.block, strict=True)]
+        grouped_axis = int(not self.is_transposed) if self.groups else None
+        if grouped_axis is not None:
+            blocks[grouped_axis] = range(self.grid[grouped_axis])
+
+        def spread(by_block: Tensor) -> Tensor:
+            for axis in (1, 0):
+                span, size = spans[axis], self.block[axis]
+                if self.groups and axis == grouped_axis:
+                    by_block = by_block.index_select(axis, view(self.groups)[ranges.within(span, 0)])
+                elif size > 1 and len(blocks[axis]) > 1:
+                    by_block = by_block.repeat_interleave(size, axis).narrow(axis, span.start % size, len(span))
+            return by_block
+
         if self.zeros:
-            words = self.zeros.view(data) + self.zeros_correction
-            values -= _unpack(words, self.zeros_order, self.bits, self.grid)[blocks[0]][:, blocks[1]]
-        scales = _as_float(self.scales.view(data)).view(self.grid)
+            zeros = _unpack(view(self.zeros), self.zeros_order, self.bits, self.grid, blocks, self.zeros_correction)
+            values -= spread(zeros.float())
+        scales = _as_float(_cut(view(self.scales).view(self.grid), blocks))
         if self.divisor:
-            scales = scales / self.divisor.view(data)
-        return values.mul_(scales[blocks[0]][:, blocks[1]]).to(self.rounding).to(dtype)
+            scales = scales / view(self.divisor)
+        return values.mul_(spread(scales)).to(self.rounding)
 
     @functools.cached_property
     def kernel(self) -> "Kernel":
@@ -131,15 +153,25 @@ def take_groups(parts: core.Parts, suffix: str, inputs: int, size: int) -> core.
     return part
 
 
-def _unpack(stored: Tensor, order: Order, bits: int, shape: tuple[int, int]) -> Tensor:
+def _cut(matrix: Tensor, spans: Sequence[range]) -> Tensor:
+    return matrix[tuple(ranges.within(span, 0) for span in spans)]
+
+
+def _unpack(
+    stored: Tensor, order: Order, bits: int, shape: tuple[int, int], spans: Sequence[range], correction: int = 0
+) -> Tensor:
     if order is Order.PLAIN:
-        return stored.view(shape)
+        return _cut(stored.view(shape), spans)
     if order is Order.EETQ:
-        return stored.view(torch.uint8).view(shape[0] // 2, -1, 2, 4, 8, 2).permute(0, 2, 1, 3, 5, 4).reshape(shape)
+        pairs = stored.view(torch.uint8).view(shape[0] // 2, -1, 2, 4, 8, 2)
+        rows = _cut(pairs, [ranges.covering(spans[0], 2)]).permute(0, 2, 1, 3, 5, 4).reshape(-1, shape[1])
+        return rows.narrow(0, spans[0].start % 2, len(spans[0]))[:, ranges.within(spans[1], 0)]
     places = [0, 4, 1, 5, 2, 6, 3, 7] if order is Order.AWQ else range(32 // bits)
-    fields = [(stored.flatten(1).view(torch.int32) >> bits * place) & (2**bits - 1) for place in places]
-    axis = 0 if order is Order.DOWN else 1
-    return torch.stack(fields, axis + 1).flatten(axis, axis + 1)[: shape[0], : shape[1]]
+    axis, in_words = 0 if order is Order.DOWN else 1, list(spans)
+    in_words[axis] = ranges.covering(spans[axis], len(places))
+    words = _cut(stored.flatten(1).view(torch.int32), in_words) + correction
+    fields = torch.stack([(words >> bits * place) & (2**bits - 1) for place in places], axis + 1)
+    return fields.flatten(axis, axis + 1).narrow(axis, spans[axis].start % len(places), len(spans[axis]))
 
 
 def _as_float(scales: Tensor) -> Tensor:

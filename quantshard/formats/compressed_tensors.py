@@ -117,6 +117,14 @@ class CompressedTensors(core.LayerFormat):
     def expected(self, model: torch.nn.Module, sites: list[core.Site]) -> list[core.Site]:
         return [site for site in sites if not self.is_excluded(site)]
 
+    def stored_shape(self, stored: core.Stored, settings: core.Settings) -> tuple[int, int] | None:
+        if (codes := stored.get("weight_packed")) is None:
+            return super().stored_shape(stored, settings)
+        if "weight_shape" in stored:  # Words may be padded.
+            return codes.shape[0], int(stored["weight_shape"][...][-1])
+        bits = 4 if core.is_narrow(codes) else self.bits(settings)
+        return codes.shape[0], codes.shape[1] * codes.dtype.itemsize * 8 // bits
+
     def describe(self, parts: core.Parts, site: core.Site) -> Coding:
         scheme, shape = _scheme_for(site), (site.outputs, site.inputs)
         assert scheme is not None

@@ -45,6 +45,10 @@ class Eetq(core.LayerFormat):
         skipped, path = site.settings.get("modules_to_not_convert"), site.names[0]
         return all(should_convert_module(each, skipped) for each in (path, path.rpartition(".")[0]))
 
+    def stored_shape(self, stored: core.Stored, settings: core.Settings) -> tuple[int, int] | None:
+        shape = super().stored_shape(stored, settings)
+        return shape and (shape[1], shape[0])
+
     def describe(self, parts: core.Parts, site: core.Site) -> Coding:
         if site.inputs % _TILE or site.outputs % 2:
             problem = f"has {site.inputs} inputs and {site.outputs} outputs, but EETQ needs multiples of {_TILE}"

@@ -34,6 +34,10 @@ class Gptq(core.LayerFormat):
     def stock_fault_with_experts(self, settings: core.Settings) -> str:
         return "leaves them at random values"
 
+    def stored_shape(self, stored: core.Stored, settings: core.Settings) -> tuple[int, int] | None:
+        codes = stored.get("qweight")
+        return None if codes is None else (codes.shape[1], codes.shape[0] * 32 // self.bits(settings))
+
     def describe(self, parts: core.Parts, site: core.Site) -> Coding:
         bits, size = self.bits(site.settings), site.settings.get("group_size", 128)
         shape, block = (site.inputs, site.outputs), (size if size > 0 else site.inputs, 1)

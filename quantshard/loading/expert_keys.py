@@ -15,7 +15,7 @@ from torch import nn
 from quantshard import core
 from quantshard.loading.model_keys import ModelKeys, Target
 
-_PER_EXPERT = re.compile(r"(.*experts)\.(\d+)\.([^.]+)\.([^.]+)")
+PER_EXPERT = re.compile(r"(.*experts)\.(\d+)\.([^.]+)\.([^.]+)")
 _USUAL_PROJECTIONS = {"gate_proj": ("gate_up_proj", 0), "up_proj": ("gate_up_proj", 1), "down_proj": ("down_proj", 0)}
 
 ByExpert = dict[int, dict[str, Any]]
@@ -96,10 +96,10 @@ def per_expert(names: ModelKeys, tensors: Mapping[str, Any]) -> list[PerExpert]:
         return []
     groups: dict[tuple[str, str], ByExpert] = defaultdict(lambda: defaultdict(dict))
     for key, tensor in tensors.items():
-        if match := _PER_EXPERT.fullmatch(key):
+        if match := PER_EXPERT.fullmatch(key):
             stem, index, projection, suffix = match.groups()
             groups[stem, projection][int(index)][suffix] = tensor
-    places = [(place, *group) for group in groups if (place := _place_of(names, *group)) and place[0] in stacks]
+    places = [(place, *group) for group in groups if (place := place_of(names, *group)) and place[0] in stacks]
     found: dict[str, PerExpert] = {}
     for (key, _, count), stem, projection in sorted(places):
         stack = found.setdefault(key, PerExpert(*stacks[key], stem=stem, count=count))
@@ -108,7 +108,7 @@ def per_expert(names: ModelKeys, tensors: Mapping[str, Any]) -> list[PerExpert]:
     return list(found.values())
 
 
-def _place_of(names: ModelKeys, stem: str, projection: str) -> tuple[str, int, int] | None:
+def place_of(names: ModelKeys, stem: str, projection: str) -> tuple[str, int, int] | None:
     """The key of the stack, the projection's place in it, and the number of places."""
     target = names.target(f"{stem}.0.{projection}.weight")
     if target.converter:

@@ -26,7 +26,7 @@ def packed(
             done.update(stack.keys)
             yield _of_experts(names, weights, settings, stack)
     for whole in expert_keys.fused(names, {key: each for key, each in tensors.items() if key not in done}):
-        keys = {_suffix(weights, key.removeprefix(whole.name)): key for key in whole.tensors}
+        keys = keys_by_suffix(weights, whole)
         if weights.is_quantized(stored := {suffix: whole.tensors[key] for suffix, key in keys.items()}):
             yield FoundStack(whole, _of_fused(weights, settings, whole, stored, keys), whole.tensors)
 
@@ -85,18 +85,29 @@ def _of_matrix(weights: core.LayerFormat, site: core.Site, tensors: core.Stored)
     return stack_packing.unquantized(weights.name, site.names[0], tensors, (site.outputs, site.inputs))
 
 
+def keys_by_suffix(weights: core.LayerFormat, stack: Fused) -> dict[str, str]:
+    return {_suffix(weights, key.removeprefix(stack.name)): key for key in stack.tensors}
+
+
 def _suffix(weights: core.LayerFormat, rest: str) -> str:
     """What a linear layer would call the tensor whose key has `rest` after the stack's name."""
     is_of_weight = not rest or f"weight{rest}" in weights.marks
     return f"weight{rest}" if is_of_weight and rest[1:] not in weights.marks else rest[1:]
 
 
-def _of_fused(
-    weights: core.LayerFormat, settings: core.Settings, stack: Fused, stored: core.Stored, keys: Mapping[str, str]
-) -> core.Packing[Any]:
-    """Codes that keep the stack's own name also keep its order of inputs and outputs. Others are a linear layer's."""
+def fused_site(weights: core.LayerFormat, settings: core.Settings, stack: Fused) -> tuple[core.Site, bool]:
+    """With whether its matrices are the transposes of the model's.
+
+    Codes that keep the stack's own name also keep its order of inputs and outputs. Others are a linear layer's.
+    """
     keeps_order = stack.name in stack.tensors and not weights.packs_while_loading
     is_flipped = stack.is_flipped if keeps_order else core.has_inputs_first(stack.module)
     shape = (stack.shape[2], stack.shape[1]) if is_flipped else (stack.shape[1], stack.shape[2])
-    site = core.Site(core.stack_names(stack.path, stack.name), *shape, settings, stack.shape[0])
+    return core.Site(core.stack_names(stack.path, stack.name), *shape, settings, stack.shape[0]), is_flipped
+
+
+def _of_fused(
+    weights: core.LayerFormat, settings: core.Settings, stack: Fused, stored: core.Stored, keys: Mapping[str, str]
+) -> core.Packing[Any]:
+    site, is_flipped = fused_site(weights, settings, stack)
     return stack_packing.of_fused(weights.packing(site, stored), keys, stack.shape, is_flipped)

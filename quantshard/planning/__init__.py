@@ -1,7 +1,7 @@
-"""`quantshard plan`: memory for loading and holding a model, from its config alone."""
+"""`quantshard plan`: memory for loading a model and for a training step, from its config alone."""
+
+from quantshard.errors import CommandError
 
 ENGINES = ("zero3", "fsdp1", "fsdp2")
 
-
-class PlanError(Exception):
-    """The message is one line for the user."""
+PlanError = CommandError

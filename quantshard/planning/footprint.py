@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantshard import releases
+from quantshard.empty_model import empty_model
 from quantshard.planning import PlanError
-from quantshard.planning.empty_model import empty_model
 
 
 @dataclass(frozen=True)

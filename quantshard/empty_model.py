@@ -1,0 +1,82 @@
+"""Builds a model on the meta device, from its config alone."""
+
+import os
+from typing import Any
+
+from quantshard.errors import CommandError
+
+
+def empty_model(name: str, trust_remote_code: bool) -> Any:
+    return build(read_config(name, trust_remote_code), name)
+
+
+def is_folder(name: str) -> bool:
+    """Otherwise it is a hub name."""
+    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise CommandError(f"no such folder: {name}")
+    return os.path.isdir(name)
+
+
+def read_config(name: str, trust_remote_code: bool) -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise CommandError(f"this command needs {error.name}, which is not installed") from error
+    if is_folder(name) and not os.path.isfile(os.path.join(name, "config.json")):
+        raise CommandError(f"{name} has no config.json")
+    transformers.logging.set_verbosity_error()
+    try:
+        fields = transformers.PretrainedConfig.get_config_dict(name)[0]
+        has_own_code = trust_remote_code and "auto_map" in fields
+        if not (has_own_code or fields.get("model_type") in transformers.CONFIG_MAPPING) and (
+            known := known_class(fields.get("architectures"))
+        ):
+            return known.config_class.from_dict(fields)  # Kimi-K2 has a type of its own, and DeepSeek-V3's class.
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise CommandError(f"cannot read the config of {name}: {one_line(error)}") from error
+
+
+def known_class(names: list[str] | None) -> Any:
+    import transformers
+
+    return next((getattr(transformers, name) for name in names or () if hasattr(transformers, name)), None)
+
+
+def build(config: Any, name: str, model_class: Any = None) -> Any:
+    """`model_class` may be an Auto class. Without it, the config decides."""
+    import torch
+
+    try:
+        model_class = model_class or _own_class(config)
+        with torch.device("meta"):
+            if hasattr(model_class, "_from_config"):
+                model = model_class._from_config(config)
+            else:
+                model = model_class.from_config(config, trust_remote_code=_is_remote(config))
+        model.tie_weights()
+    except Exception as error:
+        raise CommandError(f"the config of {name} does not describe a model: {one_line(error)}") from error
+    return model
+
+
+def _is_remote(config: Any) -> bool:
+    return not type(config).__module__.startswith("transformers.")
+
+
+def _own_class(config: Any) -> Any:
+    import transformers
+
+    if _is_remote(config):
+        return getattr(transformers, max((name for name in config.auto_map if name.startswith("AutoModel")), key=len))
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return known_class(config.architectures) or (
+        transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+    )
+
+
+def one_line(error: Exception) -> str:
+    text = " ".join(str(error).split()) or type(error).__name__
+    if "trust_remote_code" in text:
+        return "it has code of its own; pass --trust-remote-code to run that code"
+    return text if len(text) <= 200 else text[:200].rpartition(" ")[0] + " ..."

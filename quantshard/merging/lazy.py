@@ -1,0 +1,124 @@
+"""A matrix, or a stack of them, of which only a window at a time ever exists."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from quantshard import core
+from quantshard.core import ranges
+
+BLOCK_VALUES = 2**19
+"""A block and its temporaries stay in the processor's cache."""
+_FEWEST_ROWS = 32
+"""For very few rows BLAS takes another kernel, whose sums would differ from those of peft's one large product."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[int, range, range], Tensor]
+    """From a matrix's number, rows and columns, to a tensor that the caller may change."""
+
+
+Saved: TypeAlias = core.StoredTensor | Tensor
+"""A tensor of a file."""
+Value: TypeAlias = Saved | Lazy
+
+
+def row_blocks(rows: int, columns: int) -> list[range]:
+    """They are equally long, so that the last is not a short one."""
+    count = max(1, rows // max(_FEWEST_ROWS, BLOCK_VALUES // columns))
+    return list(itertools.starmap(range, itertools.pairwise(rows * index // count for index in range(count + 1))))
+
+
+def blocks(shape: Sequence[int]) -> Iterator[tuple[int, range, range]]:
+    """In the order of a file."""
+    matrices = range(shape[0] if len(shape) == 3 else 1)
+    return itertools.product(matrices, row_blocks(*shape[-2:]), [range(shape[-1])])
+
+
+@functools.lru_cache(maxsize=64)
+def _mapped(tensor: core.StoredTensor) -> Tensor:
+    return tensor.mapped()
+
+
+def view(tensor: Saved) -> Tensor:
+    """Its memory is the file's. It must not be changed."""
+    return tensor if isinstance(tensor, Tensor) else _mapped(tensor)
+
+
+def of(value: Value, dtype: torch.dtype | None = None) -> Lazy:
+    dtype, (height, width) = dtype or value.dtype, value.shape[-2:]
+
+    def read(matrix: int, rows: range, columns: range) -> Tensor:
+        if isinstance(value, Lazy):
+            return value.read(matrix, rows, columns).to(dtype)
+        if isinstance(value, core.StoredTensor) and len(columns) == width:
+            own = range(matrix * height + rows.start, matrix * height + rows.stop)
+            return value.read(ranges.scaled(own, width)).view(-1, width).to(dtype)
+        own = view(value)[matrix] if len(value.shape) == 3 else view(value)
+        return cut(own, rows, columns).to(dtype, copy=True)
+
+    return Lazy(tuple(value.shape), dtype, read)
+
+
+def cut(matrix: Tensor, rows: range, columns: range) -> Tensor:
+    return matrix[ranges.within(rows, 0), ranges.within(columns, 0)]
+
+
+def whole(value: Value) -> Tensor:
+    """A new tensor."""
+    if not isinstance(value, Lazy):
+        return value.clone() if isinstance(value, Tensor) else value[...]
+    result = torch.empty(value.shape, dtype=value.dtype)
+    for matrix, rows, columns in blocks(value.shape):
+        cut(result.view(-1, *value.shape[-2:])[matrix], rows, columns).copy_(value.read(matrix, rows, columns))
+    return result
+
+
+def equal(first: Value, second: Value) -> bool:
+    if tuple(first.shape) != tuple(second.shape) or len(first.shape) != 2:
+        return tuple(first.shape) == tuple(second.shape) and whole(first).equal(whole(second))
+    one, other = of(first), of(second, first.dtype)
+    return all(one.read(*block).equal(other.read(*block)) for block in blocks(one.shape))
+
+
+def flipped(value: Value) -> Lazy:
+    source = of(value)
+    shape = (*source.shape[:-2], source.shape[-1], source.shape[-2])
+    return Lazy(shape, source.dtype, lambda matrix, rows, columns: source.read(matrix, columns, rows).T)
+
+
+def part(stack: Lazy, matrix: int, span: range) -> Lazy:
+    """Some rows of one matrix."""
+
+    def read(_: int, rows: range, columns: range) -> Tensor:
+        return stack.read(matrix, span[ranges.within(rows, 0)], columns)
+
+    return Lazy((len(span), stack.shape[-1]), stack.dtype, read)
+
+
+def joined(parts: Sequence[Lazy]) -> Lazy:
+    """One below the other."""
+    starts = list(itertools.accumulate((each.shape[0] for each in parts), initial=0))
+
+    def read(_: int, rows: range, columns: range) -> Tensor:
+        pieces = [
+            each.read(0, range(own.start - start, own.stop - start), columns)
+            for each, start in zip(parts, starts, strict=False)
+            if (own := ranges.overlap(rows, range(start, start + each.shape[0])))
+        ]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+    return Lazy((starts[-1], parts[0].shape[1]), parts[0].dtype, read)
+
+
+def stacked(matrices: Sequence[Lazy]) -> Lazy:
+    shape = (len(matrices), *matrices[0].shape)
+    return Lazy(shape, matrices[0].dtype, lambda matrix, rows, columns: matrices[matrix].read(0, rows, columns))

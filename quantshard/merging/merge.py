@@ -1,0 +1,84 @@
+"""A merge from end to end. Everything that can be checked is, before the first byte is written."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantshard import core, empty_model, log
+from quantshard.errors import CommandError
+from quantshard.json_file import read_json
+from quantshard.merging import decoding, out_folder, side_files, sources, target, warn
+from quantshard.merging.adapter_config import AdapterConfig
+from quantshard.merging.combining import Combination
+from quantshard.merging.shards import Shards
+
+_DTYPE_FIELDS = ("dtype", "torch_dtype")
+
+
+def merge(base: str, adapter: str, out: str, dtype: str | None, shard_bytes: int, trust_remote_code: bool) -> str:
+    """Returns a line for the user."""
+    out_folder.check(Path(out), [Path(name) for name in (base, adapter) if empty_model.is_folder(name)])
+    adapter_folder = sources.folder_of(adapter)
+    config = AdapterConfig(adapter_folder, adapter)
+    base_folder = sources.folder_of(
+        base, config.get("revision") if config.get("base_model_name_or_path") == base else None
+    )
+    out_folder.check(Path(out), [base_folder, adapter_folder])
+    base_config = empty_model.read_config(str(base_folder), trust_remote_code)
+    changes = sources.tensors_of(adapter, adapter_folder, sources.ADAPTER_FILES)
+    if not changes:
+        raise CommandError(f"{adapter} has no tensors")
+    try:
+        settings = _take_quantization(fields := read_json(base_folder / "config.json"))
+        stored = sources.tensors_of(base, base_folder, sources.MODEL_FILES)
+        chosen = _settle_dtype(fields, dtype, stored, is_quantized=bool(settings))
+        model = target.adapt(target.Base(base, base_config, fields, chosen), config, changes)
+        tensors: Any = decoding.decoded(model.names, stored, settings, chosen) if settings else stored
+        combination = Combination(model, config, tensors, chosen)
+    except ValueError as error:
+        raise CommandError(str(error)) from error
+    if missing := combination.missing:
+        absence = f"the base has no {missing[0]}" + (f" (and {len(missing) - 1} more)" if missing[1:] else "")
+        if settings or any(part.isdigit() for key in missing for part in key.split(".")):
+            raise CommandError(f"{absence}, so the merged model would be incomplete")
+        warn(f"{absence}, so neither has the merged model")
+    side_files.check_tokenizer(base_folder, adapter_folder, target.vocabulary_of(model.names.model.config))
+
+    shards = Shards(combination.entries(casts_all=dtype is not None), shard_bytes)
+    files, text = side_files.collect(base_folder, adapter_folder), json.dumps(model.fields, indent=2) + "\n"
+    size = shards.nbytes + sum(map(len, files.values())) + len(text)
+    with out_folder.filling(Path(out), size, text.encode()) as folder:
+        for name, data in files.items():
+            out_folder.write_file(folder / name, data)
+        shards.write(folder)
+    return f"{out}: {type(model.names.model).__name__} in {_name(chosen)}, {log.format_bytes(size)}"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _take_quantization(fields: dict[str, Any]) -> core.Settings:
+    holders = target.holders(fields)
+    found = [each.pop(name, None) for each in holders for name in ("quantization_config", "compression_config")]
+    for each in holders:
+        each.pop("_pre_quantization_dtype", None)
+    settings: core.Settings = next(filter(None, found), {})
+    if settings:
+        decoding.format_of(settings)  # Refuses before the weights are fetched.
+    return settings
+
+
+def _settle_dtype(fields: dict[str, Any], asked: str | None, stored: core.Stored, is_quantized: bool) -> torch.dtype:
+    """As transformers' "auto" does, but a quantized base gets 16 bits. It is written into `fields`."""
+    floats = (each.dtype for each in stored.values() if each.dtype in core.FLOATS and len(each.shape) > 1)
+    stated = (each.get(name) for each in target.holders(fields) for name in _DTYPE_FIELDS)
+    name = asked or next((each for each in stated if isinstance(each, str)), _name(next(floats, torch.bfloat16)))
+    name = "bfloat16" if is_quantized and not asked and name not in ("float16", "bfloat16") else name
+    for each in [fields, *(own for own in fields.values() if isinstance(own, dict))]:
+        each.update({field: name for field in _DTYPE_FIELDS if field in each})
+    if fields.keys().isdisjoint(_DTYPE_FIELDS):
+        fields["torch_dtype"] = name  # Every release reads this name.
+    return getattr(torch, name)

@@ -1,0 +1,128 @@
+"""Writes tensors as safetensors shards and their index. The library's own writer needs a whole shard in memory."""
+
+import functools
+import itertools
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from quantshard import core
+from quantshard.core import ranges
+from quantshard.core.checkpoint import dtype_name
+from quantshard.merging import lazy, out_folder
+
+_MOST_THREADS = 8
+"""Each holds a block, so this bounds the memory."""
+_BLOCKS_IN_A_JOB = 16
+
+Block = tuple[int, Callable[[], Tensor]]
+"""Its offset in the file, and what makes it."""
+
+
+class Entry(NamedTuple):
+    value: lazy.Value
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.value.shape) * self.dtype.itemsize
+
+
+class Shards:
+    def __init__(self, entries: Mapping[str, Entry], shard_bytes: int) -> None:
+        groups, size = [dict[str, Entry]()], 0
+        for key, entry in entries.items():
+            if groups[-1] and size + entry.nbytes > shard_bytes:
+                groups.append({})
+                size = 0
+            groups[-1][key] = entry
+            size += entry.nbytes
+        # With the widest dtypes first, every tensor is aligned.
+        self.files = {
+            f"model-{number:05}-of-{len(groups):05}.safetensors": dict(
+                sorted(group.items(), key=lambda item: -item[1].dtype.itemsize)
+            )
+            for number, group in enumerate(groups, 1)
+        }
+        self.tensor_bytes = sum(entry.nbytes for entry in entries.values())
+        places = {key: name for name, group in self.files.items() for key in group}
+        index = {"metadata": {"total_size": self.tensor_bytes}, "weight_map": places}
+        self._index = json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
+        self.nbytes = self.tensor_bytes + len(self._index) + sum(len(_header(each)) for each in self.files.values())
+
+    def write(self, folder: Path) -> None:
+        threads = min(_MOST_THREADS, os.cpu_count() or 1)
+        bar = tqdm(desc="Merging", total=self.tensor_bytes, unit="iB", unit_scale=True, unit_divisor=1024)
+        with bar, ThreadPoolExecutor(1) as syncing:
+            synced = []
+            for name, entries in self.files.items():
+                _write_shard(folder / name, entries, threads, bar.update)
+                synced.append(syncing.submit(_sync, folder / name))  # The disk catches up during the next shard.
+            for each in synced:
+                each.result()
+        out_folder.write_file(folder / "model.safetensors.index.json", self._index)
+
+
+def _header(entries: Mapping[str, Entry]) -> bytes:
+    fields: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    size = 0
+    for key, entry in entries.items():
+        offsets = [size, size := size + entry.nbytes]
+        fields[key] = {"dtype": dtype_name(entry.dtype), "shape": list(entry.value.shape), "data_offsets": offsets}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _blocks(entry: Entry, start: int) -> Iterator[Block]:
+    value, dtype = entry
+    if isinstance(value, lazy.Lazy):
+        read = lazy.of(value, dtype).read
+        for matrix, rows, columns in lazy.blocks(value.shape):
+            first = (matrix * value.shape[-2] + rows.start) * len(columns)
+            yield start + first * dtype.itemsize, functools.partial(read, matrix, rows, columns)
+    else:
+        for span in ranges.pieces(range(math.prod(value.shape)), lazy.BLOCK_VALUES):
+            yield start + span.start * dtype.itemsize, functools.partial(_values, value, span, dtype)
+
+
+def _values(tensor: lazy.Saved, span: range, dtype: torch.dtype) -> Tensor:
+    if isinstance(tensor, core.StoredTensor):
+        return tensor.read(span).to(dtype)
+    return tensor.reshape(-1)[ranges.within(span, 0)].to(dtype)
+
+
+def _write_shard(path: Path, entries: Mapping[str, Entry], threads: int, count: Callable[[int], object]) -> None:
+    header = _header(entries)
+    path.write_bytes(header)
+    starts = itertools.accumulate((entry.nbytes for entry in entries.values()), initial=len(header))
+    blocks = [block for entry, start in zip(entries.values(), starts, strict=False) for block in _blocks(entry, start)]
+    jobs = [blocks[start : start + _BLOCKS_IN_A_JOB] for start in range(0, len(blocks), _BLOCKS_IN_A_JOB)]
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        for size in pool.map(functools.partial(_write_blocks, path), jobs):
+            count(size)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _write_blocks(path: Path, blocks: list[Block]) -> int:
+    size = 0
+    with path.open("r+b") as file:
+        for offset, make in blocks:
+            file.seek(offset)
+            size += file.write(core.as_bytes(make().contiguous()).numpy())
+    return size
+
+
+def _sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,150 @@
+"""The model that an adapter was trained on, without weights: the base, perhaps with more tokens or another head."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from quantshard import empty_model
+from quantshard.errors import CommandError
+from quantshard.loading.model_keys import ModelKeys, Target
+from quantshard.merging import changes
+from quantshard.merging.adapter_config import AdapterConfig
+from quantshard.merging.lazy import Saved
+
+_HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
+_GENERATORS = {"CAUSAL_LM": "CausalLM", "SEQ_2_SEQ_LM": "Seq2SeqLM"}
+
+
+class _KeysOnV4(ModelKeys):
+    """transformers 4 renames keys, but converts nothing."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.modules = model, dict(model.named_modules())
+
+    def renamed(self, key: str) -> str:
+        key = re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", key))
+        patterns = getattr(self.model, "_checkpoint_conversion_mapping", None) or {}
+        return next((re.sub(old, new, key) for old, new in patterns.items() if re.search(old, key)), key)
+
+    def target(self, key: str) -> Target:
+        path, dot, name = self.renamed(key).rpartition(".")
+        return Target(key if key in self.empty else f"{self.module_path(path) or path}{dot}{name}")
+
+
+def _keys_of(model: Any) -> ModelKeys:
+    if transformers.__version__.startswith("4."):
+        return _KeysOnV4(model)
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return ModelKeys(model, get_model_conversion_mapping(model))
+
+
+def holders(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """A config's fields, and those of its text model."""
+    return [fields, *filter(None, (fields.get(name) for name in ("text_config", "llm_config", "language_config")))]
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str
+    config: Any
+    fields: dict[str, Any]
+    """config.json, without its quantization."""
+    dtype: torch.dtype
+
+    def build(self, fields: dict[str, Any], model_class: Any) -> ModelKeys:
+        config = type(self.config).from_dict(copy.deepcopy(fields), name_or_path=self.config.name_or_path)
+        for each in (config, *(getattr(config, name) for name in getattr(config, "sub_configs", ()))):
+            if each is not None:
+                setattr(each, "dtype" if hasattr(each, "dtype") else "torch_dtype", self.dtype)
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(self.dtype)
+        try:
+            return _keys_of(empty_model.build(config, self.name, model_class))
+        finally:
+            torch.set_default_dtype(before)
+
+
+@dataclass(frozen=True)
+class Adapted:
+    names: ModelKeys
+    fields: dict[str, Any]
+    saved: dict[str, Saved]
+    originals: dict[str, Saved]
+    edits: changes.Edits
+    shapes_before: Mapping[str, torch.Size]
+    """Of the parameters in the base's config."""
+    has_new_head: bool
+
+
+def adapt(base: Base, config: AdapterConfig, tensors: Mapping[str, Saved]) -> Adapted:
+    """On the first class in which all of the adapter's tensors have a place."""
+    errors = []
+    for model_class in _classes(config):
+        try:
+            names = base.build(base.fields, model_class)
+        except CommandError as error:
+            errors.append(error)
+            continue
+        try:
+            return _adapt(base, names, model_class, config, tensors)
+        except changes.NoMatchError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _classes(config: AdapterConfig) -> Iterator[Any]:
+    """None stands for the base's own."""
+    task = config.get("task_type")
+    if task in _HEADS:
+        yield getattr(transformers, f"AutoModelFor{_HEADS[task]}")
+        return
+    yield None
+    if named := empty_model.known_class([(config.get("auto_mapping") or {}).get("base_model_class", "")]):
+        yield named
+    if task in _GENERATORS:
+        yield getattr(transformers, f"AutoModelFor{_GENERATORS[task]}")
+
+
+def _adapt(
+    base: Base, names: ModelKeys, model_class: Any, config: AdapterConfig, tensors: Mapping[str, Saved]
+) -> Adapted:
+    fields, model, before = copy.deepcopy(base.fields), names.model, {k: each.shape for k, each in names.empty.items()}
+    saved, originals = changes.whole_tensors(names, tensors)
+    # A text model's class on a checkpoint that also has vision leaves the checkpoint what it is.
+    is_another = type(model).__name__ not in (fields.get("architectures") or ())
+    if has_new_head := bool(model_class and is_another and type(model.config) is type(base.config)):
+        fields["architectures"] = [type(model).__name__]
+    sizes = copy.deepcopy(fields)
+    _resize(fields, names, config, saved)
+    if fields != sizes:
+        names = base.build(fields, model_class)
+    for key, tensor in (*saved.items(), *originals.items()):
+        changes.check_shape(key, tensor, names.empty[key].shape)
+    return Adapted(names, fields, saved, originals, changes.Edits(names, config, tensors), before, has_new_head)
+
+
+def _resize(fields: dict[str, Any], names: ModelKeys, config: AdapterConfig, saved: Mapping[str, Saved]) -> None:
+    """The adapter's tensors tell how many tokens and labels there are. Its config does not."""
+    rows = {(names.empty[key].shape[0], each.shape[0]) for key, each in saved.items() if each.shape and each.shape[0]}
+    grown = {before: after for before, after in rows if before != after}
+    if (vocabulary := vocabulary_of(names.model.config)) is not None:
+        tokens = config.get("trainable_token_indices") or config.get("token_indices") or []
+        tokens = [each for own in tokens.values() for each in own] if isinstance(tokens, dict) else tokens
+        if (size := grown.get(vocabulary, max(vocabulary, max(tokens, default=0) + 1))) != vocabulary:
+            for each in holders(fields):
+                if "vocab_size" in each or each is holders(fields)[-1]:
+                    each["vocab_size"] = size
+    if labels := grown.get(names.model.config.num_labels):
+        fields.pop("num_labels", None)
+        fields["id2label"] = {str(number): f"LABEL_{number}" for number in range(labels)}
+        fields["label2id"] = {label: int(number) for number, label in fields["id2label"].items()}
+
+
+def vocabulary_of(config: Any) -> int | None:
+    return getattr(getattr(config, "text_config", None) or config, "vocab_size", None)
