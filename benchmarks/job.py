@@ -46,6 +46,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--skip", nargs="*", default=[], help="patch ids")
     parser.add_argument("--storage", default="bfloat16")
     parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--double-quant", action="store_true")
+    parser.add_argument("--setup", help="for benchmarks.plan")
     parser.add_argument("--eetq", action="store_true", help="in the place of bitsandbytes")
     parser.add_argument("--quantize-experts", action="store_true")
     parser.add_argument("--targets", choices=["all-linear", "attention", "stacks"], default="all-linear")
@@ -59,13 +61,18 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def pose(world: int) -> None:
+    """As rank 0 of a world whose collectives move nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    os.environ["WORLD_SIZE"] = str(world)
+    dist.init_process_group("fake", rank=0, world_size=world, store=FakeStore())
+
+
 def configure(options: argparse.Namespace, zero3: dict[str, Any]) -> Any:
     """Returns the object that holds the engine's settings."""
     if options.simulate:
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        os.environ["WORLD_SIZE"] = str(options.simulate)
-        dist.init_process_group("fake", rank=0, world_size=options.simulate, store=FakeStore())
+        pose(options.simulate)
     if options.cap:
         torch.cuda.set_per_process_memory_fraction(min(1, options.cap * meters.GIB / torch.cuda.mem_get_info()[1]))
     if options.engine == "none":
@@ -97,6 +104,7 @@ def load(options: argparse.Namespace) -> Any:
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=torch.bfloat16,
         bnb_4bit_quant_storage=options.storage,
+        bnb_4bit_use_double_quant=options.double_quant,
     )
     config = config_of(options)
     if options.eetq or "quantization_config" in config:

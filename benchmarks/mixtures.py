@@ -1,4 +1,4 @@
-"""Published mixtures of experts: their configs, and their checkpoints' keys, dtypes and shapes."""
+"""Published models, most with experts: their configs, and their checkpoints' keys, dtypes and shapes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers as tf
 
+from benchmarks import setups
 from quantshard import core, formats  # noqa: F401
 
 _QWEN = {
@@ -30,6 +31,7 @@ _DEEPSEEK = {
 }
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
 CONFIGS: dict[str, dict[str, Any]] = {
+    **setups.CONFIGS,
     "qwen3-30b": {
         **_QWEN,
         "hidden_size": 2048,
@@ -114,6 +116,8 @@ def entries(name: str) -> Entries:
         model = architecture(architecture.config_class.from_dict(dict(config))).bfloat16()
     for key, tensor in model.state_dict().items():
         path, _, own = key.rpartition(".")
+        if key in model.all_tied_weights_keys:
+            continue
         if tensor.ndim == 3 and name.startswith("gpt-oss"):
             site = core.Site([key], tensor.shape[2], tensor.shape[1], config["quantization_config"], len(tensor))
             yield from ((f"{key}_{suffix}", part) for suffix, part in _parts(site))

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import setups
 from tools import launch
 
 
@@ -113,6 +114,11 @@ SUITES = {
         *_largest("qwen3-235b", "--simulate 8 --cap 40 --quantize-experts"),
         *_largest("deepseek-v3", "--simulate 16 --cap 80 --targets attention"),
         *_largest("kimi-k2", "--simulate 16 --cap 80 --targets attention"),
+    ],
+    "plan": [
+        Run(f"plan/{name}", f"--patched --setup {name} {experts}", 1, setup.shape, "benchmarks.plan")
+        for name, setup in setups.ALL.items()
+        for experts in ["--quantize-experts" * ("--quantize-experts" in setup.options)]
     ],
     "scale": [
         *(run for world in (1, 2, 8) for run in _both(f"ranks-{world}", world=world)),

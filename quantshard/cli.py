@@ -35,7 +35,14 @@ def _gibibytes(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a size in GiB such as 80, not {text!r}")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _fraction(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(text)) < 1:
+            return value
+    raise argparse.ArgumentTypeError(f"expected a fraction such as 0.05, not {text!r}")
+
+
+def parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="quantshard", description="Shard QLoRA models under ZeRO-3 and FSDP.")
     parser.add_argument("--version", action="version", version=f"quantshard {__version__}")
     # The deepspeed launcher puts --local_rank before all other arguments.
@@ -54,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("name", metavar="COMMAND", help="a Python script, a console script or a launcher")
     run.add_argument("arguments", metavar="ARGUMENT", nargs="*", default=[], help="passed on unchanged")
 
-    plan = commands.add_parser("plan", help="estimate the memory that a model's weights need, from its config")
+    plan = commands.add_parser("plan", help="estimate the memory of a load and of a step, from a model's config")
     plan.add_argument("model", help="a hub name, or a folder with a config.json")
     plan.add_argument("--gpus", type=_count, required=True)
     plan.add_argument("--engine", choices=ENGINES, default="zero3")
@@ -68,6 +75,15 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--quantize-experts", action="store_true")
     plan.add_argument("--trust-remote-code", action="store_true")
     plan.add_argument("--json", action="store_true")
+    step = plan.add_argument_group("a training step")
+    step.add_argument("--seq-len", type=_count, metavar="N", help="estimate the peak of a step on texts this long")
+    step.add_argument("--batch-size", type=_count, metavar="N", help="for each GPU (default: 1)")
+    step.add_argument("--lora-rank", type=_count, metavar="N", help="(default: 16)")
+    step.add_argument("--lora-targets", metavar="NAMES", help="all-linear (default), attention, or q_proj,v_proj,...")
+    step.add_argument("--lora-dropout", type=_fraction, metavar="P", help="(default: 0)")
+    step.add_argument("--lora-dtype", choices=_DTYPES, help="of the adapter's shards under FSDP (default: --dtype)")
+    step.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, help="of gradients (default: on)")
+    step.add_argument("--deepspeed", metavar="FILE", help="your ZeRO-3 config")
 
     merge = commands.add_parser("merge", help="merge a LoRA adapter into its base, without loading either")
     merge.add_argument("base", metavar="BASE", help="a folder or a hub name; a quantized model is decoded")
@@ -93,7 +109,7 @@ def _command_start(arguments: Sequence[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     ours = _command_start(arguments) + 1
-    options = _parser().parse_args(arguments[:ours])
+    options = parser().parse_args(arguments[:ours])
     options.arguments = list(arguments[ours:])
     importlib.import_module(f"quantshard.commands.{options.command}").main(options)
     return 0

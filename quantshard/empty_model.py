@@ -18,10 +18,8 @@ def is_folder(name: str) -> bool:
 
 
 def read_config(name: str, trust_remote_code: bool) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise CommandError(f"this command needs {error.name}, which is not installed") from error
+    import transformers
+
     if is_folder(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise CommandError(f"{name} has no config.json")
     transformers.logging.set_verbosity_error()

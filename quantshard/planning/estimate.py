@@ -1,5 +1,7 @@
 """Per-rank memory on transformers 5, stock and patched. The constants come from the 7B runs in docs/benchmarks.md."""
 
+import bisect
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from quantshard.planning.footprint import Footprint
@@ -47,10 +49,7 @@ def stock(model: Footprint, engine: str, gpus: int) -> Estimate | str:
 
 
 def patched(model: Footprint, engine: str, gpus: int) -> Estimate:
-    whole = model.packed + model.scales + model.floats
-    if model.quantization.quantize_experts and not model.format_name:
-        whole += model.experts_quantized - model.experts
-    held = whole / gpus
+    held = model.patched_bytes / gpus
     peak = held + _STAGING
     if engine == "zero3":
         held += _ZERO3_BUFFERS
@@ -59,8 +58,7 @@ def patched(model: Footprint, engine: str, gpus: int) -> Estimate:
     return Estimate(max(peak, held), held)
 
 
-def fewest_gpus(model: Footprint, cluster: Cluster, is_patched: bool) -> int | None:
-    """None if no number of GPUs is enough."""
-    estimates = ((patched if is_patched else stock)(model, cluster.engine, gpus) for gpus in range(1, _MOST_GPUS + 1))
-    fits = (isinstance(each, Estimate) and each.peak <= cluster.gpu_memory * GIB for each in estimates)
-    return next((gpus for gpus, enough in enumerate(fits, start=1) if enough), None)
+def fewest_gpus(fits: Callable[[int], bool]) -> int | None:
+    """None if no number of GPUs is enough. More of them never need more memory each."""
+    counts = range(1, _MOST_GPUS + 1)
+    return counts[bisect.bisect_left(counts, True, key=fits)] if fits(_MOST_GPUS) else None

@@ -1,7 +1,8 @@
 """A model's sizes in bytes, once it is quantized."""
 
 import functools
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from quantshard import releases
@@ -34,6 +35,14 @@ class Footprint:
     """Unless it is bitsandbytes'."""
     largest_unit: float = 0
     """The largest FSDP unit: a layer, or all that lies outside the layers."""
+    by_key: Mapping[str, tuple[float, float]] = field(default_factory=dict, compare=False)
+    """The bytes of each packed parameter, and of its scales."""
+    is_prequantized: bool = False
+
+    @property
+    def patched_bytes(self) -> float:
+        whole = self.packed + self.scales + self.floats
+        return whole + self.experts_quantized - self.experts if self.experts_quantized else whole
 
 
 def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq: bool = False) -> Footprint:
@@ -55,12 +64,13 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq
     sizes = dict.fromkeys(["packed", "scales", "floats", "experts", "experts_quantized", "largest_source"], 0.0)
     stacks = {module.get_parameter(own) for _, module, own in core.fused_experts(model)}
     units: dict[str, float] = {}
+    by_key: dict[str, tuple[float, float]] = {}
     for path, parameter in model.named_parameters():
         count, parts = parameter.numel(), path.split(".")
         size = count * width
         if parameter in quantized:
             sizes["largest_source"] = max(sizes["largest_source"], size)
-            packed, scales = quantized[parameter]
+            packed, scales = by_key[path] = quantized[parameter]
             sizes["packed"] += packed
             sizes["scales"] += scales
             size = packed + scales
@@ -70,7 +80,8 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq
                 sizes["largest_source"] = max(sizes["largest_source"], size)
                 sizes["experts"] += size
                 if quantization.quantize_experts and not format_name:
-                    size = sum(footprint(parameter.shape))
+                    by_key[path] = footprint(parameter.shape)
+                    size = sum(by_key[path])
                     sizes["experts_quantized"] += size
         depth = next((index + 1 for index, part in enumerate(parts) if part.isdigit()), 0)
         layer = ".".join(parts[:depth])
@@ -78,15 +89,27 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq
     if not units:
         raise PlanError(f"the config of {name} describes a model with no weights")
     total = sum(parameter.numel() for parameter in model.parameters())
-    return Footprint(quantization, total, **sizes, format_name=format_name, largest_unit=max(units.values()))
+    return Footprint(
+        quantization,
+        total,
+        **sizes,
+        format_name=format_name,
+        largest_unit=max(units.values()),
+        by_key=by_key,
+        is_prequantized=bool(_saved_settings(model.config)),
+    )
+
+
+def _saved_settings(config: Any) -> Any:
+    holders = config, getattr(config, "text_config", None)
+    return next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
 
 
 def _settings_in(config: Any, chosen: Quantization, eetq: bool) -> tuple[Quantization, Any, dict[str, Any]]:
     """A pre-quantized checkpoint's own settings win, as they do in `from_pretrained`. With the format."""
     from quantshard import core, formats  # noqa: F401
 
-    holders = config, getattr(config, "text_config", None)
-    saved = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
+    saved = _saved_settings(config)
     asked = {"load_in_8bit": chosen.bits == 8, "bnb_4bit_use_double_quant": chosen.double_quant}
     settings = saved or ({"quant_method": "eetq"} if eetq else asked)
     if (weights := core.format_for(settings)) is None:

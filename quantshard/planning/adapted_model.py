@@ -1,0 +1,124 @@
+"""A model on the meta device with peft's adapter, whose quantized layers allocate what the real ones do."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from quantshard import core, ledger, releases
+from quantshard.adapting import experts as adapting
+from quantshard.empty_model import one_line
+from quantshard.planning import PlanError
+from quantshard.planning.footprint import Footprint
+from quantshard.planning.job import Job
+
+
+class Size(NamedTuple):
+    elements: int
+    """As an engine counts them."""
+    bytes: float
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    """For a matrix or a stack: it takes the room of the values, and fills in none."""
+
+    shape: tuple[int, ...]
+    nbytes = 0
+    dtype = None
+    is_transposed = is_column_major = False
+
+    def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        return data.new_empty(self.shape, dtype=dtype)
+
+    def fill(self, *args: object) -> None:
+        pass
+
+
+class AdaptedModel:
+    def __init__(self, model: Any, footprint: Footprint, job: Job) -> None:
+        import peft
+
+        dtype = getattr(torch, footprint.quantization.dtype)
+        self.model, self.width = model.to(dtype).train(), dtype.itemsize
+        packed = dict(_pack(model, footprint))
+        modules, parameters = _targets(model, job.lora_targets.split(","))
+        options: dict[str, Any] = {"target_parameters": parameters} if parameters else {}
+        options["init_lora_weights"] = False
+        no_values = mock.patch.object(nn.Linear, "reset_parameters", lambda layer: None)  # Slow even on this device.
+        try:
+            with warnings.catch_warnings(), torch.device("meta"), _adapting_stacks(), no_values:
+                warnings.simplefilter("ignore")
+                settings = {"r": job.lora_rank, "target_modules": modules, "lora_dropout": job.lora_dropout}
+                peft.get_peft_model(model, peft.LoraConfig(**settings, **options))
+        except (ValueError, TypeError) as error:
+            raise PlanError(f"peft refuses this adapter: {one_line(error)}") from error
+        self._sizes = {
+            id(each): packed.get(each) or Size(each.numel(), each.numel() * self.width)
+            for each in model.to(dtype).parameters()
+        }
+        self.adapter_elements = self.trained_in(model)
+        self.adapts_parameters = any(type(each).__name__ == "ParamWrapper" for each in model.modules())
+        self.hidden_size = model.get_input_embeddings().weight.shape[-1]
+        lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+        self.layers = max(lists, key=lambda each: self.bytes_of(each.parameters()), default=nn.ModuleList())
+
+    def size(self, parameter: nn.Parameter) -> Size:
+        return self._sizes[id(parameter)]
+
+    def bytes_of(self, parameters: Any) -> float:
+        return sum(self.size(each).bytes for each in parameters)
+
+    @staticmethod
+    def trained_in(module: nn.Module) -> int:
+        return sum(each.numel() for each in module.parameters() if each.requires_grad)
+
+
+def _pack(model: Any, footprint: Footprint) -> Iterator[tuple[nn.Parameter, Size]]:
+    settings = footprint.quantization
+    word = getattr(torch, settings.storage).itemsize if settings.bits == 4 else 1
+    for key, (packed, scales) in footprint.by_key.items():
+        path, _, name = key.rpartition(".")
+        module, parameter = model.get_submodule(path), model.get_parameter(key)
+        decoded = _Decoded(tuple(parameter.shape))
+        if parameter.ndim == 3:
+            module.compute_dtype = parameter.dtype
+            core.use_stacks(module, {name: decoded})
+        elif isinstance(module, nn.Linear):
+            module.forward = core.PackedLinear(module, core.Packing("", (), decoded)).forward
+        yield parameter, Size(int(packed) // word, packed + scales)
+
+
+@contextmanager
+def _adapting_stacks() -> Iterator[None]:
+    """peft with our hooks for packed experts, which leave other models alone."""
+    versions = releases.installed_versions()
+    hooks = [
+        each for each in adapting.HOOKS if each.target.startswith("peft") and releases.satisfied(each.when, versions)
+    ]
+    new = ledger.install(hooks)
+    try:
+        yield
+    finally:
+        ledger.uninstall(new)
+
+
+def _targets(model: Any, names: Sequence[str]) -> tuple[str | list[str], list[str]]:
+    """peft's `target_modules` and `target_parameters`."""
+    stacks = [key for key, parameter in model.named_parameters() if parameter.ndim == 3]
+    parameters = [name for name in names if "." in name and any(key.endswith(name) for key in stacks)]
+    modules = [name for name in names if name not in parameters]
+    if "all-linear" in modules:
+        if modules[1:]:
+            raise PlanError("in --lora-targets, only stacks of experts can stand beside all-linear")
+        return "all-linear", parameters
+    if "attention" in modules:
+        linear = (path for path, each in model.named_modules() if type(each).__name__ in ("Linear", "Conv1D"))
+        modules += [path for path in linear if re.search("attn|attention", path.rpartition(".")[0].lower())]
+    return modules, parameters
