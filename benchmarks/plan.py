@@ -19,6 +19,7 @@ def _zero3(plan: argparse.Namespace, hidden: int) -> dict[str, Any]:
     config = {**step.auto_settings(hidden), "train_micro_batch_size_per_gpu": plan.batch_size or 1}
     if plan.deepspeed:
         config["zero_optimization"] = json.loads(Path(plan.deepspeed).read_text())["zero_optimization"]
+        config["zero_force_ds_cpu_optimizer"] = False  # DeepSpeed's own needs a compiler.
     return config
 
 
@@ -43,7 +44,7 @@ def _in_trainer(
     options: argparse.Namespace, plan: argparse.Namespace, zero3: dict[str, Any], ids: torch.Tensor
 ) -> None:
     job.pose(options.simulate)
-    fsdp = {"fsdp": True, "fsdp_config": {"version": int(options.engine[-1])}}
+    fsdp = {"fsdp": True, "fsdp_config": {"version": int(options.engine[-1]), "cpu_ram_efficient_loading": True}}
     arguments = tf.TrainingArguments(
         options.reports / "trainer",
         per_device_train_batch_size=len(ids),
@@ -54,7 +55,8 @@ def _in_trainer(
         save_strategy="no",
         **({"deepspeed": zero3} if options.engine == "zero3" else fsdp),
     )
-    model = peft.get_peft_model(job.load(options), peft.LoraConfig(task_type="CAUSAL_LM", **_lora(plan)))
+    mixtures.route_evenly(model := job.load(options))
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **_lora(plan)))
     texts = [{"input_ids": ids[0].cpu(), "labels": ids[0].cpu()}] * (_STEPS * len(ids) * options.simulate)
     tf.Trainer(model, arguments, train_dataset=texts).train()
 

@@ -59,19 +59,30 @@ HELD_OUT = {
     "70b-long": Setup("70b", "--gpus 16 --engine fsdp2 --seq-len 8192 --lora-rank 64"),
     "8b-fsdp1": Setup("llama3-8b", "--gpus 4 --engine fsdp1 --seq-len 1024 --batch-size 4 --double-quant"),
     "8b-no-checkpointing": Setup("llama3-8b", "--gpus 2 --seq-len 1024 --no-checkpointing --lora-dropout 0.05"),
-    "8b-8-bits": Setup("llama3-8b", "--gpus 4 --bits 8 --seq-len 512 --lora-targets q_proj,v_proj"),
     "8b-trainer": Setup("llama3-8b", "--gpus 4 --seq-len 2048 --lora-rank 64", True),
-    "awq": Setup("qwen2.5-32b-awq", "--gpus 4 --seq-len 512 --deepspeed benchmarks/zero3_defaults.json"),
     "fp8-trainer": Setup(
         "qwen3-14b-fp8", "--gpus 2 --engine fsdp2 --seq-len 1024 --lora-rank 128 --lora-dtype float32", True
     ),
     "gptq": Setup("mistral-24b-gptq", "--gpus 8 --seq-len 256 --deepspeed examples/zero3.json"),
     "gemma-zero3": Setup("gemma3-27b", "--gpus 8 --seq-len 4096 --storage uint8"),
-    "gemma-fsdp2": Setup("gemma3-27b", "--gpus 4 --engine fsdp2 --seq-len 512"),
     "mixtral": Setup("mixtral-8x7b", "--gpus 8 --seq-len 4096 --quantize-experts"),
-    "mixtral-16-bit-experts": Setup("mixtral-8x7b", "--gpus 16 --engine fsdp2 --seq-len 1024"),
     "qwen3-30b": Setup("qwen3-30b", "--gpus 4 --engine fsdp2 --seq-len 1024 --batch-size 2 --quantize-experts"),
     "gpt-oss-20b": Setup("gpt-oss-20b", "--gpus 2 --engine fsdp1 --seq-len 4096 --lora-targets attention"),
     "7b-32k": Setup("llama2-7b", "--gpus 8 --seq-len 32768 --storage uint8"),
+    "gptq-defaults": Setup(
+        "mistral-24b-gptq", "--gpus 4 --seq-len 384 --lora-rank 64 --deepspeed benchmarks/zero3_defaults.json"
+    ),
+    "gemma-8-bits": Setup("gemma3-27b", "--gpus 8 --bits 8 --seq-len 256"),
+    "qwen3-30b-16-bit-experts": Setup("qwen3-30b", "--gpus 12 --engine fsdp2 --seq-len 512 --lora-rank 8"),
+    "8b-offloaded": Setup("llama3-8b", "--gpus 2 --seq-len 1024 --deepspeed benchmarks/zero3_offload.json"),
+    "gpt-oss-trainer": Setup("gpt-oss-20b", "--gpus 4 --seq-len 1024 --lora-targets attention", True),
 }
-ALL = HELD_OUT
+"""Nothing in the planner follows from their measurements."""
+USED = {
+    "8b-8-bits": Setup("llama3-8b", "--gpus 4 --bits 8 --seq-len 512 --lora-targets q_proj,v_proj"),
+    "awq": Setup("qwen2.5-32b-awq", "--gpus 4 --seq-len 512 --deepspeed benchmarks/zero3_defaults.json"),
+    "gemma-fsdp2": Setup("gemma3-27b", "--gpus 4 --engine fsdp2 --seq-len 512"),
+    "mixtral-16-bit-experts": Setup("mixtral-8x7b", "--gpus 16 --engine fsdp2 --seq-len 1024"),
+}
+"""The planner was corrected after these were measured."""
+ALL = HELD_OUT | USED

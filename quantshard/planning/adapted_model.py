@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ class AdaptedModel:
 
         dtype = getattr(torch, footprint.quantization.dtype)
         self.model, self.width = model.to(dtype).train(), dtype.itemsize
-        packed = dict(_pack(model, footprint))
+        self._packed = dict(_pack(model, footprint))
         modules, parameters = _targets(model, job.lora_targets.split(","))
         options: dict[str, Any] = {"target_parameters": parameters} if parameters else {}
         options["init_lora_weights"] = False
@@ -60,7 +60,7 @@ class AdaptedModel:
         except (ValueError, TypeError) as error:
             raise PlanError(f"peft refuses this adapter: {one_line(error)}") from error
         self._sizes = {
-            id(each): packed.get(each) or Size(each.numel(), each.numel() * self.width)
+            id(each): self._packed.get(each) or Size(each.numel(), each.numel() * self.width)
             for each in model.to(dtype).parameters()
         }
         self.adapter_elements = self.trained_in(model)
@@ -72,7 +72,10 @@ class AdaptedModel:
     def size(self, parameter: nn.Parameter) -> Size:
         return self._sizes[id(parameter)]
 
-    def bytes_of(self, parameters: Any) -> float:
+    def is_packed(self, parameter: nn.Parameter) -> bool:
+        return parameter in self._packed
+
+    def bytes_of(self, parameters: Iterable[nn.Parameter]) -> float:
         return sum(self.size(each).bytes for each in parameters)
 
     @staticmethod

@@ -59,6 +59,6 @@ def patched(model: Footprint, engine: str, gpus: int) -> Estimate:
 
 
 def fewest_gpus(fits: Callable[[int], bool]) -> int | None:
-    """None if no number of GPUs is enough. More of them never need more memory each."""
-    counts = range(1, _MOST_GPUS + 1)
-    return counts[bisect.bisect_left(counts, True, key=fits)] if fits(_MOST_GPUS) else None
+    """None if no number of GPUs is enough. With very many, padding may outgrow what they save."""
+    enough = next((2**power for power in range(_MOST_GPUS.bit_length()) if fits(2**power)), None)
+    return enough and bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=fits)

@@ -1,10 +1,11 @@
-"""The bytes that each engine has gathered at each stage of a step. None of it depends on the number of ranks."""
+"""The bytes that each engine has gathered at each stage of a step."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -40,19 +41,29 @@ def fsdp1(model: AdaptedModel) -> dict[Stage, Gathered]:
     return {stage: Gathered(root + size, 0, 0) for stage, size in own.items()}
 
 
-def fsdp2(model: AdaptedModel) -> dict[Stage, Gathered]:
+def fsdp2_padding(parameters: Iterable[nn.Parameter], model: AdaptedModel, gpus: int) -> float:
+    """It shards by rows, and a stack that is not packed has only one for each expert."""
+    stacks = (each for each in parameters if each.ndim == 3 and not model.is_packed(each))
+    return sum(model.size(each).bytes * (-len(each) % gpus) / len(each) for each in stacks)
+
+
+def fsdp2(model: AdaptedModel, gpus: int) -> dict[Stage, Gathered]:
     """As accelerate wraps it. Forward keeps a unit's buffer until the next has been copied; backward prefetches."""
     parameters = {place: set(module.parameters()) for place, module in _modules(model).items()}
     tied = parameters[EMBEDDING] & parameters[HEAD]
     root = model.bytes_of(_outside_layers(model) - parameters[EMBEDDING] - parameters[HEAD] | tied)
+    by_place = {
+        place: model.bytes_of(own - tied) + fsdp2_padding(own, model, gpus) for place, own in parameters.items()
+    }
     order = [stage for stage in stages(len(model.layers)) if stage.place != LOSS]
-    sizes = [model.bytes_of(parameters[stage.place] - tied) for stage in order]
-    result = {}
-    for stage, before, own, after in zip(order, [model.bytes_of(tied), *sizes], sizes, [*sizes[1:], 0], strict=False):
+    sizes = [by_place[stage.place] for stage in order]
+    result, buffer = {}, model.bytes_of(tied)
+    for stage, own, after in zip(order, sizes, [*sizes[1:], 0], strict=True):
         if stage.is_backward:
             result[stage] = Gathered(root + own, after, 0 if stage.place == HEAD else own)
-        else:  # A tied head gathers nothing, which leaves the last layer's buffer.
-            result[stage] = Gathered(root + own, own or before, before + own)
+        else:  # What is tied gathers nothing, and so leaves the buffer before it.
+            result[stage] = Gathered(root + own, own or buffer, buffer + own)
+            buffer = own or buffer
     head = result[Stage(HEAD, False)]  # It is not released before backward.
     return result | {
         Stage(LOSS, False): head._replace(buffers_at_start=0),
@@ -121,31 +132,38 @@ class _Coordinator:
         self._ends = list(itertools.accumulate(map(len, steps)))
         self._passed = list(itertools.accumulate(map(self._elements, steps), initial=0))
         self._next = 0
-        self._in_flight: set[nn.Parameter] = set()
+        self._in_flight: list[set[nn.Parameter]] = []
+        """What each collective brings."""
         self.live: dict[nn.Parameter, int] = {}
         """With the last step that each is wanted for."""
 
-    def _elements(self, parameters: Any) -> int:
+    def _elements(self, parameters: Iterable[nn.Parameter]) -> int:
         return sum(self._model.size(each).elements for each in parameters)
 
-    def _want(self, step: int, parameter: nn.Parameter) -> int:
-        is_new = parameter not in self.live
-        self._in_flight |= {parameter} if is_new else set()
-        self.live[parameter] = max(step, self.live.get(parameter, step))
-        return self._elements([parameter]) if is_new else 0
+    def _gather(self, wanted: list[tuple[int, nn.Parameter]]) -> float:
+        """In as many collectives as `zero3_coordinator` makes of them. Returns the new bytes."""
+        by_step = defaultdict[int, set[nn.Parameter]](set)
+        for step, parameter in wanted:
+            if parameter not in self.live:
+                by_step[step].add(parameter)
+            self.live[parameter] = max(step, self.live.get(parameter, step))
+        new = set[nn.Parameter]().union(*by_step.values())
+        self._in_flight += by_step.values() if len(by_step) > 2 else [new] * bool(new)
+        return self._model.bytes_of(new)
 
     def fetch(self, step: int, bucket: int) -> float:
-        """Returns the bytes that briefly exist twice. A tensor that comes alone needs no copy."""
-        for parameter in self._steps[step]:
-            self._want(step, parameter)
-        arrived = self._in_flight.intersection(self._steps[step])
-        self._in_flight -= arrived
-        self._next = max(self._next, self._ends[step])
+        """Returns how much more is alive for a moment: a collective's tensors are copied out, unless it has one."""
+        own = self._steps[step]
+        self._gather([(step, each) for each in own])
+        copies = [self._model.bytes_of(each) for each in self._in_flight if len(each) > 1 and not each.isdisjoint(own)]
+        self._in_flight = [each for each in self._in_flight if each.isdisjoint(own)]
+        first = self._next = max(self._next, self._ends[step])
         room = min(bucket, self._config.stage3_max_live_parameters - self._elements(self.live))
         while room > 0 and self._next < len(self._queue):
-            room -= self._want(*self._queue[self._next])
+            parameter = self._queue[self._next][1]
+            room -= 0 if parameter in self.live else self._model.size(parameter).elements
             self._next += 1
-        return self._model.bytes_of(arrived) if len(arrived) > 1 else 0
+        return max(copies, default=0) - self._gather(self._queue[first : self._next])
 
     def release(self, step: int) -> None:
         config, own = self._config, set(self._steps[step])

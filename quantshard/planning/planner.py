@@ -79,4 +79,4 @@ class Planner:
             raise PlanError(
                 "FSDP1 cannot train adapters on experts; use another --engine, or --lora-targets attention"
             )
-        return Step.of(model, job, engine, self._usages(model, traced))
+        return Step(model, job, engine, self._usages(model, traced))

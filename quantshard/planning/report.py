@@ -90,6 +90,8 @@ def _of_step(planner: Planner, setup: Setup) -> dict[str, Any]:
 
 def _notes_on_step(planner: Planner, setup: Setup) -> list[str]:
     notes = ["The step is one of AdamW on texts without padding, with the model's own attention and loss."]
+    if setup.cluster.engine != "zero3":
+        notes.append("FSDP must have cpu_ram_efficient_loading on, or the load is not sharded.")
     if _TIGHT < planner.peak(setup) / (setup.cluster.gpu_memory * GIB) <= 1:
         notes.append("Less than a tenth of the GPU is left, which the estimate's error or fragmentation may take.")
     if setup.job and (setup.job.zero3.offload_param or setup.job.zero3.offload_optimizer):

@@ -1,5 +1,6 @@
 """A training step's peak on one rank: the largest sum of its parts at any one moment."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,8 +11,8 @@ from quantshard.planning.estimate import GIB
 from quantshard.planning.gathering import Gathered
 from quantshard.planning.job import Job
 
-CUDA_CONTEXT = 1.0 * GIB
-"""With NCCL's and the libraries' own memory, none of which torch counts."""
+CUDA_CONTEXT = 1.3 * GIB
+"""With NCCL's memory and the kernels, none of which torch counts. docs/benchmarks.md has the method."""
 _BLAS_WORKSPACES = 2 * 32 * 2**20
 
 
@@ -32,23 +33,15 @@ class Parts:
         return sum(vars(self).values())
 
 
-@dataclass(frozen=True)
 class Step:
-    """All that does not depend on the number of ranks."""
+    def __init__(self, model: AdaptedModel, job: Job, engine: str, usages: Sequence[Usage]) -> None:
+        self.model, self.engine, self.usages = model, engine, usages
+        self.job = replace(job, zero3=gathering.with_sizes(job.zero3, model.hidden_size))
+        self._trained = [model.trained_in(layer) for layer in model.layers]
 
-    model: AdaptedModel
-    job: Job
-    engine: str
-    usages: Sequence[Usage]
-    gathered: Mapping[Stage, Gathered]
-    trained: Sequence[int]
-    """The adapter's elements in each layer."""
-
-    @staticmethod
-    def of(model: AdaptedModel, job: Job, engine: str, usages: Sequence[Usage]) -> "Step":
-        job = replace(job, zero3=gathering.with_sizes(job.zero3, model.hidden_size))
-        gathered = gathering.zero3(model, job.zero3) if engine == "zero3" else getattr(gathering, engine)(model)
-        return Step(model, job, engine, usages, gathered, [model.trained_in(layer) for layer in model.layers])
+    @functools.cached_property
+    def _gathered_on_any_number(self) -> Mapping[Stage, Gathered]:
+        return gathering.zero3(self.model, self.job.zero3) if self.engine == "zero3" else gathering.fsdp1(self.model)
 
     def peak(self, share: float, gpus: int) -> tuple[str, Parts]:
         """When it is, and its parts. `share` is what a rank holds of the weights."""
@@ -56,6 +49,9 @@ class Step:
 
     def _moments(self, share: float, gpus: int) -> Iterator[tuple[str, Parts]]:
         zero3, is_zero3, elements = self.job.zero3, self.engine == "zero3", self.model.adapter_elements
+        if self.engine == "fsdp2":
+            share += gathering.fsdp2_padding(self.model.model.parameters(), self.model, gpus) / gpus
+        by_stage = gathering.fsdp2(self.model, gpus) if self.engine == "fsdp2" else self._gathered_on_any_number
         on_gpu = 0 if is_zero3 and zero3.offload_param else share
         # peft makes the adapter in float32, whole on every rank.
         yield "the start of the engine", Parts(on_gpu, adapter_and_optimizer=4 * elements)
@@ -66,8 +62,8 @@ class Step:
         yield "the optimizer's update", replace(rest, adapter_and_optimizer=state + gradient + update)
         done = 0
         for usage in self.usages:
-            stage, gathered = usage.stage, self.gathered[usage.stage]
-            own = self.trained[stage.place] if stage.is_backward and isinstance(stage.place, int) else 0
+            stage, gathered = usage.stage, by_stage[usage.stage]
+            own = self._trained[stage.place] if stage.is_backward and isinstance(stage.place, int) else 0
             done += own
             buffers = _BLAS_WORKSPACES + self._unreduced(own, done)
             now = replace(
