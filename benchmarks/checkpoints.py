@@ -79,8 +79,13 @@ def _llama(shape: str, format_name: str, folder: Path) -> dict[str, torch.Tensor
 
 def _mixture(name: str, folder: Path) -> dict[str, torch.Tensor]:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(mixtures.CONFIGS[name]))
+    write_config(name, folder)
     return dict(mixtures.entries(name))
+
+
+def write_config(shape: str, folder: Path) -> None:
+    config = mixtures.CONFIGS.get(shape) or {"model_type": "llama", **SHAPES[shape]}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def write(shape: str, folder: Path) -> None:

@@ -80,7 +80,7 @@ def main() -> None:
     print(json.dumps(figures))
     if options.results:
         results = json.loads(options.results.read_text()) if options.results.exists() else {}
-        results[f"merge/{base.name}"] = {**figures, "device": f"cpu, {os.cpu_count()} cores"}
+        results[f"merge/{base.name}/{os.cpu_count():02}"] = {**figures, "cores": os.cpu_count()}
         options.results.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
 
 

@@ -1,6 +1,8 @@
-"""The peak of one of `setups`, on a rank that poses as one of many. It uses nothing of the planner but its options."""
+"""The peak of one of `setups` on a rank that poses as one of many, and what `quantshard plan` says of it."""
 
 import argparse
+import contextlib
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import peft
 import torch
 import transformers as tf
 
+import quantshard
 from benchmarks import job, meters, mixtures, setups, step
 from quantshard import cli
 
@@ -61,17 +64,27 @@ def _in_trainer(
     tf.Trainer(model, arguments, train_dataset=texts).train()
 
 
+def planned(folder: Path, setup: setups.Setup) -> float:
+    """Without the CUDA context, which torch's peak leaves out too."""
+    with contextlib.redirect_stdout(output := io.StringIO()):
+        cli.main(["plan", str(folder), *setup.options.split(), "--json"])
+    plan = json.loads(output.getvalue())
+    return round(plan["patched"]["step_peak_gib"] - plan["step"]["parts_gib"]["cuda_context"], 2)
+
+
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     setup = setups.ALL[options.setup]
     plan = cli.parser().parse_args(["plan", "", *setup.options.split()])
     vars(options).update({name: getattr(plan, name) for name in ("engine", "storage", "bits", "double_quant")})
     options.simulate = plan.gpus
+    with quantshard.disabled():
+        estimate = planned(options.checkpoint, setup)
     meters.wait_for_turn(options.reports)
     ids = torch.randint(1000, (plan.batch_size or 1, plan.seq_len if job.DEVICE == "cuda" else 16), device=job.DEVICE)
     (_in_trainer if setup.in_trainer else _in_a_loop)(
         options, plan, _zero3(plan, job.config_of(options)["hidden_size"]), ids
     )
-    return meters.gpu_memory("step")
+    return {**meters.gpu_memory("step"), "planned": estimate}
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Turns benchmark figures into tables and a chart: python -m benchmarks.report RESULTS.json FOLDER"""
 
+import functools
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks import setups
 from tools.patch_table import fill, markdown_table
 
 Results = dict[str, dict[str, Any]]
@@ -114,7 +117,34 @@ def experts_step_table(results: Results) -> str:
     return markdown_table(rows)
 
 
-_OTHER_TABLES = {
+def plan_table(chosen: dict[str, setups.Setup], results: Results) -> str:
+    rows = [["Model", "Options", "Planned, GiB", "Measured, GiB", "Error"]]
+    for name, setup in chosen.items():
+        if "planned" in (figures := results.get(f"plan/{name}", {})):
+            planned, measured = figures["planned"], figures["step_peak"]
+            options = f"`{setup.options}`" + ", in Trainer" * setup.in_trainer
+            rows.append([setup.shape, options, f"{planned:.2f}", f"{measured:.2f}", f"{planned / measured - 1:+.1%}"])
+    return markdown_table(rows)
+
+
+def merge_table(results: Results) -> str:
+    rows = [["Base", "Cores", "Written, GiB", "Memory, GiB", "Copy, s", "Merge, s", "Speed, times the copy's"]]
+    for run in sorted(run for run in results if run.startswith("merge/")):
+        figures = results[run]
+        cells = [
+            f"{figures[key]:.{digits}f}"
+            for key, digits in {"written": 2, "host": 2, "copy_s": 1, "merge_s": 1}.items()
+        ]
+        rows.append(
+            [f"`{run.split('/')[1]}`", str(figures["cores"]), *cells, f"{figures['copy_s'] / figures['merge_s']:.2f}"]
+        )
+    return markdown_table(rows)
+
+
+_OTHER_TABLES: dict[str, Callable[[Results], str]] = {
+    "plan": functools.partial(plan_table, setups.HELD_OUT),
+    "plan-used": functools.partial(plan_table, setups.USED),
+    "merge": merge_table,
     "formats": formats_table,
     "decoders": decoders_table,
     "largest": largest_table,

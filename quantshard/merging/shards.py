@@ -60,14 +60,9 @@ class Shards:
 
     def write(self, folder: Path) -> None:
         threads = min(_MOST_THREADS, os.cpu_count() or 1)
-        bar = tqdm(desc="Merging", total=self.tensor_bytes, unit="iB", unit_scale=True, unit_divisor=1024)
-        with bar, ThreadPoolExecutor(1) as syncing:
-            synced = []
+        with tqdm(desc="Merging", total=self.tensor_bytes, unit="iB", unit_scale=True, unit_divisor=1024) as bar:
             for name, entries in self.files.items():
                 _write_shard(folder / name, entries, threads, bar.update)
-                synced.append(syncing.submit(_sync, folder / name))  # The disk catches up during the next shard.
-            for each in synced:
-                each.result()
         out_folder.write_file(folder / "model.safetensors.index.json", self._index)
 
 
@@ -112,17 +107,15 @@ def _write_shard(path: Path, entries: Mapping[str, Entry], threads: int, count: 
             count(size)
     finally:
         pool.shutdown(cancel_futures=True)
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def _write_blocks(path: Path, blocks: list[Block]) -> int:
-    size = 0
+    """They are neighbours."""
     with path.open("r+b") as file:
-        for offset, make in blocks:
-            file.seek(offset)
-            size += file.write(core.as_bytes(make().contiguous()).numpy())
+        start = file.seek(blocks[0][0])
+        size = sum(file.write(core.as_bytes(make().contiguous()).numpy()) for _, make in blocks)
+        if hasattr(os, "posix_fadvise"):  # The disk starts on them now, and not all at once at the shard's end.
+            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
     return size
-
-
-def _sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())

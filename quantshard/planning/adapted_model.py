@@ -83,6 +83,12 @@ class AdaptedModel:
         return sum(each.numel() for each in module.parameters() if each.requires_grad)
 
 
+def _keep_input(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+    """bitsandbytes' 8-bit matmul keeps it on its context, where checkpointing cannot drop it."""
+    if output.grad_fn is not None:
+        output.grad_fn.metadata["input"] = args[0].detach()
+
+
 def _pack(model: Any, footprint: Footprint) -> Iterator[tuple[nn.Parameter, Size]]:
     settings = footprint.quantization
     word = getattr(torch, settings.storage).itemsize if settings.bits == 4 else 1
@@ -95,6 +101,8 @@ def _pack(model: Any, footprint: Footprint) -> Iterator[tuple[nn.Parameter, Size
             core.use_stacks(module, {name: decoded})
         elif isinstance(module, nn.Linear):
             module.forward = core.PackedLinear(module, core.Packing("", (), decoded)).forward
+            if settings.bits == 8 and not footprint.format_name:
+                module.register_forward_hook(_keep_input)
         yield parameter, Size(int(packed) // word, packed + scales)
 
 

@@ -3,12 +3,14 @@
 import bisect
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from quantshard import releases
 from quantshard.planning import ENGINES, PlanError
+from quantshard.planning.estimate import GIB
 from quantshard.planning.planner import Planner, Setup
 
 _SHORTEST = 256
@@ -33,6 +35,9 @@ class Change:
         return Change(*both, lambda setup: other.apply(self.apply(setup)))
 
 
+_NOTHING = Change([], {}, lambda setup: setup)
+
+
 def _option(part: str, name: str, value: Any) -> Change:
     arguments = [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     return Change(
@@ -54,7 +59,7 @@ def _halves(value: int, least: int) -> list[int]:
 
 
 def _same_training(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]]:
-    """Each entry is one thing to change, in ever larger steps."""
+    """Each entry is a knob: one thing to change, in ever larger steps."""
     job = setup.job
     assert job
     if not job.checkpointing:
@@ -77,10 +82,11 @@ def _other_engines(setup: Setup) -> Iterator[Sequence[Change]]:
 
 def _fewer_bits(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]]:
     model = planner.footprint(setup)
-    if not model.is_prequantized:
-        yield [_option("quantization", "quantize_experts", True)] if model.experts else []
-        if not model.format_name:
-            yield [_option("quantization", *(("bits", 4) if model.quantization.bits == 8 else ("double_quant", True)))]
+    if not (model.is_prequantized or model.format_name):
+        yield [_option("quantization", "bits", 4)] if model.quantization.bits == 8 else []
+        yield [_option("quantization", "double_quant", True)] if not model.quantization.double_quant else []
+    if model.experts and not (model.is_prequantized or model.quantization.quantize_experts):
+        yield [_option("quantization", "quantize_experts", True)]
 
 
 def _offloading(setup: Setup) -> Iterator[Sequence[Change]]:
@@ -97,50 +103,50 @@ def _less_training(setup: Setup) -> Iterator[Sequence[Change]]:
     yield [_option("job", "seq_len", length) for length in _halves(job.seq_len, _SHORTEST)]
 
 
-def changes_that_fit(planner: Planner, setup: Setup) -> list[tuple[Change, Setup]]:
-    """Each change that is enough alone. If only more GPUs are, or nothing is, also a few that are together."""
+class _Search:
+    def __init__(self, planner: Planner, setup: Setup) -> None:
+        self._planner, self._setup = planner, setup
 
-    def peak(change: Change) -> float:
+    def peak(self, change: Change) -> float:
         try:
-            return planner.peak(change.apply(setup))
+            return self._planner.peak(change.apply(self._setup))
         except PlanError:
-            return float("inf")
+            return math.inf
 
-    def fits(change: Change) -> bool:
-        return peak(change) < float("inf") and planner.fits(change.apply(setup))
+    def fits(self, change: Change) -> bool:
+        return self.peak(change) <= self._setup.cluster.gpu_memory * GIB
 
-    def smallest(steps: Sequence[Change]) -> Change | None:
-        return steps[bisect.bisect_left(steps, True, key=fits)] if steps and fits(steps[-1]) else None
+    def smallest(self, knob: Sequence[Change]) -> Change | None:
+        return knob[bisect.bisect_left(knob, True, key=self.fits)] if knob and self.fits(knob[-1]) else None
 
-    knobs = [*_same_training(planner, setup), *_fewer_bits(planner, setup), *_less_training(setup)]
-    found = list(filter(None, map(smallest, [*knobs, *_other_engines(setup)])))
-    if not found and (several := _together(list(filter(None, knobs)), peak, smallest, planner.peak(setup))):
-        found.append(several)
-    found += filter(None, map(smallest, _offloading(setup)))
-    if gpus := planner.fewest_gpus(setup):
-        found.insert(0, _option("cluster", "gpus", gpus))
-    return [(change, change.apply(setup)) for change in found]
+    def together(self, knobs: Sequence[Sequence[Change]]) -> Change | None:
+        """Turns one knob after the other until it fits, and then turns each back as far as it can."""
+        turned, lowest = dict[int, Change](), self.peak(_NOTHING)
+
+        def with_(index: int, step: Change) -> Change:
+            return functools.reduce(Change.then, {**turned, index: step}.values())
+
+        for index, knob in enumerate(knobs):
+            if knob and (new := self.peak(with_(index, knob[-1]))) <= lowest:
+                lowest, turned[index] = new, knob[-1]
+                if self.fits(with_(index, knob[-1])):
+                    break
+        else:
+            return None
+        for index in reversed(list(turned)):
+            steps = [_NOTHING, *knobs[index]]
+            turned[index] = steps[bisect.bisect_left([with_(index, step) for step in steps], True, key=self.fits)]
+        return functools.reduce(Change.then, turned.values())
 
 
-def _together(
-    knobs: list[Sequence[Change]],
-    peak: Callable[[Change], float],
-    smallest: Callable[[Sequence[Change]], Change | None],
-    lowest: float,
-) -> Change | None:
-    """Turns one knob after the other until it fits, and then turns each back as far as it can."""
-    nothing, turned = Change([], {}, lambda setup: setup), dict[int, Change]()
-
-    def with_(index: int, step: Change) -> Change:
-        return functools.reduce(Change.then, {**turned, index: step}.values())
-
-    for index, steps in enumerate(knobs):
-        if (new := peak(with_(index, steps[-1]))) < lowest:
-            lowest, turned[index] = new, steps[-1]
-            if smallest([with_(index, steps[-1])]):
-                break
-    else:
-        return None
-    for index in reversed(list(turned)):
-        turned[index] = next(step for step in (nothing, *knobs[index]) if smallest([with_(index, step)]))
-    return functools.reduce(Change.then, turned.values())
+def changes_that_fit(planner: Planner, setup: Setup) -> list[tuple[Change, Setup]]:
+    """Each change that is enough alone. If none is but more GPUs or offloading, also a few that are together."""
+    search, gpus = _Search(planner, setup), planner.fewest_gpus(setup)
+    harmless, costly = [*_same_training(planner, setup), *_fewer_bits(planner, setup)], list(_less_training(setup))
+    found = list(filter(None, map(search.smallest, [*harmless, *_other_engines(setup), *costly])))
+    several = None if found else search.together([*harmless, *costly])
+    if not (found or several or gpus):
+        more = [_option("cluster", "gpus", setup.cluster.gpus * times) for times in range(2, 65)]
+        several = search.together([*harmless, more, *costly])
+    alone = [gpus and _option("cluster", "gpus", gpus), *found, several, *map(search.smallest, _offloading(setup))]
+    return [(change, change.apply(setup)) for change in alone if change]

@@ -1,0 +1,187 @@
+"""`quantshard plan --seq-len`: the peak of a step, and the changes that make a job fit."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from benchmarks import checkpoints, setups
+from benchmarks.plan import planned
+from quantshard.cli import main
+from tests.support import formats
+from tests.support.checkpoints import checkpoint
+from tests.support.ranks import ROOT, require, scratch
+
+SMALL = {"num_hidden_layers": 4, "hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
+LLAMA, MIXTRAL = {"model_type": "llama", **SMALL}, {"model_type": "mixtral", **SMALL}
+
+
+def saved(fields, name="config.json"):
+    (path := Path(scratch(), name)).write_text(json.dumps(fields))
+    return path.parent if name == "config.json" else path
+
+
+def zero3(**settings):
+    return saved({"zero_optimization": {"stage": 3, **settings}}, "zero3.json")
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(model, *arguments):
+        capsys.readouterr()
+        main(["plan", str(saved(model) if isinstance(model, dict) else model), *map(str, arguments), "--json"])
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def parts(planned):
+    return planned["step"]["parts_gib"]
+
+
+@pytest.mark.thinned(4)
+@pytest.mark.parametrize("name", list(setups.ALL)[1:] + list(setups.ALL)[:1])
+def test_the_published_table_is_the_planners_and_within_a_tenth(monkeypatch, name):
+    require("transformers>=5.27")
+    monkeypatch.chdir(ROOT)
+    figures, setup = json.loads(Path("benchmarks/results.json").read_text())[f"plan/{name}"], setups.ALL[name]
+    checkpoints.write_config(setup.shape, folder := Path(scratch()))
+    estimate = planned(folder, setup)
+    assert estimate == pytest.approx(figures["step_peak"], rel=0.1)
+    assert estimate == pytest.approx(figures["planned"], rel=0.01)
+
+
+def test_without_a_length_the_plan_is_the_released_one(plan):
+    """The figures are those that a9bdec3 prints."""
+    planned = plan({"model_type": "llama"}, "--gpus", 2, "--gpu-memory", 1.5)
+    settings = "model parameters bits double_quant storage dtype quantize_experts engine gpus gpus_per_node gpu_memory"
+    assert list(planned) == [*settings.split(), "stock", "patched", "notes"]
+    assert planned["patched"] == {
+        "gpu_peak_gib": 2.01,
+        "gpu_held_gib": 1.99,
+        "host_per_node_gib": 0.44,
+        "fits": False,
+        "fewest_gpus": 3,
+    }
+
+
+def test_fits_and_fewest_gpus_answer_for_the_step(plan):
+    options = "--gpus", 1, "--gpu-memory", 2.8
+    assert plan(LLAMA, *options)["patched"]["fits"]
+    planned = plan(LLAMA, *options, "--seq-len", 2560)
+    assert sum(parts(planned).values()) == pytest.approx(planned["patched"]["step_peak_gib"], abs=0.04)
+    assert not planned["patched"]["fits"]
+    fewest = planned["patched"]["fewest_gpus"]
+    fits = [plan(LLAMA, *options, "--seq-len", 2560, "--gpus", n)["patched"]["fits"] for n in (fewest - 1, fewest)]
+    assert fits == [False, True]
+
+
+def test_the_text_has_the_parts_and_the_way_out(capsys):
+    main(["plan", str(saved(LLAMA)), "--gpus", "2", "--gpu-memory", "4", "--seq-len", "8192"])
+    text = capsys.readouterr().out
+    assert all(each in text for each in ("Gathered layers", "Logits", "CUDA context", "--seq-len 4096"))
+    assert "not counted" not in text
+
+
+def test_each_option_moves_its_part(plan):
+    options = "--gpus", 2, "--seq-len", 4096
+    usual = parts(plan(LLAMA, *options))
+    assert usual["logits"] == pytest.approx(3 * 4096 * 32000 * 4 / 2**30, rel=0.03)
+    assert parts(plan(LLAMA, *options, "--batch-size", 2))["logits"] == pytest.approx(2 * usual["logits"], rel=0.02)
+    assert parts(plan(LLAMA, *options, "--no-checkpointing"))["activations"] > 8 * usual["activations"]
+    wide = parts(plan(LLAMA, *options, "--lora-rank", 512))["adapter_and_optimizer"]
+    elements = 4 * 512 * (4 * 4096 + 3 * 6144)
+    assert wide == pytest.approx(16 * elements / 2 / 2**30, abs=0.01)
+    narrow = parts(plan(LLAMA, *options, "--lora-rank", 512, "--lora-targets", "q_proj,v_proj"))
+    assert narrow["adapter_and_optimizer"] == pytest.approx(wide * 2 * 4096 / (4 * 4096 + 3 * 6144), abs=0.01)
+
+
+def test_a_deepspeed_config_as_people_write_it(plan):
+    path = zero3(stage3_max_live_parameters=1e6, max_reuse_distance="0", reduce_bucket_size="auto", offload_param={})
+    fields = json.loads(path.read_text()) | {"train_micro_batch_size_per_gpu": 3}
+    path.write_text(json.dumps(fields, indent=1), encoding="utf-8-sig", newline="\r\n")
+    lean, usual = (plan(LLAMA, "--gpus", 2, "--seq-len", 1024, *more) for more in (["--deepspeed", path], []))
+    settings = lean["step"]["zero3"]
+    assert (settings["stage3_max_live_parameters"], settings["stage3_max_reuse_distance"]) == (10**6, 0)
+    assert (lean["step"]["batch_size"], settings["offload_param"]) == (3, False)
+    assert parts(lean)["gathered_layers"] < parts(usual)["gathered_layers"]
+
+
+@pytest.mark.thinned(2)
+@pytest.mark.parametrize(
+    ("model", "options", "expected"),
+    [
+        (MIXTRAL, "--gpus 1 --bits 8 --gpu-memory 2.6 --seq-len 256", "--quantize-experts"),
+        (LLAMA, "--gpus 2 --gpu-memory 6 --seq-len 2048 --batch-size 8", "--batch-size 5"),
+        (LLAMA, "--gpus 2 --gpu-memory 4 --seq-len 4096 --no-checkpointing --engine fsdp1", "--checkpointing"),
+        (
+            LLAMA | {"quantization_config": setups.CONFIGS["qwen3-14b-fp8"]["quantization_config"]},
+            "--gpus 1 --gpu-memory 2 --seq-len 512",
+            "--gpus",
+        ),
+    ],
+)
+def test_every_change_that_is_named_is_accepted_and_fits(plan, model, options, expected):
+    require("transformers>=5", "peft>=0.19")
+    folder = saved(model)
+    changes = plan(folder, *options.split())["changes_that_fit"]
+    assert any(expected in change["text"] for change in changes), changes
+    for change in changes:
+        auto = dict.fromkeys(
+            ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"
+        )
+        config = ["--deepspeed", zero3(**auto, **change["deepspeed"])] if change["deepspeed"] else []
+        again = plan(folder, *options.split(), *change["arguments"], *config)
+        assert again["patched"]["fits"], change
+        assert again["patched"]["step_peak_gib"] == change["step_peak_gib"]
+
+
+@pytest.mark.thinned(2)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("mxfp4", "small_gpt_oss"),
+        ("awq", "small_mixtral"),
+        ("int4", "small_llama4_text"),
+        ("gptq", "biased"),
+        ("fp8", "small_deepseek_v3"),
+    ],
+)
+def test_published_formats_with_adapters_on_their_experts(plan, name, kind):
+    require("peft>=0.19")
+    targets = "all-linear" + ",experts.gate_up_proj,experts.down_proj" * kind.startswith("small")
+    planned = plan(formats.published(name, kind), "--gpus", 2, "--seq-len", 2**14, "--lora-targets", targets)
+    assert planned["patched"]["fits"]
+    assert parts(planned)["activations"] > 0
+    assert "format" in planned
+
+
+def test_a_type_that_transformers_lacks_is_planned_by_its_class(plan):
+    require("transformers>=5")
+    fields = json.loads(Path(checkpoint("small_deepseek_v3"), "config.json").read_text())
+    kimi = fields | {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
+    assert plan(kimi, "--gpus", 2)["parameters"] == plan(fields, "--gpus", 2)["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda: ["--batch-size", 2], "--batch-size needs --seq-len"),
+        (lambda: ["--seq-len", 8, "--lora-targets", "nothing"], "peft refuses this adapter"),
+        (lambda: ["--seq-len", 8, "--deepspeed", "nowhere.json"], "cannot read nowhere.json"),
+        (lambda: ["--seq-len", 8, "--deepspeed", zero3(stage=2)], '"stage": 3'),
+        (lambda: ["--seq-len", 8, "--deepspeed", zero3(zero_quantized_weights=True)], "zero_quantized_weights"),
+        (lambda: ["--seq-len", 8, "--deepspeed", zero3(reduce_bucket_size="large")], "reduce_bucket_size must be a"),
+        (lambda: ["--seq-len", 8, "--deepspeed", zero3(), "--engine", "fsdp2"], "needs --engine zero3"),
+    ],
+)
+def test_bad_input_gets_one_line(plan, options, message):
+    with pytest.raises(SystemExit, match=message) as exit_info:
+        plan(LLAMA, "--gpus", 2, *options())
+    assert "\n" not in exit_info.value.code
+
+
+def test_what_training_refuses_is_refused(plan):
+    require("transformers>=5", "peft>=0.19")
+    with pytest.raises(SystemExit, match="FSDP1 cannot train adapters on experts"):
+        plan(MIXTRAL, "--gpus", 2, "--seq-len", 8, "--engine", "fsdp1", "--quantize-experts")
