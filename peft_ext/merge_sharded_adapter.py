@@ -13,11 +13,7 @@ from quantshard.patch import Hook, Patch, Proceed
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
 _PURPOSE = "merge an adapter into a sharded model"
 _GATHERED_PATIENCE_SECONDS = 45.0
-_RECIPE = (
-    "save the adapter and merge it into the 16-bit base in one process: "
-    "`PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter).merge_and_unload()` "
-    "(quantshard's docs/saving.md)."
-)
+_RECIPE = "save the adapter, and merge it into the 16-bit base with `quantshard merge BASE ADAPTER OUT`."
 
 
 def _merge(proceed: Proceed, self: nn.Module) -> object:

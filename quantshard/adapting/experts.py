@@ -63,7 +63,7 @@ class _BesidePackedStack:
 
     def merge(self, *args: object, **kwargs: object) -> NoReturn:
         raise errors.UnsupportedSetupError(
-            "An adapter cannot be merged into quantized experts. Save it, and merge it into the 16-bit base."
+            "An adapter cannot be merged into quantized experts. Save it, and use `quantshard merge BASE ADAPTER OUT`."
         )
 
 
