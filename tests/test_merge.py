@@ -38,6 +38,7 @@ CLASSIFIER = {"auto": "AutoModelForSequenceClassification", "num_labels": 3}
 
 @pytest.fixture(autouse=True)
 def several_blocks_in_each_tensor(monkeypatch):
+    require("peft>=0.18")
     monkeypatch.setattr(lazy, "BLOCK_VALUES", 1000)
 
 
@@ -55,30 +56,29 @@ CASES = [
     case("dora-16-bits", "biased", lambda: lora("all-linear", use_dora=True, use_rslora=True)),
     case("patterns", "llama", lambda: lora(rank_pattern={"1.self_attn.q_proj": 6}, alpha_pattern={"v_proj": 3})),
     case("biases", "biased", lambda: lora(bias="all")),
-    case("lora-bias", "biased", lambda: lora(lora_bias=True), needs=["peft>=0.18"]),
+    case("lora-bias", "biased", lambda: lora(lora_bias=True)),
     case("conv1d", "gpt2", lambda: lora(["c_attn", "c_proj"])),
-    case("conv1d-dora", "gpt2", lambda: lora(["c_attn", "c_proj"], use_dora=True), FLOAT32, ["peft>=0.18"]),
+    case("conv1d-dora", "gpt2", lambda: lora(["c_attn", "c_proj"], use_dora=True), FLOAT32),
     case("convolution", "vit", lambda: lora(["projection"]), FLOAT32),
-    case("convolution-dora", "vit", lambda: lora(["projection"], use_dora=True), FLOAT32, ["peft>=0.18"]),
+    case("convolution-dora", "vit", lambda: lora(["projection"], use_dora=True), FLOAT32),
     case("embeddings", "llama", lambda: lora(ENDS)),
-    case("embeddings-dora", "llama", lambda: lora(ENDS, use_dora=True), FLOAT32, ["peft>=0.18"]),
+    case("embeddings-dora", "llama", lambda: lora(ENDS, use_dora=True), FLOAT32),
     case("embeddings-resized", "llama", lambda: lora(ENDS), MORE),
     case("saved-modules", "llama", lambda: lora(modules_to_save=[*ENDS, "input_layernorm"])),
     case("resized", "llama", lora, MORE),
     case("shrunk", "llama", lambda: lora(["embed_tokens"]), {"vocabulary": VOCABULARY - 5}),
     case("resized-saved", "llama", lambda: lora(modules_to_save=ENDS), MORE),
-    case("tokens", "llama", lambda: lora(trainable_token_indices=[70, 3, 100]), needs=["peft>=0.18"]),
-    case("tokens-resized", "llama", lambda: lora(trainable_token_indices=[103, 3]), MORE, ["peft>=0.18"]),
+    case("tokens", "llama", lambda: lora(trainable_token_indices=[70, 3, 100])),
+    case("tokens-resized", "llama", lambda: lora(trainable_token_indices=[103, 3]), MORE),
     case(
         "tokens-by-layer",
         "llama",
         lambda: lora(trainable_token_indices={"embed_tokens": [1, 50], "lm_head": [99]}),
-        needs=["peft>=0.18"],
     ),
-    case("tokens-alone", "tied", lambda: peft.TrainableTokensConfig(token_indices=[5, 90]), needs=["peft>=0.18"]),
+    case("tokens-alone", "tied", lambda: peft.TrainableTokensConfig(token_indices=[5, 90])),
     case("tied", "tied", lora),
     case("tied-resized", "tied", lora, MORE),
-    case("tied-tokens", "tied", lambda: lora(trainable_token_indices=[103, 3]), MORE, ["peft>=0.18"]),
+    case("tied-tokens", "tied", lambda: lora(trainable_token_indices=[103, 3]), MORE),
     case("tied-lora-on-one", "tied", lambda: lora(["embed_tokens"])),
     case("tied-lora-on-both", "tied", lambda: lora(ENDS)),
     case("tied-lora-kept-tied", "tied", lambda: lora(["embed_tokens"], ensure_weight_tying=True), needs=NEW),
@@ -144,7 +144,6 @@ def test_other_files(layout):
 
 def test_an_adapter_in_16_bits():
     edit_tensors(adapter := trained(checkpoint(), lora(use_dora=True)), lambda t: {k: t[k].bfloat16() for k in t})
-    require("peft>=0.12")  # Before that, peft merged in the adapter's dtype.
     check_against_peft(checkpoint(), adapter)
 
 
@@ -165,7 +164,6 @@ def test_a_head_that_differs_from_its_tied_embedding_stays_apart():
 
 
 def test_new_tokens_need_no_saved_embeddings_if_all_are_trained():
-    require("peft>=0.18")
     config = lora(trainable_token_indices=list(range(VOCABULARY, MORE["vocabulary"])))
     adapter = trained(checkpoint("tied"), config, {"save_embedding_layers": False}, **MORE)
     check_against_peft(checkpoint("tied"), adapter, **MORE)

@@ -14,8 +14,8 @@ from quantshard.core import ranges
 
 BLOCK_VALUES = 2**19
 """A block and its temporaries stay in the processor's cache."""
-_FEWEST_ROWS = 32
-"""For very few rows BLAS takes another kernel, whose sums would differ from those of peft's one large product."""
+_ROW_STEP = 48
+"""BLAS sums in another order for the rows that do not fill a tile. These fill tiles of 8, 12, 16 or 24."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +32,10 @@ Value: TypeAlias = Saved | Lazy
 
 
 def row_blocks(rows: int, columns: int) -> list[range]:
-    """They are equally long, so that the last is not a short one."""
-    count = max(1, rows // max(_FEWEST_ROWS, BLOCK_VALUES // columns))
-    return list(itertools.starmap(range, itertools.pairwise(rows * index // count for index in range(count + 1))))
+    """The last takes the rest, so that it ends as peft's one large product does."""
+    length = max(1, BLOCK_VALUES // columns // _ROW_STEP) * _ROW_STEP
+    starts = range(0, max(1, rows - length + 1), length)
+    return list(map(range, starts, [*starts[1:], rows]))
 
 
 def blocks(shape: Sequence[int]) -> Iterator[tuple[int, range, range]]:
