@@ -42,8 +42,9 @@ class LowRank:
     def _delta(self, weight: Lazy, expert: int, outputs: range, inputs: range) -> Tensor:
         experts = weight.shape[0] if len(weight.shape) == 3 else 1
         down = lazy.view(self.down).unflatten(0, (experts, -1))[expert, :, ranges.within(inputs, 0)]
-        up = lazy.view(self.up)[ranges.within(outputs, 0), expert::experts]
-        return (_float(up) @ _float(down)).mul_(self.scaling)
+        tiles = ranges.widened(outputs, lazy.ROW_STEP)  # An expert's second projection may begin inside one.
+        up = lazy.view(self.up)[ranges.within(tiles, 0), expert::experts]
+        return (_float(up) @ _float(down))[ranges.within(outputs, tiles.start)].mul_(self.scaling)
 
     def _added(self, weight: Lazy, expert: int, outputs: range, inputs: range) -> Tensor:
         block, delta = weight.read(expert, outputs, inputs), self._delta(weight, expert, outputs, inputs)

@@ -14,7 +14,7 @@ from quantshard.core import ranges
 
 BLOCK_VALUES = 2**19
 """A block and its temporaries stay in the processor's cache."""
-_ROW_STEP = 48
+ROW_STEP = 48
 """BLAS sums in another order for the rows that do not fill a tile. These fill tiles of 8, 12, 16 or 24."""
 
 
@@ -33,7 +33,7 @@ Value: TypeAlias = Saved | Lazy
 
 def row_blocks(rows: int, columns: int) -> list[range]:
     """The last takes the rest, so that it ends as peft's one large product does."""
-    length = max(1, BLOCK_VALUES // columns // _ROW_STEP) * _ROW_STEP
+    length = max(1, BLOCK_VALUES // columns // ROW_STEP) * ROW_STEP
     starts = range(0, max(1, rows - length + 1), length)
     return list(map(range, starts, [*starts[1:], rows]))
 

@@ -56,7 +56,7 @@ def read_deepspeed(path: Path) -> tuple[Zero3, int | None]:
     """With the batch size for each GPU, if it names one."""
     config = read_json(path)
     zero = config.get("zero_optimization")
-    if not isinstance(zero, dict) or str(zero.get("stage")) != "3":
+    if not isinstance(zero, dict) or _number(path, zero, "stage", 0) != 3:
         raise PlanError(f'{path} does not have "stage": 3 in "zero_optimization", and only that shards the weights')
     for name in _REFUSED:
         if zero.get(name):

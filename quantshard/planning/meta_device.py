@@ -109,5 +109,6 @@ def measuring(tokens: int) -> Iterator[Meter]:
     no_autocast = mock.patch.multiple(
         torch, is_autocast_enabled=lambda *_: False, autocast=lambda *_, **__: nullcontext()
     )
-    with kernels, no_autocast, mock.patch.object(Tensor, "tolist", values), meter:
+    as_on_cpu = mock.patch("torch.utils.checkpoint._infer_device_type", lambda *_: "cpu")  # So does older torch here.
+    with kernels, no_autocast, as_on_cpu, mock.patch.object(Tensor, "tolist", values), meter:
         yield meter
