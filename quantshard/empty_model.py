@@ -49,7 +49,8 @@ def build(config: Any, name: str, model_class: Any = None) -> Any:
         model_class = model_class or _own_class(config)
         with torch.device("meta"):
             if hasattr(model_class, "_from_config"):
-                model = model_class._from_config(config)
+                is_of_text = isinstance(getattr(config, "text_config", None), model_class.config_class)
+                model = model_class._from_config(config.text_config if is_of_text else config)
             else:
                 model = model_class.from_config(config, trust_remote_code=_is_remote(config))
         model.tie_weights()
@@ -66,7 +67,9 @@ def _own_class(config: Any) -> Any:
     import transformers
 
     if _is_remote(config):
-        return getattr(transformers, max((name for name in config.auto_map if name.startswith("AutoModel")), key=len))
+        classes = {auto: own for auto, own in config.auto_map.items() if auto.startswith("AutoModel")}
+        is_named = {auto: own.rpartition(".")[2] in (config.architectures or ()) for auto, own in classes.items()}
+        return getattr(transformers, max(classes, key=lambda auto: (is_named[auto], "LM" in auto, len(auto))))
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return known_class(config.architectures) or (
         transformers.AutoModelForCausalLM if causal else transformers.AutoModel

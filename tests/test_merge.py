@@ -81,7 +81,6 @@ CASES = [
     case("tied-tokens", "tied", lambda: lora(trainable_token_indices=[103, 3]), MORE),
     case("tied-lora-on-one", "tied", lambda: lora(["embed_tokens"])),
     case("tied-lora-on-both", "tied", lambda: lora(ENDS)),
-    case("tied-lora-kept-tied", "tied", lambda: lora(["embed_tokens"], ensure_weight_tying=True), needs=NEW),
     case("tied-head-saved", "tied", lambda: lora(modules_to_save=["lm_head"])),
     case("tied-head-saved-resized", "tied", lambda: lora(modules_to_save=["lm_head"]), MORE),
     case("tied-both-saved", "tied", lambda: lora(modules_to_save=ENDS), MORE),
@@ -92,6 +91,7 @@ CASES = [
     case("t5-float16", "t5", lambda: lora(["q", "wo"]), {"dtype": torch.float16}),
     case("t5-head-saved", "t5", lambda: lora(["q"], modules_to_save=["lm_head"]), needs=NEW),
     case("bart-resized", "bart", lora, MORE | FLOAT32),
+    case("bert-untied", "bert", lambda: lora(["query"], modules_to_save=["word_embeddings"]), needs=NEW),
     case("bert", "bert", lambda: lora(["query", "dense"])),
     case("renamed-keys", "llava", lambda: lora(modules_to_save=["multi_modal_projector"])),
     case("renamed-keys-resized", "llava", lambda: lora(modules_to_save=ENDS), MORE),
@@ -161,6 +161,23 @@ def test_a_head_that_differs_from_its_tied_embedding_stays_apart():
     )
     model, *_ = check_against_peft(base, trained(str(base), lora(["embed_tokens"])))
     assert model.lm_head.weight.equal(tensors_in(base)["lm_head.weight"])
+
+
+def test_a_lora_that_tied_layers_share_is_added_once():
+    """peft adds it twice."""
+    require(*NEW)
+    base, ids = checkpoint("tied"), torch.arange(8)[None]
+    adapter = trained(base, lora(["embed_tokens"], ensure_weight_tying=True), **FLOAT32)
+    unmerged = peft.PeftModel.from_pretrained(load(base, **FLOAT32), adapter, torch_device="cpu")
+    model = load(merged(base, adapter, "--dtype", "float32"), **FLOAT32)
+    torch.testing.assert_close(model(ids).logits, unmerged(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_a_config_with_an_infinity():
+    require(*NEW)
+    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "num_hidden_layers": 1}
+    tf.Mamba2ForCausalLM(tf.Mamba2Config(vocab_size=VOCABULARY, **sizes)).bfloat16().save_pretrained(base := scratch())
+    check_against_peft(base, trained(base, lora(["in_proj"])))
 
 
 def test_new_tokens_need_no_saved_embeddings_if_all_are_trained():
@@ -297,7 +314,10 @@ def test_bitsandbytes_is_decoded(kind, settings):
 
 def test_a_model_with_code_of_its_own_takes_it_along():
     options = {"auto": "AutoModelForCausalLM", "trust_remote_code": True}
-    adapter = trained(base := checkpoint("remote"), lora(["q_proj"]), **options)
+    adapter = trained(checkpoint("remote"), lora(["q_proj"]), **options)
+    config = shutil.copytree(checkpoint("remote"), base := Path(scratch(), "own")) / "config.json"
+    classes = json.loads(config.read_text())["auto_map"] | {"AutoModelForSequenceClassification": "own.Absent"}
+    edit_json(config, auto_map=classes)
     with pytest.raises(SystemExit, match="--trust-remote-code"):
         merged(base, adapter)
     assert_same_bits(load(merged(base, adapter, "--trust-remote-code"), **options), by_peft(base, adapter, **options))

@@ -95,6 +95,43 @@ def test_the_bases_files_come_along(capsys, adapter):
     assert "Merging: 100%" in capsys.readouterr().err
 
 
+def test_a_processor_keeps_its_own_template_and_takes_the_adapters_settings(adapter):
+    save_tokenizer(base := copy_of(checkpoint()), "text", as_file=False)
+    (base / "chat_template.json").write_text('{"chat_template": "images"}')
+    (base / "processor_config.json").write_text('{"patch_size": 14, "image_processor": {"size": 224}}')
+    save_tokenizer(adapter, "text")
+    assert (merged(base, adapter) / "chat_template.json").exists()
+    (adapter / "preprocessor_config.json").write_text('{"size": 336}')
+    assert json.loads((merged(base, adapter) / "processor_config.json").read_text()) == {"patch_size": 14}
+
+
+def test_a_new_classifier_gets_the_tokenizers_padding():
+    edit_json((base := copy_of(checkpoint())) / "config.json", pad_token_id=None)
+    adapter = trained(base, lora(task_type="SEQ_CLS"), auto="AutoModelForSequenceClassification")
+    save_tokenizer(adapter, added=["w7"])
+    edit_json(Path(adapter, "tokenizer_config.json"), pad_token="w7")
+    assert load(merged(base, adapter)).config.pad_token_id == 7
+
+
+def test_what_the_config_promises_and_the_tensors_lack(capsys, adapter):
+    merged(checkpoint(), adapter)
+    assert "warning" not in capsys.readouterr().err
+    merged(checkpoint("tall"), adapter)
+    assert "no LoRA for model.layers.2.self_attn.q_proj.weight (and 11 more)" in capsys.readouterr().err
+    edit_json(adapter / "adapter_config.json", trainable_token_indices=[1])
+    assert "no trainable_tokens_delta" in refusal(checkpoint(), adapter)
+    edit_json(adapter / "adapter_config.json", modules_to_save=["lm_head"])
+    assert "no lm_head.weight" in refusal(checkpoint(), adapter)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"), [({"lora_alpha": "16"}, "'16' for lora_alpha"), ({"rank_pattern": {"(": 4}}, "no regular")]
+)
+def test_a_config_that_was_edited_wrongly(adapter, fields, message):
+    edit_json(adapter / "adapter_config.json", **fields)
+    assert message in refusal(checkpoint(), adapter)
+
+
 def test_tokens_without_embeddings_are_warned_of(capsys, adapter):
     save_tokenizer(adapter, added=["<new>"])
     merged(checkpoint(), adapter)
@@ -230,7 +267,7 @@ def test_a_killed_merge_leaves_no_model_and_can_be_run_again(adapter, kill):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_far_below_one_tensor():
-    base, adapter = sparse("tiny", intermediate_size=2**20, num_hidden_layers=1)
+    base, adapter = sparse("tiny", hidden_size=2**13, intermediate_size=2**15, num_hidden_layers=1)
     command = [sys.executable, "-m", "benchmarks.merge", base, scratch(), "--adapter", adapter]
     figures = json.loads(subprocess.run(command, env=environment(), capture_output=True, check=True).stdout)
     assert figures["written"] >= 1.5

@@ -76,6 +76,25 @@ def test_fits_and_fewest_gpus_answer_for_the_step(plan):
     assert fits == [False, True]
 
 
+def test_with_hpz_only_whole_groups_are_named(plan):
+    options = "--gpus", 3, "--seq-len", 256, "--deepspeed", zero3(zero_hpz_partition_size=3), "--lora-rank", 512
+    memory = plan(LLAMA, *options, "--gpus", 6)["patched"]["step_peak_gib"] - 0.02
+    assert plan(LLAMA, *options, "--gpu-memory", memory)["patched"]["fewest_gpus"] == 9
+
+
+def test_a_classifier(plan):
+    planned = plan(
+        LLAMA | {"architectures": ["LlamaForSequenceClassification"]},
+        "--gpus",
+        2,
+        "--seq-len",
+        2048,
+        "--batch-size",
+        2,
+    )
+    assert parts(planned)["activations"] > parts(planned)["logits"] == 0
+
+
 def test_the_text_has_the_parts_and_the_way_out(capsys):
     main(["plan", str(saved(LLAMA)), "--gpus", "2", "--gpu-memory", "4", "--seq-len", "8192"])
     text = capsys.readouterr().out
@@ -167,7 +186,9 @@ def test_a_type_that_transformers_lacks_is_planned_by_its_class(plan):
     ("options", "message"),
     [
         (lambda: ["--batch-size", 2], "--batch-size needs --seq-len"),
-        (lambda: ["--seq-len", 8, "--lora-targets", "nothing"], "peft refuses this adapter"),
+        (lambda: ["--seq-len", 8, "--lora-targets", "q_proj, vproj"], "names vproj"),
+        (lambda: ["--seq-len", 8, "--lora-targets", "mlp"], "peft refuses this adapter"),
+        (lambda: ["--seq-len", 8, "--deepspeed", zero3(zero_hpz_partition_size=8)], "a multiple of"),
         (lambda: ["--seq-len", 8, "--deepspeed", "nowhere.json"], "cannot read nowhere.json"),
         (lambda: ["--seq-len", 8, "--deepspeed", zero3(stage=2)], '"stage": 3'),
         (lambda: ["--seq-len", 8, "--deepspeed", zero3(zero_quantized_weights=True)], "zero_quantized_weights"),

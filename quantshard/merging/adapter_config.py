@@ -40,6 +40,16 @@ class AdapterConfig:
                 "LoRA, with path_initial_model_for_weight_conversion, or use peft's merge_and_unload."
             )
 
+        for setting, value in self._numbers():
+            if not isinstance(value, int | float) or ("alpha" not in setting and value < 1):
+                raise CommandError(f"{path} has {value!r} for {setting}, which must be a positive number")
+
+    def _numbers(self) -> list[tuple[str, Any]]:
+        plain = [(name, self.fields[name]) for name in ("r", "lora_alpha") if name in self.fields]
+        return plain + [
+            (name, each) for name in ("rank_pattern", "alpha_pattern") for each in (self.get(name) or {}).values()
+        ]
+
     def get(self, setting: str) -> Any:
         return self.fields.get(setting)
 

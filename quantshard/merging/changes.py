@@ -28,7 +28,8 @@ class NoMatchError(CommandError):
 
 def _no_match(names: ModelKeys, key: str) -> NoReturn:
     model = type(names.model).__name__
-    raise NoMatchError(f"the adapter's {key} matches nothing in {model}. Is this the base that it was trained on?")
+    question = "Is this the base that it was trained on? A new head needs a task_type in its config."
+    raise NoMatchError(f"the adapter's {key} matches nothing in {model}. {question}")
 
 
 class _Layer:

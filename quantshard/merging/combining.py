@@ -9,7 +9,7 @@ from torch import nn
 
 from quantshard import core
 from quantshard.errors import CommandError
-from quantshard.merging import layouts, lazy, target, warn
+from quantshard.merging import edits, layouts, lazy, target, warn
 from quantshard.merging.adapter_config import AdapterConfig
 from quantshard.merging.layouts import Values
 from quantshard.merging.lazy import Value
@@ -26,6 +26,7 @@ class Combination:
             *(model.names.model._keep_in_fp32_modules or () if dtype == torch.float16 else ()),
         ]
         self._changed: Values = {}
+        self._is_untied = False
         self.missing: list[str] = []
         """The parameters that neither the base nor the adapter has."""
         self._check_base()
@@ -34,6 +35,10 @@ class Combination:
             tied[id(parameter)].append(key)
         for keys in tied.values():
             self._combine_tied(keys)
+        for keys in tied.values() if self._is_untied else ():  # The config's flag unties them all.
+            values = [self._changed.get(key, self._base.get(key)) for key in keys]
+            if (value := next((each for each in values if each is not None), None)) is not None:
+                self._changed |= {key: value for key, own in zip(keys, values, strict=True) if own is None}
 
     def entries(self, casts_all: bool) -> dict[str, Entry]:
         """What is not changed keeps its stored dtype, unless `casts_all`."""
@@ -99,10 +104,16 @@ class Combination:
         saved += [model.originals[key] for key in tied if key in model.originals]
         edited = [key for key in group if key in model.edits.by_key]
         value: Value = saved[0] if saved else self._from_base(group, tied)
+        is_one_lora = len(edited) == len(group) == 2 and edits.are_transposes(
+            *(model.edits.by_key[key] for key in group)
+        )
+        if is_one_lora:  # ensure_weight_tying. peft would add it twice, which is not the model that was trained.
+            edited = edited[:1]
         for key in edited:
             for edit in model.edits.by_key[key]:
                 value = edit(value, self._dtype(key))
-        if len(group) > 1 and (low_rank := [key for key in edited if key not in model.edits.tokens]):
+        low_rank = [key for key in edited if key not in model.edits.tokens]
+        if len(group) > 1 and low_rank and not is_one_lora:
             warn(
                 f"{' and '.join(group)} are tied, so the LoRA of {' and '.join(low_rank)} is added to all of them, as "
                 "in peft. In training it acted on its own layer alone, so the merged model's outputs will differ."
@@ -121,7 +132,7 @@ class Combination:
         return _resized(key, self._base[key], self._empty[key], trained) if self._is_resized(key) else self._base[key]
 
     def _untie(self) -> None:
-        config = self._model.names.model.config
+        config, self._is_untied = self._model.names.model.config, True
         # T5 reads the flag as whether to scale its outputs. transformers 5 keeps differing tensors apart without it.
         if hasattr(config, "scale_decoder_outputs"):
             return

@@ -74,6 +74,15 @@ class LowRank:
         return read
 
 
+def are_transposes(first: Sequence[Edit], second: Sequence[Edit]) -> bool:
+    """Whether an embedding and a head have one LoRA between them."""
+    one, other = first[0], second[0]
+    if not (isinstance(one, LowRank) and isinstance(other, LowRank)) or one.magnitude is not None:
+        return False
+    pairs = (one.down, other.up), (one.up, other.down)
+    return one.scaling == other.scaling and all(lazy.equal(own, lazy.flipped(theirs)) for own, theirs in pairs)
+
+
 @dataclass(frozen=True)
 class Convolution:
     """These kernels are small, and are merged at once."""

@@ -1,6 +1,7 @@
 """A merge from end to end. Everything that can be checked is, before the first byte is written."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from quantshard import core, empty_model, log
 from quantshard.errors import CommandError
 from quantshard.json_file import read_json
-from quantshard.merging import decoding, out_folder, side_files, sources, target, warn
+from quantshard.merging import completeness, decoding, out_folder, side_files, sources, target, warn
 from quantshard.merging.adapter_config import AdapterConfig
 from quantshard.merging.combining import Combination
 from quantshard.merging.shards import Shards
@@ -32,11 +33,15 @@ def merge(base: str, adapter: str, out: str, dtype: str | None, shard_bytes: int
         raise CommandError(f"{adapter} has no tensors")
     try:
         settings = _take_quantization(fields := read_json(base_folder / "config.json"))
-        stored = sources.tensors_of(base, base_folder, sources.MODEL_FILES)
+        named = fields.pop("transformers_weights", None)
+        stored = sources.tensors_of(base, base_folder, [named] if named else sources.MODEL_FILES)
         chosen = _settle_dtype(fields, dtype, stored, is_quantized=bool(settings))
         model = target.adapt(target.Base(base, base_config, fields, chosen), config, changes)
+        completeness.check(model, config)
         tensors: Any = decoding.decoded(model.names, stored, settings, chosen) if settings else stored
         combination = Combination(model, config, tensors, chosen)
+    except re.error as error:
+        raise CommandError(f"{adapter} has a pattern that is no regular expression: {error.pattern!r}") from error
     except ValueError as error:
         raise CommandError(str(error)) from error
     if missing := combination.missing:
@@ -45,6 +50,9 @@ def merge(base: str, adapter: str, out: str, dtype: str | None, shard_bytes: int
             raise CommandError(f"{absence}, so the merged model would be incomplete")
         warn(f"{absence}, so neither has the merged model")
     side_files.check_tokenizer(base_folder, adapter_folder, target.vocabulary_of(model.names.model.config))
+
+    if model.has_new_head and model.fields.get("pad_token_id") is None:  # A classifier needs it to take a batch.
+        model.fields["pad_token_id"] = side_files.special_token(adapter_folder, "pad_token")
 
     shards = Shards(combination.entries(casts_all=dtype is not None), shard_bytes)
     files, text = side_files.collect(base_folder, adapter_folder), json.dumps(model.fields, indent=2) + "\n"
@@ -74,8 +82,10 @@ def _take_quantization(fields: dict[str, Any]) -> core.Settings:
 def _settle_dtype(fields: dict[str, Any], asked: str | None, stored: core.Stored, is_quantized: bool) -> torch.dtype:
     """As transformers' "auto" does, but a quantized base gets 16 bits. It is written into `fields`."""
     floats = (each.dtype for each in stored.values() if each.dtype in core.FLOATS and len(each.shape) > 1)
-    stated = (each.get(name) for each in target.holders(fields) for name in _DTYPE_FIELDS)
-    name = asked or next((each for each in stated if isinstance(each, str)), _name(next(floats, torch.bfloat16)))
+    stated = (str(each.get(name)) for each in target.holders(fields) for name in _DTYPE_FIELDS)
+    name = asked or next(
+        (each for each in stated if each in list(map(_name, core.FLOATS))), _name(next(floats, torch.bfloat16))
+    )
     name = "bfloat16" if is_quantized and not asked and name not in ("float16", "bfloat16") else name
     for each in [fields, *(own for own in fields.values() if isinstance(own, dict))]:
         each.update({field: name for field in _DTYPE_FIELDS if field in each})

@@ -1,5 +1,6 @@
 """What a model needs beside its weights and config: tokenizer or processor, chat template, generation config."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,11 @@ _TOKENIZER = (
 )
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*")
 _OTHERS = ("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*")
+_PROCESSOR = "processor_config.json"
+_NESTED = {
+    "preprocessor_config.json": ("image_processor", "feature_extractor"),
+    "video_preprocessor_config.json": ("video_processor",),
+}
 PATTERNS = (*_TOKENIZER, *_TEMPLATES, *_OTHERS)
 
 
@@ -37,7 +43,20 @@ def collect(base: Path, adapter: Path) -> dict[str, bytes]:
     files = _find(base, _OTHERS) | _find(adapter, _OTHERS[:2])
     files |= {} if _find(adapter, _VOCABULARY) else _find(base, _TOKENIZER)
     files |= _find(adapter, _TOKENIZER)
-    return {name: path.read_bytes() for name, path in files.items()} | (_templates(adapter) or _templates(base))
+    found = {name: path.read_bytes() for name, path in files.items()} | _chosen_templates(base, adapter)
+    if files.get(_PROCESSOR) == base / _PROCESSOR and (own := _find(adapter, ["*preprocessor_config.json"])):
+        # transformers 5 nests these settings in the processor's, and reads those first.
+        nested = {part for name in own for part in _NESTED.get(name, ())}
+        kept = {name: value for name, value in read_json(base / _PROCESSOR).items() if name not in nested}
+        found[_PROCESSOR] = json.dumps(kept, indent=2).encode()
+    return found
+
+
+def _chosen_templates(base: Path, adapter: Path) -> dict[str, bytes]:
+    """An adapter that has only saved the base's tokenizer again leaves the processor its own template."""
+    own, inherited = _templates(adapter), _templates(base)
+    is_the_tokenizers = own == _templates_in_tokenizer(base) and not _find(adapter, ["*processor_config.json"])
+    return inherited | own if is_the_tokenizers and "chat_template.json" in inherited else own or inherited
 
 
 def _find(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
@@ -51,8 +70,11 @@ def _fields(path: Path) -> dict[str, Any]:
 
 def _templates(folder: Path) -> dict[str, bytes]:
     """As files, which transformers prefers to a template in the other folder's tokenizer config."""
-    if files := _find(folder, _TEMPLATES):
-        return {name: path.read_bytes() for name, path in files.items()}
+    files = {name: path.read_bytes() for name, path in _find(folder, _TEMPLATES).items()}
+    return files or _templates_in_tokenizer(folder)
+
+
+def _templates_in_tokenizer(folder: Path) -> dict[str, bytes]:
     inside = _fields(folder / "tokenizer_config.json").get("chat_template") or []
     named = {"default": inside} if isinstance(inside, str) else {each["name"]: each["template"] for each in inside}
     return {
@@ -61,22 +83,24 @@ def _templates(folder: Path) -> dict[str, bytes]:
     }
 
 
+def _added_tokens(folder: Path) -> dict[str, int]:
+    return {each["content"]: each["id"] for each in _fields(folder / "tokenizer.json").get("added_tokens", ())}
+
+
+def special_token(folder: Path, role: str) -> int | None:
+    token = _fields(folder / "tokenizer_config.json").get(role) or ""
+    return _added_tokens(folder).get(token["content"] if isinstance(token, dict) else token)
+
+
 def check_tokenizer(base: Path, adapter: Path, vocabulary: int | None) -> None:
     """Warn where the adapter's tokenizer has gone another way than the model."""
-    own, inherited = (
-        {each["content"]: each["id"] for each in _fields(folder / "tokenizer.json").get("added_tokens", ())}
-        for folder in (adapter, base)
-    )
-    if beyond := [
-        text for text, number in own.items() if vocabulary and number >= vocabulary and text not in inherited
-    ]:
+    own, inherited = _added_tokens(adapter), _added_tokens(base)
+    if beyond := [text for text in own if vocabulary and own[text] >= vocabulary and text not in inherited]:
         warn(
             f"the adapter's tokenizer adds {beyond[0]}, but the embeddings have only {vocabulary} rows. If they were "
             "resized, save the adapter with save_embedding_layers=True."
         )
-    end = _fields(adapter / "tokenizer_config.json").get("eos_token")
     generation = _fields(adapter / "generation_config.json") or _fields(base / "generation_config.json")
-    stops = generation.get("eos_token_id")
-    number = own.get(end["content"] if isinstance(end, dict) else end)
-    if None not in (number, stops) and number not in (stops if isinstance(stops, list) else [stops]):
-        warn(f"the adapter's tokenizer ends with token {number}. Add it to eos_token_id in generation_config.json.")
+    end, stops = special_token(adapter, "eos_token"), generation.get("eos_token_id")
+    if None not in (end, stops) and end not in (stops if isinstance(stops, list) else [stops]):
+        warn(f"the adapter's tokenizer ends with token {end}. Add it to eos_token_id in generation_config.json.")

@@ -1,9 +1,12 @@
 """The model that an adapter was trained on, without weights: the base, perhaps with more tokens or another head."""
 
 import copy
+import json
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,7 +61,10 @@ class Base:
     dtype: torch.dtype
 
     def build(self, fields: dict[str, Any], model_class: Any) -> ModelKeys:
-        config = type(self.config).from_dict(copy.deepcopy(fields), name_or_path=self.config.name_or_path)
+        with tempfile.TemporaryDirectory() as folder:  # Only a file's fields are read in full, such as infinities.
+            Path(folder, "config.json").write_text(json.dumps(fields))
+            config = type(self.config).from_pretrained(folder)
+        config.name_or_path = self.config.name_or_path
         for each in (config, *(getattr(config, name) for name in getattr(config, "sub_configs", ()))):
             if each is not None:
                 setattr(each, "dtype" if hasattr(each, "dtype") else "torch_dtype", self.dtype)
@@ -120,6 +126,8 @@ def _adapt(
     is_another = type(model).__name__ not in (fields.get("architectures") or ())
     if has_new_head := bool(model_class and is_another and type(model.config) is type(base.config)):
         fields["architectures"] = [type(model).__name__]
+    elif model_class and is_another and not model.can_generate():
+        raise CommandError(f"{type(model).__name__} has a new head on a part of this model, which cannot be merged")
     sizes = copy.deepcopy(fields)
     _resize(fields, names, config, saved)
     if fields != sizes:

@@ -49,7 +49,11 @@ def trace(adapted: AdaptedModel, job: Job) -> list[Usage]:
         changes = _run(adapted, count, job)
     except Exception as error:
         name = type(adapted.model).__name__
-        raise PlanError(f"cannot follow a step of {name} without its weights: {one_line(error)}") from error
+        has_router = any(
+            "Router" in type(getattr(each, "base_layer", None)).__name__ for each in adapted.model.modules()
+        )
+        hint = ". The adapter is on its router too; try --lora-targets attention." if has_router else ""
+        raise PlanError(f"cannot follow a step of {name} without its weights: {one_line(error)}{hint}") from error
     models = [*range(count - 1), *(kinds.index(kind, 1) for kind in kinds[count:]), count - 1]
     usages, alive, before_head = [], 0.0, 0.0
     for stage in stages(len(kinds)):
@@ -112,7 +116,8 @@ def _run(adapted: AdaptedModel, count: int, job: Job) -> dict[Stage, tuple[int, 
             if job.checkpointing:
                 model.gradient_checkpointing_enable({"use_reentrant": False})
             ids = torch.empty(job.batch_size, job.seq_len, dtype=torch.long, device="meta")
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            labels = ids[:, 0] if type(model).__name__.endswith("SequenceClassification") else ids
+            loss = model(input_ids=ids, labels=labels, use_cache=False).loss
             begin(Stage(LOSS, True))
             loss.backward()
             begin(Stage(EMBEDDING, True))

@@ -47,8 +47,11 @@ class AdaptedModel:
 
         dtype = getattr(torch, footprint.quantization.dtype)
         self.model, self.width = model.to(dtype).train(), dtype.itemsize
+        if getattr(model.config, "pad_token_id", 0) is None:  # A classifier refuses a batch without one.
+            model.config.pad_token_id = 0
         self._packed = dict(_pack(model, footprint))
-        modules, parameters = _targets(model, job.lora_targets.split(","))
+        _check_names(model, names := job.lora_targets.replace(",", " ").split())
+        modules, parameters = _targets(model, names)
         options: dict[str, Any] = {"target_parameters": parameters} if parameters else {}
         options["init_lora_weights"] = False
         no_values = mock.patch.object(nn.Linear, "reset_parameters", lambda layer: None)  # Slow even on this device.
@@ -118,6 +121,19 @@ def _adapting_stacks() -> Iterator[None]:
         yield
     finally:
         ledger.uninstall(new)
+
+
+def _check_names(model: Any, names: Sequence[str]) -> None:
+    """peft is content if any name matches. It also takes the names that experts' layers once had."""
+    paths = [f".{path}" for path, _ in (*model.named_modules(), *model.named_parameters())]
+    known = (
+        "all-linear",
+        "attention",
+        *(("gate_proj", "up_proj", "w1", "w2", "w3") if any(core.fused_experts(model)) else ()),
+    )
+    for name in names:
+        if name not in known and not any(path.endswith(f".{name}") for path in paths):
+            raise PlanError(f"--lora-targets names {name}, which this model does not have")
 
 
 def _targets(model: Any, names: Sequence[str]) -> tuple[str | list[str], list[str]]:

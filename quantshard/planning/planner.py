@@ -18,6 +18,11 @@ class Setup:
     cluster: Cluster
     job: Job | None
 
+    @property
+    def group(self) -> int:
+        """DeepSpeed needs the number of GPUs to be a multiple of it."""
+        return max(1, self.job.zero3.zero_hpz_partition_size) if self.job else 1
+
     def on(self, gpus: int) -> "Setup":
         return replace(self, cluster=replace(self.cluster, gpus=gpus))
 
@@ -44,6 +49,8 @@ class Planner:
 
     def step(self, setup: Setup, way: str = "patched") -> tuple[str, Parts]:
         model, (engine, gpus) = self.footprint(setup), (setup.cluster.engine, setup.cluster.gpus)
+        if gpus % setup.group:
+            raise PlanError(f"DeepSpeed needs --gpus to be a multiple of zero_hpz_partition_size, {setup.group}")
         step = self._step(setup.quantization, setup.job, engine)
         if way == "patched":
             return step.peak(model.patched_bytes / gpus, gpus)
@@ -67,7 +74,8 @@ class Planner:
         return self.peak(setup, way) <= setup.cluster.gpu_memory * GIB
 
     def fewest_gpus(self, setup: Setup, way: str = "patched") -> int | None:
-        return estimate.fewest_gpus(lambda gpus: self.fits(setup.on(gpus), way))
+        groups = estimate.fewest_gpus(lambda count: self.fits(setup.on(count * setup.group), way))
+        return groups and groups * setup.group
 
     def _adapt(self, quantization: Quantization, job: Job) -> AdaptedModel:
         return AdaptedModel(empty_model(self.name, self._trust), self._measure(quantization), job)

@@ -6,6 +6,7 @@ from typing import Any
 
 from quantshard.planning import advice, estimate
 from quantshard.planning.estimate import GIB
+from quantshard.planning.job import Job
 from quantshard.planning.planner import Planner, Setup
 
 _STEP_ROW = "step_peak_gib"
@@ -32,7 +33,7 @@ _PARTS = {
     "logits": "Logits",
     "cuda_context": "CUDA context",
 }
-_TIGHT = 0.9
+_TIGHT, _TIGHT_IF_EXPANDABLE = 0.9, 0.97
 
 
 def _gib(size: float) -> float:
@@ -66,7 +67,7 @@ def build(planner: Planner, setup: Setup) -> dict[str, Any]:
         notes.append(f"{model.experts / GIB:.1f} GiB of fused experts stay unquantized; see {way_out}.")
     if setup.job:
         plan |= _of_step(planner, setup)
-        notes += _notes_on_step(planner, setup)
+        notes += _notes_on_step(plan, setup.job)
     return plan | {"notes": notes}
 
 
@@ -77,24 +78,24 @@ def _of_step(planner: Planner, setup: Setup) -> dict[str, Any]:
         del job["zero3"]
     sizes = {name: _gib(size) for name, size in dataclasses.asdict(parts).items()}
     changes = [
-        {
-            "text": each.text,
-            "arguments": each.arguments,
-            "deepspeed": each.deepspeed,
-            _STEP_ROW: _gib(planner.peak(new)),
-        }
+        {"text": each.text, "arguments": each.arguments, "deepspeed": each.deepspeed}
+        | {_STEP_ROW: _gib(planner.step(new)[1].total)}
         for each, new in ([] if planner.fits(setup) else advice.changes_that_fit(planner, setup))
     ]
     return {"step": {**job, "peak_at": when, "parts_gib": sizes}, "changes_that_fit": changes}
 
 
-def _notes_on_step(planner: Planner, setup: Setup) -> list[str]:
+def _notes_on_step(plan: dict[str, Any], job: Job) -> list[str]:
     notes = ["The step is one of AdamW on texts without padding, with the model's own attention and loss."]
-    if setup.cluster.engine != "zero3":
+    if plan["engine"] != "zero3":
         notes.append("FSDP must have cpu_ram_efficient_loading on, or the load is not sharded.")
-    if _TIGHT < planner.peak(setup) / (setup.cluster.gpu_memory * GIB) <= 1:
-        notes.append("Less than a tenth of the GPU is left, which the estimate's error or fragmentation may take.")
-    if setup.job and (setup.job.zero3.offload_param or setup.job.zero3.offload_optimizer):
+    limit = plan["gpu_memory"]
+    if any(_TIGHT * limit < each[_STEP_ROW] <= limit for each in (plan["patched"], *plan["changes_that_fit"])):
+        notes.append(
+            f"A peak above {_TIGHT * limit:.1f} GiB may still fail, since the allocator needs room. With "
+            f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, stay under {_TIGHT_IF_EXPANDABLE * limit:.1f} GiB."
+        )
+    if job.zero3.offload_param or job.zero3.offload_optimizer:
         notes.append("What is offloaded is left out of the step. The other rows describe a load without offloading.")
     return notes
 
