@@ -5,16 +5,19 @@ from argparse import Namespace
 
 from quantshard.commands import fail
 from quantshard.errors import CommandError
+from quantshard.merging.read_ahead import reading_ahead
 
 
 def main(options: Namespace) -> None:
     # A scheduler's SIGTERM then unwinds as Ctrl-C does, which removes the unfinished files.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from quantshard.merging.merge import merge
+        with reading_ahead(options.base):
+            from quantshard.merging.merge import prepare
 
-        shard_bytes = int(options.shard_size * 2**30)
-        print(merge(options.base, options.adapter, options.out, options.dtype, shard_bytes, options.trust_remote_code))
+            settings = options.dtype, int(options.shard_size * 2**30), options.trust_remote_code
+            merge = prepare(options.base, options.adapter, options.out, *settings)
+        print(merge.write())
     except ModuleNotFoundError as error:
         fail(f"this merge needs {error.name}, which is not installed")
     except (CommandError, OSError) as error:

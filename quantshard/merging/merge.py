@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,25 @@ from quantshard.merging.shards import Shards
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
-def merge(base: str, adapter: str, out: str, dtype: str | None, shard_bytes: int, trust_remote_code: bool) -> str:
-    """Returns a line for the user."""
+@dataclass(frozen=True)
+class Merge:
+    out: Path
+    shards: Shards
+    files: dict[str, bytes]
+    config: bytes
+    description: str
+
+    def write(self) -> str:
+        """Returns a line for the user."""
+        size = self.shards.nbytes + sum(map(len, self.files.values())) + len(self.config)
+        with out_folder.filling(self.out, size, self.config) as folder:
+            for name, data in self.files.items():
+                out_folder.write_file(folder / name, data)
+            self.shards.write(folder)
+        return f"{self.out}: {self.description}, {log.format_bytes(size)}"
+
+
+def prepare(base: str, adapter: str, out: str, dtype: str | None, shard_bytes: int, trust_remote_code: bool) -> Merge:
     out_folder.check(Path(out), [Path(name) for name in (base, adapter) if empty_model.is_folder(name)])
     adapter_folder = sources.folder_of(adapter)
     config = AdapterConfig(adapter_folder, adapter)
@@ -56,12 +74,7 @@ def merge(base: str, adapter: str, out: str, dtype: str | None, shard_bytes: int
 
     shards = Shards(combination.entries(casts_all=dtype is not None), shard_bytes)
     files, text = side_files.collect(base_folder, adapter_folder), json.dumps(model.fields, indent=2) + "\n"
-    size = shards.nbytes + sum(map(len, files.values())) + len(text)
-    with out_folder.filling(Path(out), size, text.encode()) as folder:
-        for name, data in files.items():
-            out_folder.write_file(folder / name, data)
-        shards.write(folder)
-    return f"{out}: {type(model.names.model).__name__} in {_name(chosen)}, {log.format_bytes(size)}"
+    return Merge(Path(out), shards, files, text.encode(), f"{type(model.names.model).__name__} in {_name(chosen)}")
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,0 +1,26 @@
+"""The disk would be idle for the seconds in which torch and transformers are imported. This module needs neither."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def reading_ahead(folder: str) -> Iterator[None]:
+    """During the block, the first of a folder's shards come into the page cache."""
+    has_ended = threading.Event()
+
+    def read() -> None:
+        buffer = bytearray(2**25)
+        with suppress(OSError):  # The merge reports that.
+            for path in sorted(Path(folder).glob("*.safetensors")):
+                with path.open("rb", buffering=0) as file:
+                    while not has_ended.is_set() and file.readinto(buffer):
+                        pass
+
+    threading.Thread(target=read, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
