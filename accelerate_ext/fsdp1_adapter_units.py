@@ -66,5 +66,6 @@ PATCH = Patch(
     symptom="FSDP1 gathers each adapter matrix three times a step, and waits for the GPU each time",
     requires=("fsdp1_packed_weights",),
     uses=(f"{_RUNTIME}:_pre_backward_hook",),
+    proposed_to="torch",
     hooks=(Hook(fsdp1.WRAPPER, _wrap),),
 )

@@ -72,7 +72,7 @@ PATCH = Patch(
     ),
     optional=("bitsandbytes",),
     uses=(fsdp1.SYNC, f"{_HANDLE}._init_get_unflat_views_fn"),
-    landed="accelerate.utils.fsdp_4bit:fsdp1_prepare_units",
+    landed=("accelerate.utils.fsdp_4bit:fsdp1_prepare_units",),
     hooks=(
         Hook(fsdp1.UNIT, _make_unit),
         Hook(fsdp1.WRAPPER, _wrap),

@@ -60,6 +60,6 @@ PATCH = Patch(
     needs=(FSDP2_TORCH,),
     optional=("bitsandbytes",),
     uses=tuple(f"torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.{name}" for name in _USED),
-    landed="accelerate.utils.fsdp_4bit:fsdp2_restore",
+    landed=("accelerate.utils.fsdp_4bit:fsdp2_restore",),
     hooks=(Hook(fsdp2.UNIT, _make_unit), Hook(fsdp2.PREPARE_MODEL, _prepare_model, "accelerate>=1.6")),
 )

@@ -36,5 +36,6 @@ PATCH = Patch(
     symptom="Under FSDP2, Adam works out each adapter tensor's sharding anew for each of its operations",
     needs=(FSDP2_TORCH,),
     requires=("fsdp2_packed_weights",),
+    proposed_to="torch",
     hooks=(Hook(fsdp2.UNIT, _make_unit), Hook("torch.optim.adam:adam", _adam)),
 )

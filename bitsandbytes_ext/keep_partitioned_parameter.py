@@ -17,6 +17,6 @@ def _to(proceed: Proceed, self: torch.Tensor) -> torch.Tensor:
 PATCH = Patch(
     module=__name__,
     symptom="Under ZeRO-3, DoRA fails with \"'Params4bit' object has no attribute 'ds_status'\"",
-    landed="bitsandbytes.nn.modules:_must_keep_identity",
+    landed=("bitsandbytes.nn.modules:_must_keep_identity",),
     hooks=tuple(Hook(f"bitsandbytes.nn.modules:{name}.to", _to) for name in ("Params4bit", "Int8Params")),
 )

@@ -35,6 +35,6 @@ def _matmul_4bit(proceed: Proceed, A: torch.Tensor, B: torch.Tensor) -> torch.Te
 PATCH = Patch(
     module=__name__,
     symptom="Under ZeRO-3, every gathered 4-bit weight stays in memory until backward",
-    landed="bitsandbytes.autograd._functions:MatMul4Bit._saved_weight",
+    landed=("bitsandbytes.autograd._functions:MatMul4Bit._saved_weight",),
     hooks=(Hook("bitsandbytes:matmul_4bit", _matmul_4bit),),
 )

@@ -46,6 +46,6 @@ PATCH = Patch(
     symptom="At stage 3, deepspeed.initialize moves a whole unpartitioned model to every GPU",
     links=("deepspeedai/DeepSpeed#5575", "deepspeedai/DeepSpeed#5631", "deepspeedai/DeepSpeed#5660"),
     uses=("deepspeed.runtime.engine:DeepSpeedEngine._broadcast_model",),
-    landed="deepspeed.runtime.engine:DeepSpeedEngine._zero3_can_place_params",
+    landed=("deepspeed.runtime.engine:DeepSpeedEngine._zero3_can_place_params",),
     hooks=(Hook(zero3.CONFIGURE_MODEL, _configure_model),),
 )

@@ -25,7 +25,7 @@ PATCH = Patch(
     module=__name__,
     symptom="Packed 4-bit weights are cast as numbers when their storage dtype is not the training dtype",
     links=("huggingface/transformers#30770",),
-    landed="deepspeed.runtime.engine:DeepSpeedEngine._validate_zero3_packed_weights",
+    landed=("deepspeed.runtime.engine:DeepSpeedEngine._validate_zero3_packed_weights",),
     hooks=(
         Hook(zero3.CONFIGURE_MODEL, _configure_model),
         Hook("deepspeed.runtime.keep_in_fp32:tensors_to_keep_in_fp32", _tensors_to_keep_in_fp32, "deepspeed>=0.20.3"),

@@ -48,7 +48,7 @@ PATCH = Patch(
     needs=("bitsandbytes",),
     requires=("checkpoint_scales", "save_gathered_model"),
     uses=(f"{_INIT}._all_gather", f"{_INIT}._partition"),
-    landed="deepspeed.runtime.zero.partition_parameters:Init.partition_quant_state",
+    proposed_to="deepspeed",
     hooks=(
         Hook(f"{_INIT}._convert_to_deepspeed_param", _convert_parameter),
         Hook(f"{_INIT}._zero_init_param", _partition_new_parameter),

@@ -86,6 +86,7 @@ PATCH = Patch(
     module=__name__,
     symptom="ZeRO-3 slices each adapter gradient once for each rank, and takes their norms one by one",
     uses=(f"{zero3.OPTIMIZER}.{_REDUCE}",),
+    proposed_to="deepspeed",
     hooks=(
         Hook(f"{zero3.OPTIMIZER}._setup_for_real_optimizer", _set_up_optimizer),
         Hook(f"{_ENGINE}.zero_grad", _visit_modules),

@@ -42,7 +42,7 @@ PATCH = Patch(
     module=__name__,
     symptom="OLoRA, LoftQ and other initialisations fail on, or unshard, a partitioned quantized weight",
     optional=("bitsandbytes",),
-    landed="peft.tuners.tuners_utils:BaseTuner._init_reads_base_weights",
+    landed=("peft.tuners.tuners_utils:BaseTuner._init_reads_base_weights",),
     hooks=(
         Hook("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _inject_adapter),
         Hook("peft.utils.loftq_utils:_loftq_init_new", _loftq_step),

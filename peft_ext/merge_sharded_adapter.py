@@ -53,7 +53,7 @@ PATCH = Patch(
     module=__name__,
     symptom="merge_and_unload fails on a size-0 tensor under ZeRO-3, and on a DTensor under FSDP2",
     links=("huggingface/trl#5975",),
-    landed="peft.tuners.tuners_utils:is_fsdp_4bit_layer",
+    landed=("peft.tuners.tuners_utils:is_fsdp_4bit_layer",),
     hooks=(
         Hook(f"{_TUNER}.merge_adapter", _merge),
         Hook(f"{_TUNER}.unmerge_adapter", _merge),

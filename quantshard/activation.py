@@ -5,7 +5,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantshard import catalogue, fallback, ledger, log
 from quantshard.errors import IncompatiblePatchError, UnsupportedSetupError
@@ -47,6 +47,7 @@ class Activation:
     def decide(self, may_import: MayImport) -> dict[str, PatchStatus]:
         """Raises if the selection cannot be honoured. It changes nothing."""
         wanted, states = self._wanted(), dict[str, PatchStatus]()
+        kept = self._kept((wanted - {*self._selection.skip}) | self._earlier)
         for patch in self._patches.values():
             if patch.id in self._earlier:
                 verdict: Verdict = "applied", patch.symptom
@@ -55,7 +56,8 @@ class Activation:
             elif patch.id not in wanted:
                 verdict = "skipped", f"opt in with {patch.option}=True" if patch.option else "not named in only="
             else:
-                found = obstacle(patch, self._versions, states, may_import) or _unmet_dependency(patch, states)
+                record = replace(patch, landed=()) if patch.id in kept else patch
+                found = obstacle(record, self._versions, states, may_import) or _unmet_dependency(patch, states)
                 verdict = found or ("applied", patch.symptom)
             states[patch.id] = PatchStatus(patch.id, patch.library, *verdict)
 
@@ -97,6 +99,10 @@ class Activation:
             more = " Nor are others, for the same reason: see `quantshard status`." if others else ""
             log.warn_once(self._describe(first) + more)
 
+    def _kept(self, chosen: set[str]) -> set[str]:
+        keepers = (self._patches[each] for each in chosen if self._patches[each].keeps)
+        return {other for patch in keepers if not rule_out(patch, self._versions) for other in patch.keeps}
+
     def _wanted(self) -> set[str]:
         only, patches = self._selection.only, self._patches
         wanted = {patch.id for patch in patches.values() if not patch.option} if only is None else set(only)
@@ -134,8 +140,8 @@ def obstacle(
     except Exception as error:  # DeepSpeed without a CUDA toolkit, say, must not stop an FSDP job.
         return "unavailable", f"{patch.library} fails to import: {error}"
     with suppress(ledger.TargetMovedError):
-        if patch.landed and may_import(_module_of(patch.landed)) and ledger.locate(patch.landed):
-            return "upstream", f"{patch.landed} is present"
+        if patch.landed and all(may_import(_module_of(name)) and ledger.locate(name) for name in patch.landed):
+            return "upstream", " and ".join(f"{name} is present" for name in patch.landed)
     try:
         _due_hooks(patch.hooks, versions, states, may_import)
         for target in patch.uses:

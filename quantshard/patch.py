@@ -7,6 +7,18 @@ from typing import Any
 Proceed = Callable[..., Any]
 """Goes on to the wrapped function."""
 
+KNOW_EVERY_FORMAT = (
+    "zero3_partition_on_load",
+    "fsdp_shard_on_load",
+    "read_own_share",
+    "save_gathered_model",
+    "fsdp1_packed_weights",
+    "fsdp2_packed_weights",
+    "fsdp2_sync_new_weights",
+    "merge_sharded_adapter",
+)
+"""Patches that other formats and packed experts need, while their diffs know only bitsandbytes' layers."""
+
 
 @dataclass(frozen=True)
 class Hook:
@@ -42,8 +54,12 @@ class Patch:
     """Private upstream names that the wrappers call, as `module:name`."""
     fixed_in: str = ""
     """A requirement that matches the releases without the fault."""
-    landed: str = ""
-    """A name that exists once this patch's diff is part of the library, as `module:name`."""
+    landed: tuple[str, ...] = ()
+    """For each of its diffs, a name that exists once that is part of its project, as `module:name`."""
+    proposed_to: str = ""
+    """The project that gets a proposal, for a change that is too large to send as a diff."""
+    keeps: tuple[str, ...] = ()
+    """Patches that do more for this one than their diffs do, and so stay on with it even once those have landed."""
     requires: tuple[str, ...] = ()
     """Patches without which this one would be wrong."""
     extends: tuple[str, ...] = ()

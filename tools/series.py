@@ -1,35 +1,26 @@
-"""Moves the diffs in patches/<library>/ to and from a git checkout, or onto a copy of the installed libraries.
+"""Moves the diffs in patches/<project>/ to and from a git checkout, or onto a copy of the installed libraries.
 
-python -m tools.series apply LIBRARY CHECKOUT      one commit per diff, on top of HEAD
-python -m tools.series refresh LIBRARY CHECKOUT    rewrite the diffs from the commits that have a Patch-Id
-python -m tools.series install FOLDER              patched copies of all libraries, importable from FOLDER/site
+python -m tools.series apply PROJECT[/ID] CHECKOUT         one commit per diff, on top of HEAD
+python -m tools.series refresh PROJECT CHECKOUT            rewrite the diffs from the commits that have a Patch-Id
+python -m tools.series install FOLDER [PROJECT[/ID] ...]   patched copies, importable from FOLDER/site
 """
 
-import email
-import email.policy
 import importlib.util
 import os
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-PATCHES = Path(__file__).parents[1] / "patches"
-SOURCE_ROOTS = {
-    "bitsandbytes": "bitsandbytes",
-    "deepspeed": "deepspeed",
-    "transformers": "src/transformers",
-    "accelerate": "src/accelerate",
-    "peft": "src/peft",
-}
+from tools import diffs
+from tools.diffs import SOURCE_ROOTS, Diff
+
+INSTALLED = "diffs.txt"
+"""The file in a site that lists its diffs."""
 # Whoever submits a diff becomes its author; `apply` commits under their name.
 _FROM = "From: quantshard <quantshard@example.invalid>"
-
-
-def series(library: str) -> list[Path]:
-    listing = PATCHES / library / "series"
-    return [PATCHES / library / name for name in listing.read_text().split()] if listing.exists() else []
 
 
 def _git(checkout: Path, *arguments: str, stdin: str | None = None) -> str:
@@ -43,31 +34,31 @@ def _require_top_level(checkout: Path) -> None:
         raise SystemExit(f"{checkout} is not the top of a git checkout")
 
 
-def apply(library: str, checkout: Path) -> None:
+def apply(name: str, checkout: Path) -> None:
     _require_top_level(checkout)
     if _git(checkout, "status", "--porcelain", "--untracked-files=no"):
         raise SystemExit(f"{checkout} has uncommitted changes")
-    for diff in series(library):
-        header, body = diff.read_text().split("\n\n", 1)
-        subject = str(email.message_from_string(header, policy=email.policy.default)["Subject"])
-        message = subject.removeprefix("[PATCH] ") + "\n\n" + body.split("\n---\n")[0]
-        _git(checkout, "apply", "--index", "--3way", str(diff))
-        _git(checkout, "commit", "--quiet", "--no-verify", "--file", "-", stdin=message)
+    for diff in diffs.named([name]):
+        if diff.project == name.partition("/")[0]:
+            _git(checkout, "apply", "--index", "--3way", str(diff.path))
+            _git(checkout, "commit", "--quiet", "--no-verify", "--file", "-", stdin=diff.message)
 
 
-def refresh(library: str, checkout: Path) -> None:
+def refresh(project: str, checkout: Path) -> None:
     _require_top_level(checkout)
-    diffs = {}
-    for commit in _git(checkout, "log", "--reverse", "--format=%H", "--grep=^Patch-Id: ").split():
+    if not (commits := _git(checkout, "log", "--reverse", "--format=%H", "--grep=^Patch-Id: ").split()):
+        raise SystemExit(f"{checkout} has no commit with a Patch-Id line")
+    (diffs.PATCHES / project).mkdir(parents=True, exist_ok=True)
+    for commit in commits:
         text = _git(checkout, "format-patch", "-1", "--stdout", "--zero-commit", "--no-signature", commit)
         text = re.sub(r"^From: .*(\n .*)*\nDate: .*$", _FROM, text, count=1, flags=re.MULTILINE)
-        diffs[re.findall(r"^Patch-Id: (\w+)$", text, flags=re.MULTILINE)[0] + ".patch"] = text
-    if not diffs:
-        raise SystemExit(f"{checkout} has no commit with a Patch-Id line")
-    (PATCHES / library).mkdir(parents=True, exist_ok=True)
-    for name, text in diffs.items():
-        (PATCHES / library / name).write_text(text)
-    (PATCHES / library / "series").write_text("".join(f"{name}\n" for name in diffs))
+        Diff(project, re.findall(r"^Patch-Id: (\w+)$", text, flags=re.MULTILINE)[0]).path.write_text(text)
+    (diffs.PATCHES / project / "series").write_text(listing(project))
+
+
+def listing(project: str) -> str:
+    """The project's `series` file."""
+    return "".join(f"{diff.path.name}\n" for diff in diffs.in_submit_order() if diff.project == project)
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -78,39 +69,50 @@ def _link_or_copy(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
-def copy_library(library: str, folder: Path) -> Path:
+def installed_package(project: str) -> Path:
+    spec = importlib.util.find_spec(project)
+    assert spec is not None and spec.origin is not None, f"{project} is not installed"
+    return Path(spec.origin).parent
+
+
+def copy_library(project: str, folder: Path) -> Path:
     """Lay the installed package out like its repository, under `folder`."""
-    spec = importlib.util.find_spec(library)
-    assert spec is not None and spec.origin is not None, f"{library} is not installed"
-    tree = folder / library
-    shutil.copytree(Path(spec.origin).parent, tree / SOURCE_ROOTS[library], copy_function=_link_or_copy)
+    package, tree = installed_package(project), folder / project
+    root = tree / SOURCE_ROOTS[project]
+    if project == "torch":  # It is large, its diffs stay in this one folder, and its binaries need their neighbours.
+        shutil.copytree(package / "distributed", root / "distributed")
+        for entry in package.iterdir():
+            if entry.name != "distributed":
+                (root / entry.name).symlink_to(entry)
+    else:
+        shutil.copytree(package, root, copy_function=_link_or_copy)
     (folder / "site").mkdir(exist_ok=True)
-    (folder / "site" / library).symlink_to(Path("..", library, SOURCE_ROOTS[library]))
+    (folder / "site" / project).symlink_to(Path("..", project, SOURCE_ROOTS[project]))
     return tree
 
 
-def patch_tree(tree: Path, diff: Path, reverse: bool = False) -> None:
+def patch_tree(tree: Path, diff: Diff, reverse: bool = False) -> None:
     options = ["-p1", "--fuzz=0", "--silent", "--no-backup-if-mismatch", "--reverse" if reverse else "--forward"]
-    subprocess.run(["patch", *options, "--input", str(diff)], cwd=tree, check=True)
+    subprocess.run(["patch", *options, "--input", str(diff.path)], cwd=tree, check=True)
 
 
-def install(folder: Path) -> Path:
-    """Returns the entry for PYTHONPATH."""
-    for library in SOURCE_ROOTS:
-        tree = copy_library(library, folder)
-        for diff in series(library):
-            patch_tree(tree, diff)
+def install(folder: Path, chosen: Sequence[Diff]) -> Path:
+    """Returns the entry for PYTHONPATH. It has the projects of these diffs."""
+    trees = {project: copy_library(project, folder) for project in {diff.project for diff in chosen}}
+    for diff in chosen:
+        patch_tree(trees[diff.project], diff)
+    (folder / "site" / INSTALLED).write_text("".join(f"{diff}\n" for diff in chosen))
     return folder / "site"
 
 
 def main(arguments: list[str]) -> None:
     match arguments:
-        case ["apply", library, checkout] if library in SOURCE_ROOTS:
-            apply(library, Path(checkout))
-        case ["refresh", library, checkout] if library in SOURCE_ROOTS:
-            refresh(library, Path(checkout))
-        case ["install", folder]:
-            print(install(Path(folder).resolve()))
+        case ["apply", name, checkout]:
+            apply(name, Path(checkout))
+        case ["refresh", project, checkout] if project in SOURCE_ROOTS:
+            refresh(project, Path(checkout))
+        case ["install", folder, *names]:
+            print(install(Path(folder).resolve(), diffs.named(names or SOURCE_ROOTS)))
         case _:
             raise SystemExit(__doc__)
 

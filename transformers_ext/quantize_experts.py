@@ -9,7 +9,7 @@ from quantshard.adapting import experts as adapting
 from quantshard.formats import bnb_experts
 from quantshard.loading import from_pretrained, v5
 from quantshard.loading.load import current_load
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patch import KNOW_EVERY_FORMAT, Hook, Patch, Proceed
 
 _forward = bnb_experts._forward  # The first release's pickles name it here.
 
@@ -53,7 +53,8 @@ PATCH = Patch(
     uses=("transformers.quantizers.quantizers_utils:should_convert_module",),
     requires=("save_gathered_model",),
     option="quantize_experts",
-    landed="transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer.has_quantized_experts",
+    proposed_to="transformers",
+    keeps=KNOW_EVERY_FORMAT,
     hooks=(
         *from_pretrained.AGREEMENT_HOOKS,
         *v5.HOOKS,

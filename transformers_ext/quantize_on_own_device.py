@@ -40,7 +40,7 @@ PATCH = Patch(
     module=__name__,
     symptom="ZeRO-3 refuses every device_map, and a rank that has not set its device quantizes on GPU 0",
     links=("huggingface/transformers#30770",),
-    landed="transformers.integrations.accelerate:set_rank_device_map",
+    landed=("transformers.integrations.accelerate:set_rank_device_map",),
     hooks=(
         *(Hook(f"transformers.quantizers.auto:{name}.update_device_map", _default_map) for name in _QUANTIZERS),
         Hook(FROM_PRETRAINED, _accept_device_map),

@@ -30,6 +30,6 @@ PATCH = Patch(
     needs=("bitsandbytes",),
     fixed_in="transformers<5",
     uses=("transformers.quantizers.quantizers_utils:should_convert_module",),
-    landed="transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer._warn_about_unquantized_experts",
+    landed=("transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer._warn_about_unquantized_experts",),
     hooks=(Hook(PREPROCESS, _warn),),
 )

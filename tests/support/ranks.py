@@ -1,7 +1,8 @@
 """Long-lived groups of real ranks. A launch costs seconds of imports, so each group runs many cases.
 
-A group runs the libraries in one of four ways: `stock`, `patched` (quantshard), `diff` (our diffs applied to a copy
-of the libraries, quantshard never imported) or `both`.
+A group runs the libraries in one of five ways: `stock`, `patched` (quantshard), `diff` (a copy of the libraries that
+has some of our diffs, quantshard never imported), `both` (those diffs, and quantshard for the rest) or `renamed`
+(every runtime patch on top of its own diff).
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import worker
+from tests.support import merged, worker
 from tools import launch
 
 ROOT = Path(__file__).parents[2]
@@ -48,8 +49,8 @@ class Ranks:
 
     def start(self, way, world, folder):
         path = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-        if way in ("diff", "both"):
-            path.insert(0, os.environ["QUANTSHARD_DIFF_LIBRARIES"])
+        if way in merged.WAYS:
+            path.insert(0, merged.site())
         env = {"PYTHONPATH": os.pathsep.join(path), **worker.ENVIRONMENT}
         with self.log.open("wb") as output:
             return launch.start(world, ["-um", "tests.support.worker", way, folder], env, output)
@@ -57,7 +58,8 @@ class Ranks:
     def attempt(self, case, *args, patches=None, seconds=240, **kwargs):
         """Each rank's result of `case(*args, **kwargs)`, or its `Failure`. `patches` goes to `apply_patches`."""
         logged = self.log.stat().st_size
-        patches = {**(patches or {}), "skip": [*(patches or {}).get("skip", ()), *left_out]}
+        keepers = merged.keepers() if self.key[0] == "both" else ()
+        patches = {**(patches or {}), "skip": [*(patches or {}).get("skip", ()), *left_out, *keepers]}
         outcomes, deadline = {}, time.monotonic() + seconds
         try:
             for pipe in self.pipes:
@@ -154,8 +156,8 @@ def needed(patch_id):
 
 
 def shows_fault(way, patch_id):
-    has_diff = any(ROOT.glob(f"patches/*/{patch_id}.patch"))
-    return needed(patch_id) and (way == "stock" or (way == "diff" and not has_diff))
+    is_left_out = (way == "diff" and not merged.has(patch_id)) or (way == "both" and patch_id in merged.keepers())
+    return needed(patch_id) and (way == "stock" or is_left_out)
 
 
 def have(requirement):

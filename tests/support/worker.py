@@ -9,6 +9,8 @@ import traceback
 import types
 from multiprocessing.connection import Client
 
+from tests.support import merged
+
 ENVIRONMENT = {"TORCHDYNAMO_DISABLE": "1", "USE_HUB_KERNELS": "0"}
 
 
@@ -102,16 +104,17 @@ def main(way, folder):
     pipe = Client(f"{folder}/{os.environ['RANK']}")
     allow_cpu()
     join_ranks()
-    if way in ("diff", "both"):
-        for name in ("accelerate", "bitsandbytes", "deepspeed", "peft", "transformers"):
-            assert importlib.import_module(name).__file__.startswith(os.environ["QUANTSHARD_DIFF_LIBRARIES"]), name
+    if way in merged.WAYS:
+        merged.assert_imported()
+    if way == "renamed":
+        merged.miss_the_names()
     environment = dict(os.environ)
     applied = None
     while True:
         module, name, args, kwargs, patches = pipe.recv()
         try:
             case = getattr(importlib.import_module(module), name)
-            if way in ("patched", "both"):
+            if way in ("patched", "both", "renamed"):
                 import quantshard
 
                 if applied == (patches, quantshard.status()):  # The last case has left them as they were.

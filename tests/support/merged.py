@@ -1,0 +1,45 @@
+"""Libraries that have merged some of the diffs: the copies in QUANTSHARD_DIFF_LIBRARIES, from `tools.series`."""
+
+import dataclasses
+import importlib
+import os
+from pathlib import Path
+
+from tools import diffs, series
+
+WAYS = ("diff", "both", "renamed")
+
+
+def site():
+    return os.environ["QUANTSHARD_DIFF_LIBRARIES"]
+
+
+def installed():
+    return {diffs.Diff(*name.split("/")) for name in Path(site(), series.INSTALLED).read_text().split()}
+
+
+def has(patch_id):
+    """Whether they have all of a patch's diffs."""
+    own = {diffs.Diff(path.parent.name, patch_id) for path in diffs.PATCHES.glob(f"*/{patch_id}.patch")}
+    return bool(own) and own <= installed()
+
+
+def keepers():
+    """The patches that would keep a merged one on. Without them, its diff does the work."""
+    from quantshard import catalogue
+
+    return [patch.id for patch in catalogue.all_patches().values() if any(map(has, patch.keeps))]
+
+
+def assert_imported():
+    for project in {diff.project for diff in installed()}:
+        assert importlib.import_module(project).__file__.startswith(site()), project
+
+
+def miss_the_names():
+    """As if the maintainers had renamed whatever `landed` looks for."""
+    from quantshard import catalogue
+
+    for patch in catalogue.all_patches().values():
+        renamed = tuple(f"{name}_renamed" for name in patch.landed)
+        importlib.import_module(patch.module).PATCH = dataclasses.replace(patch, landed=renamed)
