@@ -16,6 +16,10 @@ KNOW_EVERY_FORMAT = (
     "fsdp2_packed_weights",
     "fsdp2_sync_new_weights",
     "merge_sharded_adapter",
+    "keep_packed_bytes",
+    "checkpoint_scales",
+    "nvme_packed_weights",
+    "zero3_gather_by_layer",
 )
 """Patches that other formats and packed experts need, while their diffs know only bitsandbytes' layers."""
 
