@@ -17,6 +17,6 @@ PATCH = Patch(
     module=__name__,
     symptom="Under ZeRO-3, every rank keeps each 8-bit weight whole beside its partition",
     uses=("bitsandbytes.autograd._functions:MatmulLtState.CB",),
-    landed=("bitsandbytes.nn.modules:_is_zero3_param",),
+    landed=("bitsandbytes.nn.modules:Linear8bitLt._follow_partitioned_weight",),
     hooks=(Hook("bitsandbytes.nn.modules:Linear8bitLt.forward", _forward),),
 )

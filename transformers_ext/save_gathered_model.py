@@ -72,7 +72,7 @@ PATCH = Patch(
     module=__name__,
     symptom="Under ZeRO-3, save_pretrained writes empty tensors",
     links=("deepspeedai/DeepSpeed#3620",),
-    landed=("transformers.integrations.deepspeed:gather_zero3_state_dict",),
+    landed=("transformers.integrations.deepspeed:gather_zero3_weights_for_save",),
     hooks=(
         fsdp1.REMEMBER_WRAPPER,
         Hook(saving.TORCH_STATE_DICT, _torch_state_dict),
