@@ -1,9 +1,9 @@
 """FSDP1 shards 4-bit weights of any storage dtype, beside float parameters of any dtype."""
 
 import functools
+from collections import Counter
 from typing import Any
 
-import torch
 from torch import nn
 
 from quantshard import core, errors
@@ -21,16 +21,21 @@ def _wrap(proceed: Proceed, self: object, module: nn.Module, auto_wrap_policy: o
                 parameter._free_once_flattened = True
     casts = getattr(options.get("mixed_precision"), "param_dtype", None)
     if callable(policy) and casts and core.has_packed(module):
-        policy = functools.partial(_or_trainable_leaf, policy)
+        policy = functools.partial(_or_among, _trainable_leaves(module), policy)
     proceed(auto_wrap_policy=policy)
     if vars(self).get("_packed_slots"):
         fsdp1_state_dict.install(self)
 
 
-def _or_trainable_leaf(policy: Proceed, module: nn.Module, recurse: bool, nonwrapped_numel: int) -> bool:
-    trainable = [parameter.requires_grad for parameter in module.parameters(recurse=False)]
-    is_trainable_leaf = bool(trainable) and all(trainable) and isinstance(module, torch.nn.Linear)
-    return recurse or is_trainable_leaf or policy(module=module, recurse=recurse, nonwrapped_numel=nonwrapped_numel)
+def _trainable_leaves(model: nn.Module) -> set[nn.Module]:
+    """Without those that share a weight, which has to stay in one unit."""
+    owners = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    return {layer for layer in layers if all(each.requires_grad and owners[each] == 1 for each in layer.parameters())}
+
+
+def _or_among(units: set[nn.Module], policy: Proceed, module: nn.Module, recurse: bool, nonwrapped_numel: int) -> bool:
+    return recurse or module in units or policy(module=module, recurse=recurse, nonwrapped_numel=nonwrapped_numel)
 
 
 def _make_unit(proceed: Proceed, state: object, fully_sharded_module: nn.Module, sync_module_states: bool) -> object:
@@ -72,7 +77,10 @@ PATCH = Patch(
     ),
     optional=("bitsandbytes",),
     uses=(fsdp1.SYNC, f"{_HANDLE}._init_get_unflat_views_fn"),
-    landed=("accelerate.utils.fsdp_4bit:fsdp1_prepare_units",),
+    landed=(
+        "accelerate.utils.fsdp_utils:fsdp1_prepare_4bit_weights",
+        "torch.distributed.fsdp:FullyShardedDataParallel.register_packed_parameter",
+    ),
     hooks=(
         Hook(fsdp1.UNIT, _make_unit),
         Hook(fsdp1.WRAPPER, _wrap),

@@ -9,10 +9,10 @@ from torch import nn
 from quantshard import core, ledger
 from quantshard.engines import fsdp2
 from quantshard.patch import Hook, Patch, Proceed
-from quantshard.releases import FSDP2_TORCH
+from quantshard.releases import FSDP2_TORCH, installed_versions, satisfied
 
 
-def _prepare_model(proceed: Proceed, model: nn.Module) -> object:
+def _prepare_model(proceed: Proceed, accelerator: Any, model: nn.Module) -> object:
     """accelerate leaves integer weights unsharded, so it gets to see them as one-byte floats."""
     core.meet_before_engine(model)
     if not core.has_packed(model):  # accelerate will have rank 0 alone read and broadcast these.
@@ -20,11 +20,26 @@ def _prepare_model(proceed: Proceed, model: nn.Module) -> object:
     for parameter in model.parameters():
         fsdp2.disguise_as_float(parameter)
     try:
-        with ledger.wrapping(model, "to", functools.partial(_cast_numbers_only, model)):
+        with (
+            ledger.wrapping(model, "to", functools.partial(_cast_numbers_only, model)),
+            ledger.wrapping(model, "state_dict", functools.partial(_only_if_loaded, accelerator, model)),
+        ):
             return proceed()
     finally:
         for parameter in model.parameters():  # Those of ignored modules.
             fsdp2.drop_disguise(parameter)
+
+
+def _only_if_loaded(
+    accelerator: Any, model: nn.Module, state_dict: Proceed, *args: object, **kwargs: object
+) -> object:
+    """accelerate takes a state dict that it may never load, which keeps the old weights alive beside their shards."""
+    if core.has_packed(model):
+        is_4bit = any(type(parameter).__name__ == "Params4bit" for parameter in model.parameters())
+        is_exempt = is_4bit and satisfied("accelerate>=1.16", installed_versions())
+        if is_exempt or not accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+            return {}
+    return state_dict(*args, **kwargs)
 
 
 def _cast_numbers_only(model: nn.Module, to: Proceed, *args: object, **kwargs: object) -> object:
@@ -60,6 +75,9 @@ PATCH = Patch(
     needs=(FSDP2_TORCH,),
     optional=("bitsandbytes",),
     uses=tuple(f"torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.{name}" for name in _USED),
-    landed=("accelerate.utils.fsdp_4bit:fsdp2_restore",),
+    landed=(
+        "accelerate.utils.fsdp_utils:_fsdp2_prepare_4bit_layers",
+        "torch.distributed.fsdp:register_fsdp_packed_parameter",
+    ),
     hooks=(Hook(fsdp2.UNIT, _make_unit), Hook(fsdp2.PREPARE_MODEL, _prepare_model, "accelerate>=1.6")),
 )

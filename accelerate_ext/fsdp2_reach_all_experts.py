@@ -25,5 +25,9 @@ PATCH = Patch(
     links=("pytorch/pytorch#158719",),
     needs=(FSDP2_TORCH,),
     requires=("fsdp2_packed_weights",),
+    landed=(
+        "accelerate.utils.fsdp_utils:_reduce_unused_experts",
+        "torch.distributed.fsdp:FSDPModule.set_reduce_scatter_unused_params",  # Without it, the diff does nothing.
+    ),
     hooks=(Hook(fsdp2.UNIT, _make_unit),),
 )

@@ -33,6 +33,16 @@ def _can_be_carved_out(model: torch.nn.Module, layers: list[torch.nn.Module], is
     return bool(layers) and not is_nested and not is_tied_apart and all(own[p] == everywhere[p] for p in own)
 
 
+def _partial_owners(model: torch.nn.Module, layers: list[torch.nn.Module], is_unit: Proceed) -> set[torch.nn.Module]:
+    """The units that would hold only some uses of an embedding."""
+    everywhere, embeddings = fsdp.uses(model), fsdp.uses(*layers)
+    return {
+        module
+        for module in filter(is_unit, model.modules())
+        if any(count < everywhere[p] for p, count in fsdp.uses(module).items() if p in embeddings)
+    }
+
+
 def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -> object:
     from accelerate.utils import fsdp_utils
 
@@ -43,11 +53,10 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
     is_unit = fsdp_utils.fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
     if _can_be_carved_out(model, layers, is_unit):
         return proceed()
-    everywhere, embeddings = fsdp.uses(model), fsdp.uses(*layers)
+    partial_owners = _partial_owners(model, layers, is_unit)
 
     def keeps_ties(module: torch.nn.Module) -> bool:
-        own = fsdp.uses(module)
-        return is_unit(module) and all(own[p] == everywhere[p] for p in own if p in embeddings)
+        return is_unit(module) and module not in partial_owners
 
     with ExitStack() as stack:
         stack.enter_context(ledger.wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties))
@@ -63,5 +72,6 @@ PATCH = Patch(
     optional=("bitsandbytes",),
     fixed_in="accelerate<1.14",
     uses=("accelerate.utils.fsdp_utils:fsdp2_prepare_auto_wrap_policy",),
+    landed=("accelerate.utils.fsdp_utils:_plan_embedding_units",),
     hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model),),
 )

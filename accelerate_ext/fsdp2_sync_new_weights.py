@@ -45,6 +45,6 @@ PATCH = Patch(
     symptom="Under FSDP2, a 4-bit model's new head is uninitialised memory on all ranks but the first",
     optional=("bitsandbytes",),
     fixed_in="accelerate<1.6",
-    landed=("accelerate.utils.fsdp_4bit:broadcast_unquantized",),
+    landed=("accelerate.utils.fsdp_utils:_broadcast_unquantized_tensors",),
     hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model),),
 )

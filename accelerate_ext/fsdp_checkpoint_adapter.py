@@ -58,6 +58,7 @@ PATCH = Patch(
     module=__name__,
     symptom="Under FSDP1, resuming from a checkpoint silently leaves the adapter untrained",
     needs=("peft",),
+    landed=("accelerate.utils.fsdp_utils:_plain_copy",),
     hooks=(
         fsdp1.REMEMBER_WRAPPER,
         Hook("accelerate.utils.fsdp_utils:_get_model_state_dict", _get_state_dict),

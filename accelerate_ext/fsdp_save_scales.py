@@ -65,7 +65,7 @@ PATCH = Patch(
     links=("bitsandbytes-foundation/bitsandbytes#1405",),
     needs=("bitsandbytes",),
     extends=("fsdp1_packed_weights", "fsdp2_packed_weights"),
-    landed=("accelerate.utils.fsdp_4bit:fsdp2_add_quant_states",),
+    landed=("accelerate.utils.fsdp_utils:fsdp_add_quant_states",),
     hooks=(
         Hook("accelerate.accelerator:Accelerator.get_state_dict", _accelerate_state_dict),
         Hook("accelerate.utils.fsdp_utils:_get_model_state_dict", _training_state),

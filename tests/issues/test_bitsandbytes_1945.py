@@ -3,9 +3,12 @@
 Also https://github.com/huggingface/accelerate/issues/3983: it leaves uint8 weights unsharded.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 from parameterized import parameterized
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.support import fsdp, jobs
 from tests.support.checkpoints import checkpoint
@@ -49,9 +52,32 @@ def test_uint8_storage_is_sharded(way):
         assert result == {"intact": True, "sharded": not shows_fault(way, "fsdp2_packed_weights")}
 
 
+def first_weight_outlives_its_unit(path):
+    accelerator = fsdp.accelerator(2, efficient=False)
+    model = jobs.add_lora(jobs.load(path))
+    weight = StorageWeakRef(model.base_model.model.model.layers[0].mlp.up_proj.weight.untyped_storage())
+    fully_shard, is_alive = torch.distributed.fsdp.fully_shard, []
+
+    def record(*args, **kwargs):
+        is_alive.append(not weight.expired())
+        return fully_shard(*args, **kwargs)
+
+    with mock.patch("torch.distributed.fsdp.fully_shard", record):
+        fsdp.prepare(accelerator, model)
+    assert is_alive[0]
+    return is_alive[-1]
+
+
+@parameterized.expand(each_way())
+def test_prepare_frees_the_old_weights_as_it_goes(way):
+    require("accelerate>=1.16")
+    outlives = ranks(way).run(first_weight_outlives_its_unit, checkpoint())
+    assert outlives == [shows_fault(way, "fsdp2_packed_weights")] * 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", WAYS)
 def test_words_that_look_like_nan_arrive_intact(way):
     require("accelerate>=1.6")
     for result in ranks(way).run(bytes_that_reach_the_layers, checkpoint(), "bfloat16", "no"):
-        assert result == {"intact": way != "stock", "sharded": True}
+        assert result == {"intact": not shows_fault(way, "fsdp2_packed_weights"), "sharded": True}
