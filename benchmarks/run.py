@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks import setups
-from tools import launch
+from tools import diffs, launch, series
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Run:
     world: int = 4
     shape: str = "7b"
     module: str = "benchmarks.job"
+    diffs: tuple[str, ...] = ()
+    """Projects or single diffs that the libraries get for this run."""
 
 
 def _both(name: str, options: str = "", **settings: Any) -> Iterator[Run]:
@@ -63,6 +65,16 @@ def _largest(shape: str, options: str) -> list[Run]:
     return [Run(f"{shape}/{e}", f"{common} --engine {e}", 1, shape, "benchmarks.step") for e in ("zero3", "fsdp2")]
 
 
+def _diffs_and_patches(engine: str) -> list[Run]:
+    """torch's diffs take no part in a load, and apply to one release only."""
+    projects, options = tuple(diffs.SOURCE_ROOTS.keys() - {"torch"}), f"--engine {engine} --steps 1"
+    return [
+        Run(f"diffs-{engine}/diffs", options, diffs=projects),
+        Run(f"diffs-{engine}/patched", f"{options} --patched"),
+    ]
+
+
+_LOADER_DIFFS = {"zero3_partition_on_load": "zero3", "read_own_share": "zero3", "fsdp_shard_on_load": "fsdp2"}
 _MANY = "--patched --quantize-experts --storage uint8 --simulate 8"
 _POSING = "--simulate 8 --alternate --steps 5"
 _WHOLE_SCALES = "--patched --skip zero3_shard_scales"
@@ -126,12 +138,14 @@ SUITES = {
         *_both("cold", "--cold --load-only"),
         *_both("405b-simulated", "--simulate 16 --cap 24 --load-only", world=1, shape="405b"),
     ],
-    # These two measure whichever libraries PYTHONPATH leads to.
     "diffs": [
-        Run("zero3-recompute/diffs", "--steps 2 --recompute"),
-        Run("fsdp1-bfloat16/diffs", "--engine fsdp1 --steps 1"),
-        Run("fsdp2-bfloat16/diffs", "--engine fsdp2 --steps 1"),
+        *(run for engine in ("zero3", "fsdp1", "fsdp2") for run in _diffs_and_patches(engine)),
+        *(
+            Run(f"alone/{name}", f"--load-only --engine {engine}", diffs=(f"transformers/{name}",))
+            for name, engine in _LOADER_DIFFS.items()
+        ),
     ],
+    # This one measures whichever libraries PYTHONPATH leads to.
     "v4": [*_both("transformers-4.41.2", "--load-only")],
 }
 
@@ -149,9 +163,12 @@ class _Job:
     def __init__(self, run: Run, checkpoint: Path, stack: ExitStack) -> None:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.log, self.turn, self.is_late = self.folder / "log", 0, False
+        path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        if run.diffs:
+            path.insert(0, str(series.install(self.folder, diffs.named(run.diffs))))
         with self.log.open("wb") as log:
             arguments = ["-m", run.module, str(checkpoint), str(self.folder), *run.options.split()]
-            self.ranks = launch.start(run.world, arguments, output=log)
+            self.ranks = launch.start(run.world, arguments, {"PYTHONPATH": os.pathsep.join(path)}, log)
         stack.callback(launch.stop, self.ranks)
 
     def has_ended(self) -> bool:

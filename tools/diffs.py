@@ -59,14 +59,22 @@ class Diff:
         return signs.count("+"), signs.count("-")
 
 
+def every_diff() -> list[Diff]:
+    return [Diff(path.parent.name, path.stem) for path in sorted(PATCHES.glob("*/*.patch"))]
+
+
 def with_dependencies(diffs: Iterable[Diff]) -> list[Diff]:
     return [*dict.fromkeys(each for diff in diffs for each in (*with_dependencies(diff.depends), diff))]
 
 
 def in_submit_order() -> list[Diff]:
     """A reviewer reads a diff with those that it builds on, so the least to read comes first."""
-    diffs = [Diff(path.parent.name, path.stem) for path in sorted(PATCHES.glob("*/*.patch"))]
-    return sorted(diffs, key=lambda diff: sum(sum(each.size) for each in with_dependencies([diff])))
+    return sorted(every_diff(), key=lambda diff: sum(sum(each.size) for each in with_dependencies([diff])))
+
+
+def of_project(project: str) -> list[Diff]:
+    """In submit order, and without the other projects' diffs that they build on."""
+    return [diff for diff in in_submit_order() if diff.project == project]
 
 
 def named(names: Iterable[str]) -> list[Diff]:

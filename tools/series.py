@@ -58,7 +58,7 @@ def refresh(project: str, checkout: Path) -> None:
 
 def listing(project: str) -> str:
     """The project's `series` file."""
-    return "".join(f"{diff.path.name}\n" for diff in diffs.in_submit_order() if diff.project == project)
+    return "".join(f"{diff.path.name}\n" for diff in diffs.of_project(project))
 
 
 def _link_or_copy(source: str, target: str) -> None:

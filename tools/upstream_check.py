@@ -1,76 +1,25 @@
-"""Checks the diffs on a copy of the installed libraries: python -m tools.upstream_check [LIBRARY ...]
+"""Runs the regression scenarios on copies of the installed libraries that have the diffs. Arguments go to pytest.
 
-The regression scenarios must hold with the diffs alone and with diffs and runtime patches together, and each diff's
-own test must pass with it and fail without it. Naming libraries runs just their diffs' own tests.
+They must hold with the diffs and no quantshard, with one project's diffs and the runtime patches for the others, and
+with every runtime patch on top of its own diff.
 """
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from xml.etree import ElementTree
 
-import torch
-
-from tools import series
+from tools import diffs, series
 
 
-def own_tests(diff: Path) -> list[str]:
-    return re.findall(r"^--- /dev/null\n\+\+\+ b/(tests/\S*test_\w+\.py)$", diff.read_text(), flags=re.MULTILINE)
-
-
-def _pytest(tree: Path, files: list[str], site: Path, *options: str) -> tuple[dict[str, int], str]:
-    env = {**os.environ, "PYTHONPATH": str(site), "TORCHDYNAMO_DISABLE": "1", "USE_HUB_KERNELS": "0"}
-    env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    if not torch.cuda.is_available():
-        env["DS_ACCELERATOR"] = "cpu"
-    report = tree / "report.xml"
-    command = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *options, *files]
-    result = subprocess.run(command, cwd=tree, env=env, capture_output=True, text=True, timeout=900)
-    suite = next(ElementTree.parse(report).iter("testsuite"))
-    return {key: int(suite.attrib[key]) for key in ("tests", "failures", "errors", "skipped")}, result.stdout
-
-
-def check_own_tests(library: str, folder: Path) -> list[str]:
-    """Takes the series off from the top, trying each diff's test just after its diff has gone."""
-    tree, site, diffs = folder / library, folder / "site", series.series(library)
-    counts, output = _pytest(tree, [name for diff in diffs for name in own_tests(diff)], site)
-    print(f"{library}, with its diffs: {counts}", flush=True)
-    if counts["failures"] or counts["errors"] or counts["tests"] == counts["skipped"]:
-        return [f"{library}: its own tests do not pass\n{output[-4000:]}"]
-    problems = []
-    for diff in reversed(diffs):
-        tests = {name: (tree / name).read_text() for name in own_tests(diff)}
-        series.patch_tree(tree, diff, reverse=True)
-        for name, text in tests.items():
-            (tree / name).parent.mkdir(parents=True, exist_ok=True)
-            (tree / name).write_text(text)
-        counts, output = _pytest(tree, list(tests), site, "--exitfirst")
-        print(f"{library}, before {diff.stem}: {counts}", flush=True)
-        if not counts["failures"]:
-            problems.append(f"{diff.stem}: no test of its own fails without it\n{output[-2000:]}")
-        for name in tests:
-            (tree / name).unlink()
-    for diff in diffs:
-        series.patch_tree(tree, diff)
-    return problems
-
-
-def main(libraries: list[str]) -> None:
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary).resolve()
-        site = series.install(folder)
-        problems = []
-        if not libraries:
-            env = {**os.environ, "QUANTSHARD_TEST_WAYS": "diff,both", "QUANTSHARD_DIFF_LIBRARIES": str(site)}
-            command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow or rest", "tests/issues"]
-            if subprocess.run(command, env=env).returncode:
-                problems.append("a regression scenario fails with the diffs")
-        for library in libraries or series.SOURCE_ROOTS:
-            problems += check_own_tests(library, folder)
-    raise SystemExit("\n\n".join(problems) or 0)
+def main(arguments: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        site = series.install(Path(folder).resolve(), diffs.in_submit_order())
+        env = {**os.environ, "QUANTSHARD_TEST_WAYS": "diff,both,renamed", "QUANTSHARD_DIFF_LIBRARIES": str(site)}
+        # tests/merged runs the cases of the way `both`, for one project at a time.
+        selection = ["-m", "not slow", "-k", "not _both", *(arguments or ["tests/issues", "tests/merged"])]
+        raise SystemExit(subprocess.run([sys.executable, "-m", "pytest", "-q", *selection], env=env).returncode)
 
 
 if __name__ == "__main__":

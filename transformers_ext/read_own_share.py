@@ -48,7 +48,7 @@ PATCH = Patch(
     needs=("transformers>=5",),
     optional=("bitsandbytes",),
     extends=("zero3_partition_on_load", "fsdp_shard_on_load", "quantize_experts"),
-    landed=("transformers.integrations.sharded_loading:ShardReader",),
+    landed=("transformers.integrations.shard_reader:ShardReader",),
     hooks=(
         Hook("transformers.modeling_utils:get_model_conversion_mapping", _start_readers),
         *(Hook(target, _convert) for target in CONVERTERS),

@@ -66,7 +66,7 @@ PATCH = Patch(
         *(f"{zero3.PARTITIONING}:Init.{name}" for name in ("_convert_to_deepspeed_param", "_zero_init_param")),
         "deepspeed.runtime.swap_tensor.partitioned_param_swapper:PartitionedParamStatus",
     ),
-    landed=("transformers.integrations.sharded_loading:Zero3Loader",),
+    landed=("transformers.integrations.sharded_loading:ShardedLoader",),
     hooks=(
         *load_for(zero3.ZERO3, scales_patch="zero3_shard_scales"),
         *zero3_repeated_init.HOOKS,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def load_and_measure(path, **settings):
     with zero3.configured(), memory.peak_bytes() as samples:
         model = jobs.load(path, **settings)
     return {
-        "partitioned": {hasattr(parameter, "ds_id") for parameter in model.parameters()},
+        "partitioned": {memory.is_share(parameter) for parameter in model.parameters() if parameter.ndim > 1},
         "held": (samples[-1] - before) / size,
         "peak": (max(samples) - before) / size,
         "identical": jobs.bits_of(model) == expected,
@@ -44,6 +45,18 @@ def test_each_rank_holds_its_share(way, bits):
             assert load["partitioned"] == {True}
             assert load["held"] < 0.55
             assert load["peak"] < 0.9
+
+
+def run_without_an_engine(path):
+    expected = jobs.loss_of(jobs.load(path)).item()
+    with zero3.configured(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return jobs.loss_of(jobs.load(path)).item() == expected
+
+
+@parameterized.expand(each_way())
+def test_a_model_that_no_engine_takes_runs_all_the_same(way):
+    assert ranks(way).run(run_without_an_engine, checkpoint()) == [True] * 2
 
 
 def copy_with_other_half_erased(path, rank):
@@ -102,8 +115,8 @@ def share_of_the_files_read(path, engine, **settings):
 )
 def test_each_of_n_ranks_reads_an_nth_of_the_bytes(way, engine, world, kind, settings):
     fault = shows_fault(way, "read_own_share")
-    if way in ("diff", "both") or (fault and (engine, world) != ("zero3", 2)):
-        pytest.skip("counts the runtime patch's bytes, and in two cases stock's")
+    if fault and (engine, world) != ("zero3", 2):
+        pytest.skip("two cases show the symptom")
     path = prequantized("wide") if kind == "prequantized" else checkpoint(kind)
     for share in ranks(way, world).run(share_of_the_files_read, path, engine, **settings):
         assert share > 0.95 if fault else share == pytest.approx(1 / world, abs=0.06), share

@@ -4,7 +4,7 @@ import pytest
 import transformers as tf
 from parameterized import parameterized
 
-from tests.support import jobs, zero3
+from tests.support import jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import each_way, ranks, shows_fault
 
@@ -16,8 +16,9 @@ def load_llava(path):
     with zero3.configured():
         model = jobs.load(path, auto="LlavaForConditionalGeneration")
         later = tf.AutoModel.from_config(tf.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=8))
+    is_sharded = all(memory.is_share(parameter) for parameter in model.parameters() if parameter.ndim > 1)
     assert all(hasattr(parameter, "ds_id") for parameter in later.parameters())
-    return jobs.bits_of(model) == expected, all(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return jobs.bits_of(model) == expected, is_sharded
 
 
 @parameterized.expand(each_way())

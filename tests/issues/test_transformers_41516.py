@@ -27,8 +27,7 @@ def _is_mapped(parameter):
 def test_an_fp8_checkpoint_is_sharded_as_it_is_packed(way):
     path = formats.published("fp8-128", "wide")
     for held in ranks(way).run(held_after_the_load, path):
-        # The loader's diffs take the place of the hooks that this patch builds on.
-        if shows_fault(way, "shard_quantized_checkpoints") or way == "both":
+        if shows_fault(way, "shard_quantized_checkpoints"):
             assert held >= 0.99 * formats.stored_bytes(path)
         else:
             assert held == pytest.approx(formats.stored_bytes(path) / 2, rel=0.02)

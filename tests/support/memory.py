@@ -47,6 +47,11 @@ def peak_bytes(every=20_000):
         samples.append(live_bytes())
 
 
+def is_share(parameter):
+    """Whether this rank has only a part of it, whoever has loaded it."""
+    return parameter.untyped_storage().nbytes() < parameter.nbytes
+
+
 def model_bytes(model):
     """The size of a model that is whole."""
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}.values())

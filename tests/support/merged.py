@@ -8,10 +8,11 @@ from pathlib import Path
 from tools import diffs, series
 
 WAYS = ("diff", "both", "renamed")
+VARIABLE = "QUANTSHARD_DIFF_LIBRARIES"
 
 
 def site():
-    return os.environ["QUANTSHARD_DIFF_LIBRARIES"]
+    return os.environ[VARIABLE]
 
 
 def installed():
@@ -20,7 +21,7 @@ def installed():
 
 def has(patch_id):
     """Whether they have all of a patch's diffs."""
-    own = {diffs.Diff(path.parent.name, patch_id) for path in diffs.PATCHES.glob(f"*/{patch_id}.patch")}
+    own = {diff for diff in diffs.every_diff() if diff.id == patch_id}
     return bool(own) and own <= installed()
 
 

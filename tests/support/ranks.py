@@ -134,6 +134,11 @@ def ranks(way="patched", world=2):
     return _groups[way, world]
 
 
+def close_all(way):
+    for group in [group for group in _groups.values() if group.key[0] == way]:
+        group.close()
+
+
 def scratch():
     SCRATCH.mkdir(exist_ok=True)
     return tempfile.mkdtemp(dir=SCRATCH)

@@ -1,0 +1,126 @@
+"""The loader's diffs in the scenarios of the runtime loader: other checkpoints, scripts, and trouble on one rank."""
+
+import contextlib
+import datetime
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+
+from tests.support import fsdp, jobs, merged, scripts, zero3
+from tests.support.checkpoints import checkpoint, prequantized
+from tests.support.checks import assert_trains_alike
+from tests.support.memory import is_share
+from tests.support.ranks import WAYS, ranks
+from tests.test_before_engine import outcome, train_edited
+from tests.test_rank_failures import damaged
+
+pytestmark = pytest.mark.skipif(
+    "diff" not in WAYS or not merged.has("zero3_partition_on_load"), reason="needs the loader's diffs alone"
+)
+SCRIPTS = {**scripts.LOOKS, **scripts.READS, **scripts.EDITS}
+if jobs.DEVICE == "cpu":  # They hand a parameter's own memory to another library. From a GPU they make a copy first.
+    del SCRIPTS["requantize"], SCRIPTS["safetensors"]
+
+
+def load_both(path, **settings):
+    reference = zero3.cast_as_configured(jobs.load(path, **settings))
+    expected = jobs.bits_of(jobs.load(path, **settings))
+    with zero3.configured() as config, torch.no_grad():
+        import deepspeed
+
+        model = jobs.load(path, **settings)
+        assert all(is_share(parameter) for parameter in model.parameters() if parameter.ndim > 1)
+        assert jobs.bits_of(model) == expected
+        engine = deepspeed.initialize(model=jobs.load(path, **settings), config=config)[0]
+        assert engine(**jobs.batch()).loss.item() == reference(**jobs.batch()).loss.item()
+
+
+@parameterized.expand(
+    [
+        ("odd", {"storage": "uint8"}),
+        ("odd", {"double": True, "storage": "uint8"}),
+        ("odd", {"bits": 8}),
+        ("tied", {}),
+        ("gpt2", {}),
+        ("t5", {"auto": "AutoModelForSeq2SeqLM"}),
+        ("mixtral", {}),
+        ("remote", {"trust_remote_code": True}),
+        ("bin", {}),
+        ("prequantized", {"double": True, "storage": "uint8"}),
+        ("prequantized", {"bits": 8}),
+    ]
+)
+def test_three_ranks_get_the_bits_of_an_unsharded_load(kind, settings):
+    if kind == "prequantized":
+        path, settings = prequantized(**settings), {"bits": None}
+    else:
+        path = checkpoint("tied", "bin") if kind == "bin" else checkpoint(kind)
+    ranks("diff", 3).run(load_both, path, **settings)
+
+
+def run_scripts(path):
+    outcomes = {}
+    for name, script in SCRIPTS.items():
+        for context in (contextlib.nullcontext(), zero3.configured()):
+            with context:
+                model = jobs.load(path, double=True, storage="uint8")
+                outcomes.setdefault(name, []).append((outcome(script, model), jobs.bits_of(model)))
+    return outcomes
+
+
+@functools.cache
+def script_outcomes():
+    return ranks("diff").run(run_scripts, checkpoint())
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_before_the_engine_gives_stocks_result_and_weights(name):
+    for expected, result in (rank[name] for rank in script_outcomes()):
+        assert not str(expected[0]).startswith("raised"), expected[0]
+        assert result == expected
+
+
+@parameterized.expand([("zero3", "keep_some_rows"), ("fsdp1", "wrap_in_a_new_parameter"), ("fsdp2", "transpose")])
+def test_the_engine_takes_what_a_script_has_left(engine, name):
+    assert_trains_alike(ranks("diff").run(train_edited, checkpoint(), engine, name))
+
+
+@contextlib.contextmanager
+def impatient():
+    from transformers.distributed import shards
+
+    before, shards.MEETING_TIMEOUT = shards.MEETING_TIMEOUT, datetime.timedelta(seconds=2)
+    try:
+        yield
+    finally:
+        shards.MEETING_TIMEOUT = before
+
+
+def load_alone_then_read_alone(path):
+    fsdp.configure(2)
+    with impatient():
+        is_whole = jobs.on_rank0(lambda: not any(map(is_share, jobs.load(path).parameters())))
+    weight = jobs.load(path).lm_head.weight
+    with impatient():
+        error = jobs.on_rank0(outcome, lambda model, weight: weight.sum(), jobs.load(path))
+    return is_whole, error, is_share(weight), weight.float().sum().item()
+
+
+def test_one_rank_alone_loads_whole_and_cannot_read_a_share():
+    first, second = ranks("diff").run(load_alone_then_read_alone, checkpoint())
+    assert first[0] and "not all ranks came to read lm_head.weight" in first[1]
+    assert first[2:] == second[2:] and first[2]
+
+
+def load_own(paths):
+    fsdp.configure(2)
+    jobs.load(paths[dist.get_rank()])
+
+
+def test_a_failure_on_one_rank_is_no_hang():
+    good = checkpoint(layout="sharded")
+    other, own = ranks("diff").attempt(load_own, [good, damaged("truncated")], seconds=60)
+    assert other is None and "deserializing" in own.error
