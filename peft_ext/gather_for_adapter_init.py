@@ -1,5 +1,6 @@
 """Adapters whose initialisation reads or rewrites the base weight get it whole, one layer at a time."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,9 +23,13 @@ def _inject_adapter(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Mod
         return proceed()
 
     def create(method: Proceed, config: object, name: str, target: Any, *args: object, **kwargs: object) -> object:
-        with access.editable(target.get_base_layer() if hasattr(target, "get_base_layer") else target):
+        base = target.get_base_layer() if hasattr(target, "get_base_layer") else target
+        # Whoever has gathered it since also partitions it again.
+        is_gathered = any(id(p) in released and not access.is_released(p) for p in base.parameters())
+        with nullcontext() if is_gathered else access.editable(base):
             return method(config, name, target, *args, **kwargs)
 
+    released = {id(p): p for p in model.parameters() if access.is_released(p)}
     core.meet("initialise an adapter from sharded weights", team=core.team_of(model.parameters()))
     with ledger.wrapping(self, "_create_and_replace", create):
         return proceed()

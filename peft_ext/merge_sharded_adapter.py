@@ -30,8 +30,13 @@ def _merge(proceed: Proceed, self: nn.Module) -> object:
         raise errors.UnsupportedSetupError(f"An adapter cannot be merged into weights that FSDP shards; {_RECIPE}")
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     released = any(map(access.is_released, parameters))
-    if not released and not (quantized and any(map(partitions.is_partitioned, parameters))):
+    partitioned = list(filter(partitions.is_partitioned, parameters))
+    if not released and not (partitioned and (quantized or _engine_holds_whole(partitioned))):
         return proceed()
+    if any(parameter.ds_status.name == "INFLIGHT" for parameter in partitioned):
+        raise errors.UnsupportedSetupError(
+            "ZeRO-3 is prefetching. Call engine.empty_partition_cache() before merging."
+        )
     patience = 0 if released else chosen_patience() or _GATHERED_PATIENCE_SECONDS
     if not Agreement(_PURPOSE, core.team_of(parameters)).exchange(_PURPOSE, True, patience=patience):
         return proceed()  # The script has gathered the model, and merges on this rank alone.
@@ -39,12 +44,27 @@ def _merge(proceed: Proceed, self: nn.Module) -> object:
         log.warn_once(f"quantizing again after a merge can erase a small adapter. To keep it, {_RECIPE}")
     with ExitStack() as stack:
         for layer in layers:
+            gathered = functools.partial(_gathered, layer, _has_released(layer))
             for method in ("merge", "unmerge"):
-                stack.enter_context(ledger.wrapping(layer, method, functools.partial(_gathered, layer)))
+                stack.enter_context(ledger.wrapping(layer, method, gathered))
         return proceed()
 
 
-def _gathered(layer: nn.Module, method: Proceed, *args: object, **kwargs: object) -> object:
+def _engine_holds_whole(parameters: list[nn.Parameter]) -> bool:
+    """As it may after a forward pass. Only newer DeepSpeed tells that from the script's `GatheredParameters`."""
+    from deepspeed.runtime.zero import partition_parameters
+
+    mark = getattr(partition_parameters, "DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR", None)
+    return mark is not None and not any(getattr(parameter, mark, 0) for parameter in parameters)
+
+
+def _has_released(layer: nn.Module) -> bool:
+    return any(map(access.is_released, layer.parameters()))
+
+
+def _gathered(layer: nn.Module, was_released: bool, method: Proceed, *args: object, **kwargs: object) -> object:
+    if was_released and not _has_released(layer):  # Whoever has gathered it since also partitions it again.
+        return method(*args, **kwargs)
     with access.editable(layer):
         return method(*args, **kwargs)
 
@@ -53,7 +73,7 @@ PATCH = Patch(
     module=__name__,
     symptom="merge_and_unload fails on a size-0 tensor under ZeRO-3, and on a DTensor under FSDP2",
     links=("huggingface/trl#5975",),
-    landed=("peft.tuners.tuners_utils:is_fsdp_4bit_layer",),
+    landed=("peft.tuners.tuners_utils:gather_layer_for_merge",),
     hooks=(
         Hook(f"{_TUNER}.merge_adapter", _merge),
         Hook(f"{_TUNER}.unmerge_adapter", _merge),

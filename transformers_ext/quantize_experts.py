@@ -54,7 +54,7 @@ PATCH = Patch(
     requires=("save_gathered_model",),
     option="quantize_experts",
     proposed_to="transformers",
-    keeps=KNOW_EVERY_FORMAT,
+    keeps=(*KNOW_EVERY_FORMAT, "warn_unquantized_experts"),
     hooks=(
         *from_pretrained.AGREEMENT_HOOKS,
         *v5.HOOKS,

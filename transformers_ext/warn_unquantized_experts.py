@@ -1,5 +1,6 @@
 """Say so when a 4-bit load leaves most of the model's bytes in 16 bits."""
 
+import logging
 from typing import Any
 
 from torch import nn
@@ -10,15 +11,28 @@ from quantshard.loading.from_pretrained import PREPROCESS
 from quantshard.patch import Hook, Patch, Proceed
 
 
+def _is_not_about_experts(record: logging.LogRecord) -> bool:
+    return "experts" not in record.getMessage()
+
+
 def _warn(proceed: Proceed, self: Any, model: nn.Module) -> object:
-    result, is_chosen = proceed(), scope.is_disabled() or ledger.is_applied("quantize_experts")
-    if getattr(self.quantization_config, "load_in_4bit", False) and not is_chosen and any(fused_experts(model)):
-        quantized = sum(p.numel() / 2 for p in model.parameters() if core.owner_of(p))
-        left = sum(p.nbytes for p in model.parameters() if not core.owner_of(p))
-        if left > quantized:
+    config = self.quantization_config
+    if scope.is_disabled() or not getattr(config, "load_in_4bit", False):
+        return proceed()
+    # A warning of transformers' own would repeat this one, and be wrong once the experts are quantized.
+    theirs = logging.getLogger(type(self).__module__)
+    theirs.addFilter(_is_not_about_experts)
+    try:
+        result = proceed()
+    finally:
+        theirs.removeFilter(_is_not_about_experts)
+    experts = sum(getattr(*each).nbytes for each in fused_experts(model, config.llm_int8_skip_modules))
+    if experts and not ledger.is_applied("quantize_experts"):
+        total = sum(p.numel() / 2 if core.owner_of(p) else p.nbytes for p in model.parameters())
+        if experts > total / 2:
             log.warn_once(
-                f"{left / (left + quantized):.0%} of this model's bytes stay unquantized, because its experts are "
-                "fused tensors. quantshard.apply_patches(quantize_experts=True) quantizes them too."
+                f"{experts / total:.0%} of this model's bytes stay unquantized, because they are fused experts. "
+                "quantshard.apply_patches(quantize_experts=True) quantizes them too."
             )
     return result
 

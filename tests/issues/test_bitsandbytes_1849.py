@@ -26,29 +26,31 @@ def load_and_listen(path):
         warnings.simplefilter("always")
         jobs.load(path)
     logging.getLogger("transformers").removeHandler(handler)
-    return any("quantize_experts" in message for message in heard + [str(warning.message) for warning in caught])
+    return sum("fused experts" in message for message in heard + [str(warning.message) for warning in caught])
 
 
 @parameterized.expand(each_way())
 def test_a_load_that_stays_mostly_16_bit_warns(way):
     expected = needed("warn_unquantized_experts") and not shows_fault(way, "warn_unquantized_experts")
     assert ranks(way).run(load_and_listen, checkpoint("mixtral"))[0] == expected
-    assert ranks(way).run(load_and_listen, checkpoint()) == [False] * 2
+    assert ranks(way).run(load_and_listen, checkpoint()) == [0] * 2
 
 
-def share_of_16_bit_size(path, **options):
+@parameterized.expand(each_way())
+def test_a_load_that_quantizes_the_experts_does_not_warn(way):
+    if shows_fault(way, "quantize_experts"):
+        pytest.skip("needs the option")
+    assert ranks(way).run(load_and_listen, checkpoint("mixtral"), patches=OPT_IN) == [0] * 2
+
+
+def share_of_16_bit_size(path):
     size = memory.model_bytes(jobs.load(path, bits=None))
-    return memory.model_bytes(jobs.load(path, **options)) / size
-
-
-def opt_in(way):
-    """Upstream's option would be part of the quantization config."""
-    return {"config_options": {"bnb_4bit_quantize_experts": True}} if way in ("diff", "both") else {}
+    return memory.model_bytes(jobs.load(path)) / size
 
 
 @parameterized.expand(each_way())
 def test_experts_are_quantized(way):
-    for size in ranks(way).run(share_of_16_bit_size, checkpoint("mixtral"), patches=OPT_IN, **opt_in(way)):
+    for size in ranks(way).run(share_of_16_bit_size, checkpoint("mixtral"), patches=OPT_IN):
         assert size > 0.9 if shows_fault(way, "quantize_experts") else size < 0.35
 
 
@@ -67,13 +69,13 @@ def reference_step(path, engine, double, dtype):
     return loss.item(), [parameter.grad.float() for parameter in jobs.trainable(model)]
 
 
-def step(path, engine, double, dtype, **options):
+def step(path, engine, double, dtype):
     expected_loss, expected_gradients = reference_step(path, engine, double, dtype)
     size = memory.model_bytes(jobs.load(path, bits=None))
     before = memory.live_bytes()
 
     def build():
-        return jobs.add_lora(jobs.load(path, double=double, dtype=dtype, storage="uint8", **options), dtype)
+        return jobs.add_lora(jobs.load(path, double=double, dtype=dtype, storage="uint8"), dtype)
 
     if engine == "zero3":
         import deepspeed
@@ -105,9 +107,9 @@ def step(path, engine, double, dtype, **options):
 @pytest.mark.thinned(3)
 def test_quantized_experts_train_like_their_dequantized_twin(way, kind, engine):
     require("transformers>=5", *(["deepspeed"] if engine == "zero3" else []))
-    if way == "stock":
+    if shows_fault(way, "quantize_experts"):
         pytest.skip("the test above shows the symptom")
-    arguments, options = (step, checkpoint(kind), engine), {"patches": OPT_IN, **opt_in(way)}
+    arguments, options = (step, checkpoint(kind), engine), {"patches": OPT_IN}
     ranks(way).run(*arguments, double=True, dtype="float32", **options)
     held = ranks(way).run(*arguments, double=False, dtype="bfloat16", **options)
     assert max(held) < (0.35 if engine == "none" else 0.35 / 2)

@@ -39,6 +39,24 @@ def test_zero3_merges_like_one_process(way, bits, double):
             assert merged == expected
 
 
+def merge_what_the_engine_holds_whole(path):
+    with zero3.configured() as config:
+        engine = zero3.initialize(jobs.add_lora(jobs.load(path, bits=None)), config)
+        for parameter in engine.parameters():  # An evaluation leaves them so, within `stage3_max_live_parameters`.
+            parameter.all_gather()
+        merged = engine.module.merge_and_unload()
+        engine.empty_partition_cache()
+    whole = jobs.load(path, bits=None, device_map={"": jobs.DEVICE})
+    return jobs.bits_of(merged) == jobs.bits_of(jobs.add_lora(whole).merge_and_unload())
+
+
+@parameterized.expand(each_way())
+def test_a_merge_outlives_the_engines_cache(way):
+    require("deepspeed>=0.20")
+    kept = ranks(way).run(merge_what_the_engine_holds_whole, checkpoint())
+    assert kept == [not shows_fault(way, "merge_sharded_adapter")] * 2
+
+
 def merge_under_fsdp2(path):
     accelerator = fsdp.accelerator(2, efficient=False)
     fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path)))[0].merge_and_unload()
