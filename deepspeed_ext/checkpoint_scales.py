@@ -50,7 +50,7 @@ PATCH = Patch(
     module=__name__,
     symptom="save_16bit_model drops the scales, and load_checkpoint rejects the engine's own checkpoint",
     needs=("bitsandbytes",),
-    landed=("deepspeed.runtime.engine:DeepSpeedEngine._split_off_scales",),
+    landed=("deepspeed.runtime.engine:pop_scales",),
     hooks=(
         Hook(f"{_ENGINE}._zero3_consolidated_16bit_state_dict", _consolidate),
         Hook(f"{_ENGINE}.save_16bit_model", _save_16bit_model),

@@ -14,7 +14,8 @@ from quantshard.patch import Hook, Patch, Proceed
 def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module) -> None:
     parameters = list(model.parameters())
     # Expert- and tensor-parallel parameters are broadcast within groups of their own.
-    has_own_groups = any(hasattr(p, "allreduce") or hasattr(p, "tensor_model_parallel") for p in parameters)
+    marked = (hasattr(p, "allreduce") or hasattr(p, "tensor_model_parallel") for p in parameters)
+    has_own_groups = self.mpu is not None or any(marked)
     is_partitioned = any(map(partitions.is_partitioned, parameters))
     if not self.zero_optimization_partition_weights() or is_partitioned or has_own_groups:
         return proceed()

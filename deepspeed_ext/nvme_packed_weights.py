@@ -6,6 +6,7 @@ import torch
 
 from quantshard import core
 from quantshard.core import ranges
+from quantshard.engines import zero3
 from quantshard.engines.zero3_repeated_init import SWAPPER
 from quantshard.patch import Hook, Patch, Proceed
 
@@ -18,10 +19,18 @@ def _as_partition(buffer: torch.Tensor, param: torch.Tensor, numel: int) -> torc
     return buffer.view(torch.uint8)[: numel * param.element_size()].view(param.dtype)
 
 
+def _partition_model(proceed: Proceed, self: Any, module: torch.nn.Module) -> None:
+    """The buffers get the first parameter's dtype, which must not be a packed weight's."""
+    self.dtype = min(module.parameters(), key=core.is_packed).dtype
+    proceed()
+
+
 def _get_buffer(proceed: Proceed, self: Any, param: torch.Tensor, numel: int) -> object:
     if not core.is_packed(param):
         return proceed()
-    return _as_partition(proceed(numel=_buffer_length(self, param, numel)), param, numel)
+    stand_in = torch.empty(0, dtype=self.dtype)  # A swapper that knows packed weights would count the bytes again.
+    stand_in.ds_id = param.ds_id
+    return _as_partition(proceed(param=stand_in, numel=_buffer_length(self, param, numel)), param, numel)
 
 
 def _track_numel(proceed: Proceed, self: Any, params: list[torch.Tensor]) -> None:
@@ -41,7 +50,9 @@ PATCH = Patch(
     module=__name__,
     symptom="NVMe offload casts packed weights to the engine's dtype",
     optional=("bitsandbytes",),
+    landed=(f"{SWAPPER}._as_partition",),
     hooks=(
+        Hook(f"{zero3.OFFLOAD}._convert_to_zero_parameters", _partition_model),
         Hook(f"{SWAPPER}.get_buffer", _get_buffer),
         Hook(f"{SWAPPER}._track_numel", _track_numel),
         Hook(f"{SWAPPER}.synchronize_reads", _synchronize_reads),

@@ -72,6 +72,7 @@ PATCH = Patch(
     symptom="Under ZeRO-3, a QLoRA step makes up to 26 all-gathers per layer, and takes 4 to 7 times an unsharded one",
     links=("hiyouga/LlamaFactory#9528", "deepspeedai/DeepSpeed#4966"),
     uses=zero3_coordinator.USED,
+    landed=("deepspeed.runtime.engine:DeepSpeedEngine._zero3_gathers_by_layer",),
     hooks=(
         Hook(zero3.CONFIGURE_MODEL, _configure_model),
         Hook(f"{zero3.OFFLOAD}._register_deepspeed_module", _register_hooks, "deepspeed>=0.16.4"),

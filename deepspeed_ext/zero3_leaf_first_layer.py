@@ -30,5 +30,6 @@ PATCH = Patch(
     module=__name__,
     symptom='With LoRA and frozen embeddings, ZeRO-3\'s leaf modules fail in backward ("size of tensor a (0)")',
     links=("deepspeedai/DeepSpeed#5008",),
+    landed=(f"{zero3.OPTIMIZER}._require_leaf_input_grad",),
     hooks=(Hook(f"{zero3.OPTIMIZER}.create_reduce_and_remove_grad_hooks", _create_gradient_hooks),),
 )

@@ -68,6 +68,7 @@ PATCH = Patch(
     module=__name__,
     symptom="deepspeed.initialize takes several times as long as a sharded load",
     requires=("zero3_gather_by_layer",),
+    keeps=("zero3_gather_by_layer",),
     proposed_to="deepspeed",
     hooks=(
         Hook(f"{zero3.OPTIMIZER}.__init__", _make_optimizer),

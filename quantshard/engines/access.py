@@ -41,10 +41,6 @@ def read_scale_entries(layers: list[core.PackedLayer], keep: bool, purpose: str 
     wholes = read_all({name: scales and scales.stored for name, scales in places.items()}, purpose)
     entries = {}
     for layer, scales, whole in zip(layers, places.values(), wholes, strict=True):
-        if scales and hasattr(weight := layer.module.weight, "ds_scales") and is_released(weight):
-            weight.all_gather()  # A DeepSpeed that has our diff shows the scales only with their weight.
-            whole = scales.tensor
-            weight.partition()
         if keep:
             entries.update(layer.scale_entries(scales and scales.decode(whole)))
     return entries

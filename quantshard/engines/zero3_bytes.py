@@ -34,8 +34,8 @@ def install(parameters: Sequence[nn.Parameter], config: Any) -> None:
 
 
 def _has_own_gather(parameter: nn.Parameter) -> bool:
-    """NVMe, hpZ, and a DeepSpeed that has our diff for the scales."""
-    return bool(parameter.nvme_swapper or parameter.ds_zero_param_process_group or hasattr(parameter, "ds_scales"))
+    """NVMe and hpZ."""
+    return bool(parameter.nvme_swapper or parameter.ds_zero_param_process_group)
 
 
 def can_gather(parameters: Sequence[nn.Parameter]) -> bool:

@@ -26,15 +26,24 @@ def choose(model: nn.Module, limit: int) -> list[nn.Module]:
     """Each layer, or its parts where it has a leaf module of the user's or more than `limit` elements."""
 
     def can_be_unit(module: nn.Module) -> bool:
-        if is_leaf(module) or any(map(_is_users_leaf, module.modules())):
+        if is_leaf(module) or any(_is_users_leaf(each) or each in taken for each in module.modules()):
             return False
         # A stack of experts cannot be split, and by itself it would be gathered once more for recomputation.
         stacks = sum(stack.tensor.ds_numel for stack in core.packed_stacks(module))
         fits = not limit or sum(parameter.ds_numel for parameter in module.parameters()) - stacks <= limit
         return fits or any(map(units.is_experts, module.children()))  # Ranks that gather other experts would hang.
 
-    hooked = set(_with_hooks(model))
+    hooked, taken = set(_with_hooks(model)), {part for unit in _units_of_others(model) for part in unit.modules()}
     return [part for layer in units.layers(model) for part in units.split(layer, can_be_unit) if part in hooked]
+
+
+def _units_of_others(model: nn.Module) -> Iterator[nn.Module]:
+    """Modules that already have all of their parameters as external ones, as in a DeepSpeed that gathers by layer."""
+    for module in model.modules():
+        if external := vars(module).get("_external_params"):
+            own = list(module.parameters())
+            if own and all(id(each) in external and "_in_unit" not in vars(each) for each in own):
+                yield module
 
 
 def is_leaf(module: nn.Module) -> bool:
@@ -69,6 +78,7 @@ def install(offload: Any, modules: list[nn.Module]) -> None:
                     for key in [second] if hook else [first, second]:
                         del hooks[key]
         offload.forward_hooks += _lift_hooks_inside_adapters(module, keys)
+    for module in [*modules, *_units_of_others(offload.module)]:
         # A leaf module reduces its gradients together by itself.
         offload.forward_hooks += units.reach_all_experts(module, list(filter(units.is_experts, _with_hooks(module))))
 

@@ -24,7 +24,7 @@ def train(path, folder, **settings):
 def test_packed_weights_come_back_from_nvme(way, storage):
     nvme.require()
     outcomes = ranks(way).attempt(train, checkpoint("swapped"), scratch(), storage=storage, seconds=600)
-    if shows_fault(way, "nvme_packed_weights"):
+    if shows_fault(way, "nvme_packed_weights") or (storage == "float32" and shows_fault(way, "keep_packed_bytes")):
         assert all(isinstance(outcome, Failure) or outcome[0][0] != outcome[1][0] for outcome in outcomes)
     else:
         assert not any(isinstance(outcome, Failure) for outcome in outcomes), outcomes

@@ -28,8 +28,7 @@ def test_a_step_gathers_each_layer_at_most_four_times(way, storage, checkpointin
     if way != "patched" and not have("deepspeed>=0.20"):
         checkpointing = "reentrant"  # The other kind fails there.
     for count in ranks(way).run(gathers_per_layer, checkpoint("tall"), storage, checkpointing):
-        limit = 7 if way == "both" else 4  # With our diff for the scales, DeepSpeed gathers each dtype by itself.
-        assert (count > limit) == shows_fault(way, "zero3_gather_by_layer"), count
+        assert (count > 4) == shows_fault(way, "zero3_gather_by_layer"), count
 
 
 def train_with_checkpointing(path):
@@ -51,10 +50,7 @@ def collectives_to_start(path):
 @parameterized.expand(each_way())
 def test_the_engine_starts_without_a_collective_for_each_adapter_tensor(way):
     for count in ranks(way).run(collectives_to_start, checkpoint("tall")):
-        if way == "both":  # With our diff for the scales DeepSpeed does its own gathers.
-            assert count < 2
-        else:
-            assert count >= 2 if shows_fault(way, "zero3_start_quickly") else count < 0.5
+        assert count >= 2 if shows_fault(way, "zero3_start_quickly") else count < 0.5
 
 
 def norms_per_adapter(path):
