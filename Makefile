@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: test test-slow test-old-torch lint demo bench docs matrix upstream-check apply-series refresh-series
+.PHONY: test test-slow test-old-torch lint demo bench docs matrix upstream-check own-tests apply-series refresh-series
 
 $(READY): $(wildcard requirements/*.txt) pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -30,7 +30,7 @@ lint: $(READY)
 demo: $(READY)
 	@$(BIN)/python -m tools.demo
 
-SUITES ?= zero3 fsdp step formats experts plan scale
+SUITES ?= zero3 fsdp step formats experts plan scale diffs
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(SUITES)
 	$(BIN)/python -m benchmarks.report outputs/results.json outputs
@@ -54,6 +54,9 @@ matrix: $(READY) $(patsubst %,.conda/%/.ready,$(filter $(FROM_CONDA),$(CHOSEN)))
 
 upstream-check: $(READY)
 	$(BIN)/python -m tools.upstream_check
+
+own-tests: $(READY)
+	$(BIN)/python -m tools.own_tests $(DIFFS) $(if $(CHECKOUTS),--checkouts $(CHECKOUTS))
 
 apply-series refresh-series: %-series:
 	$(PYTHON) -m tools.series $* "$(LIBRARY)" "$(CHECKOUT)"

@@ -34,6 +34,7 @@ TABLES = {
     "simulated": (("step-7b/", "step-70b/"), ["step_s", "step_ratio", "step_peak"]),
     "step": (("step-4-ranks/", "zero3-recompute/"), ["load_s", "prepare_s", "step_s", "step_peak", "first_loss"]),
     "fsdp": (("fsdp",), [*_READY, "first_loss"]),
+    "alone": (("alone/",), ["load_s", "read", "load_peak"]),
     "ranks": (("ranks-",), ["read", *_READY]),
     "other": (("0.7b", "cold", "transformers-", "405b"), ["load_s", "read", "host", "load_peak", "load_held"]),
 }
@@ -79,6 +80,17 @@ def formats_table(results: Results) -> str:
             sizes = [f"{results[run][key]:.2f}" for key in ("read", "load_held", "load_peak")]
             steps = [timed(engine, name, "step_s") for engine in ("zero3", "fsdp2")]
             rows.append([f"`{name}`", timed("load", name, "load_s"), *sizes, *steps])
+    return markdown_table(rows)
+
+
+def diffs_table(results: Results) -> str:
+    """The diffs' figures, each also as a multiple of the runtime patches'."""
+    columns = ["load_s", "load_peak", "prepare_s", "ready_peak", "engine_held"]
+    rows = [["Engine", *(_TITLES[column] for column in columns)]]
+    for engine in ("zero3", "fsdp1", "fsdp2"):
+        theirs, ours = (_with_totals(results.get(f"diffs-{engine}/{way}", {})) for way in ("diffs", "patched"))
+        if "ready_peak" in theirs and "ready_peak" in ours:
+            rows.append([f"`{engine}`", *(f"{theirs[key]:.2f} ({theirs[key] / ours[key]:.2f})" for key in columns)])
     return markdown_table(rows)
 
 
@@ -144,6 +156,7 @@ def merge_table(results: Results) -> str:
 _OTHER_TABLES: dict[str, Callable[[Results], str]] = {
     "plan": functools.partial(plan_table, setups.HELD_OUT),
     "plan-used": functools.partial(plan_table, setups.USED),
+    "diffs": diffs_table,
     "merge": merge_table,
     "formats": formats_table,
     "decoders": decoders_table,

@@ -1,12 +1,12 @@
-"""Rewrites the tables in docs/patches.md from the patch records and the pinned sets."""
+"""Rewrites the tables in docs/patches.md and patches/README.md from the records, the diffs and the pinned sets."""
 
 import re
 from pathlib import Path
 
 from quantshard import catalogue, releases
+from tools import diffs
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs/patches.md"
 
 
 def pinned_sets() -> list[dict[str, str]]:
@@ -34,7 +34,7 @@ def _link(reference: str) -> str:
     return f"[{reference.split('/')[1]}](https://github.com/{repository}/issues/{number})"
 
 
-def render(page: str) -> str:
+def _render_releases(page: str) -> str:
     sets = pinned_sets()
     rows = [["Patch", "Library", "Symptom", *(pins["name"] for pins in sets)]]
     for patch in catalogue.all_patches().values():
@@ -48,5 +48,28 @@ def render(page: str) -> str:
     return fill(fill(page, "patches", markdown_table(rows)), "sets", markdown_table(versions))
 
 
+def _render_submissions(page: str) -> str:
+    patches = catalogue.all_patches()
+
+    def report_and_symptom(patch_id: str) -> list[str]:
+        return [", ".join(map(_link, patches[patch_id].links)) or "In the draft", patches[patch_id].symptom]
+
+    rows = [["", "Project", "Change", "Size", "Depends on", "Upstream report", "What it cures"]]
+    for number, diff in enumerate(diffs.in_submit_order(), 1):
+        change, size = f"[`{diff.id}`]({diff}.md) ([diff]({diff}.patch))", "+{} -{}".format(*diff.size)
+        depends = ", ".join(f"`{each}`" for each in diff.depends)
+        rows.append([str(number), diff.project, change, size, depends, *report_and_symptom(diff.id)])
+    proposals = [["Project", "Proposal", "Upstream report", "What it cures"]]
+    proposals += sorted(
+        [patch.proposed_to, f"[`{patch.id}`](proposals/{patch.id}.md)", *report_and_symptom(patch.id)]
+        for patch in patches.values()
+        if patch.proposed_to
+    )
+    return fill(fill(page, "diffs", markdown_table(rows)), "proposals", markdown_table(proposals))
+
+
+PAGES = {ROOT / "docs/patches.md": _render_releases, ROOT / "patches/README.md": _render_submissions}
+
 if __name__ == "__main__":
-    PAGE.write_text(render(PAGE.read_text()))
+    for path, render in PAGES.items():
+        path.write_text(render(path.read_text()))

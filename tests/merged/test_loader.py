@@ -90,22 +90,26 @@ def test_the_engine_takes_what_a_script_has_left(engine, name):
 
 @contextlib.contextmanager
 def impatient():
-    from transformers.distributed import shards
+    from transformers.integrations import sharded_loading
 
-    before, shards.MEETING_TIMEOUT = shards.MEETING_TIMEOUT, datetime.timedelta(seconds=2)
+    store, seconds = dist.distributed_c10d._get_default_store(), datetime.timedelta(seconds=2)
+    before = store.timeout, sharded_loading.LOADING_TIMEOUT
+    store.set_timeout(seconds)
+    sharded_loading.LOADING_TIMEOUT = seconds
     try:
         yield
     finally:
-        shards.MEETING_TIMEOUT = before
+        store.set_timeout(before[0])
+        sharded_loading.LOADING_TIMEOUT = before[1]
 
 
 def load_alone_then_read_alone(path):
     fsdp.configure(2)
     with impatient():
         is_whole = jobs.on_rank0(lambda: not any(map(is_share, jobs.load(path).parameters())))
-    weight = jobs.load(path).lm_head.weight
+    weight = (model := jobs.load(path)).lm_head.weight
     with impatient():
-        error = jobs.on_rank0(outcome, lambda model, weight: weight.sum(), jobs.load(path))
+        error = jobs.on_rank0(outcome, lambda model, weight: weight.sum(), model)
     return is_whole, error, is_share(weight), weight.float().sum().item()
 
 
