@@ -79,6 +79,8 @@ def train_experts(path):
 @parameterized.expand(each_way())
 def test_fsdp2_ranks_may_take_different_experts(way):
     require("accelerate>=1.12")
+    if way == "diff":
+        require("torch>=2.13")  # The diff turns on an option of that release.
     if way == "stock" and torch.cuda.is_available():
         pytest.skip("stock FSDP2 trains on corrupted weights here")
     for losses, reference in ranks(way).run(train_experts, checkpoint("remote_experts")):

@@ -48,6 +48,8 @@ def test_mixed_precision_does_not_cast_packed_words(way):
 @parameterized.expand(each_way())
 def test_uint8_storage_is_sharded(way):
     require("accelerate>=1.15" if way == "stock" else "accelerate>=1.6")
+    if way in ("diff", "both"):
+        require("torch>=2.13")  # The diffs rely on its integer parameters.
     for result in ranks(way).run(bytes_that_reach_the_layers, checkpoint(), "uint8", "no"):
         assert result == {"intact": True, "sharded": not shows_fault(way, "fsdp2_packed_weights")}
 
