@@ -59,7 +59,7 @@ class Patch:
     fixed_in: str = ""
     """A requirement that matches the releases without the fault."""
     landed: tuple[str, ...] = ()
-    """For each of its diffs, a name that exists once that is part of its project, as `module:name`."""
+    """Names that all exist once its diffs have taken effect, at least one for each diff, as `module:name`."""
     proposed_to: str = ""
     """The project that gets a proposal, for a change that is too large to send as a diff."""
     keeps: tuple[str, ...] = ()

@@ -17,8 +17,8 @@ FOUNDING_REPORTS = ("transformers#30663", "transformers#31721", "transformers#30
 
 @pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
 def test_a_patch_has_diffs_or_a_proposal_unless_upstream_has_merged_it(patch):
-    projects = sorted(diff.project for diff in DIFFS if diff.id == patch.id)
-    assert projects == sorted(re.split("[.:]", name)[0] for name in patch.landed)
+    projects = {diff.project for diff in DIFFS if diff.id == patch.id}
+    assert projects <= {re.split("[.:]", name)[0] for name in patch.landed} and bool(projects) == bool(patch.landed)
     assert (diffs.PATCHES / f"proposals/{patch.id}.md").exists() == bool(patch.proposed_to)
     assert [bool(projects), bool(patch.proposed_to), bool(releases.rule_out(patch, CURRENT))].count(True) == 1
     assert all(PATCHES[other].landed for other in patch.keeps)

@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -26,6 +25,7 @@ def _pytest(folder: Path, diff: Diff, *options: str) -> tuple[dict[str, int], st
     path = [str(folder / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(path), "TORCHDYNAMO_DISABLE": "1", "USE_HUB_KERNELS": "0"}
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])  # For `accelerate launch`.
     if not torch.cuda.is_available():
         env |= {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "2"}  # DeepSpeed's CPU devices.
     command = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *options]
@@ -38,27 +38,28 @@ def _pytest(folder: Path, diff: Diff, *options: str) -> tuple[dict[str, int], st
 
 
 def problem_of(diff: Diff, checkouts: Path | None, tries_without: bool) -> str | None:
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary).resolve()
-        tree = folder / diff.project
-        if checkouts and diff.project in HELPERS_IN_REPOSITORY:
-            own = shutil.ignore_patterns(*(Path(name).name for name in diff.own_tests))
-            shutil.copytree(checkouts / diff.project / "tests", tree / "tests", ignore=own)
-        series.install(folder, diffs.with_dependencies([diff]))
-        counts, output = _pytest(folder, diff)
-        print(f"{diff}, with it: {counts}", flush=True)
-        if counts["failures"] or counts["errors"]:
-            return f"{diff}: its own test does not pass\n{output[-6000:]}"
-        if not tries_without or counts["tests"] == counts["skipped"]:
-            return None
-        tests = {tree / name: (tree / name).read_text() for name in diff.own_tests}
-        series.patch_tree(tree, diff, reverse=True)
-        for path, text in tests.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-        counts, output = _pytest(folder, diff, "--exitfirst")
-        print(f"{diff}, without it: {counts}", flush=True)
-        return None if counts["failures"] else f"{diff}: its own test does not fail without it\n{output[-2000:]}"
+    # Always the same folder, or DeepSpeed would compile its operators anew for each diff.
+    folder = Path.home() / ".cache/quantshard/own-tests" / diff.project
+    shutil.rmtree(folder, ignore_errors=True)
+    tree = folder / diff.project
+    if checkouts and diff.project in HELPERS_IN_REPOSITORY:
+        own = shutil.ignore_patterns(*(Path(name).name for name in diff.own_tests))
+        shutil.copytree(checkouts / diff.project / "tests", tree / "tests", ignore=own)
+    series.install(folder, diffs.with_dependencies([diff]))
+    counts, output = _pytest(folder, diff)
+    print(f"{diff}, with it: {counts}", flush=True)
+    if counts["failures"] or counts["errors"]:
+        return f"{diff}: its own test does not pass\n{output[-6000:]}"
+    if not tries_without or counts["tests"] == counts["skipped"]:
+        return None
+    tests = {tree / name: (tree / name).read_text() for name in diff.own_tests}
+    series.patch_tree(tree, diff, reverse=True)
+    for path, text in tests.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    counts, output = _pytest(folder, diff, "--exitfirst")
+    print(f"{diff}, without it: {counts}", flush=True)
+    return None if counts["failures"] else f"{diff}: its own test does not fail without it\n{output[-2000:]}"
 
 
 def main() -> None:

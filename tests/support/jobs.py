@@ -39,7 +39,6 @@ def load(path, *, bits=4, storage="bfloat16", dtype="bfloat16", double=False, qu
             bnb_4bit_quant_storage="uint8" if _ONLY_UINT8 else storage,
             bnb_4bit_use_double_quant=double,
             llm_int8_skip_modules=skip,
-            **kwargs.pop("config_options", {}),
         )
     kwargs["torch_dtype" if tf.__version__.startswith("4.") else "dtype"] = dtype
     return getattr(tf, kwargs.pop("auto", "AutoModelForCausalLM")).from_pretrained(path, **kwargs)
