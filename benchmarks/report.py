@@ -83,17 +83,6 @@ def formats_table(results: Results) -> str:
     return markdown_table(rows)
 
 
-def diffs_table(results: Results) -> str:
-    """The diffs' figures, each also as a multiple of the runtime patches'."""
-    columns = ["load_s", "load_peak", "prepare_s", "ready_peak", "engine_held"]
-    rows = [["Engine", *(_TITLES[column] for column in columns)]]
-    for engine in ("zero3", "fsdp1", "fsdp2"):
-        theirs, ours = (_with_totals(results.get(f"diffs-{engine}/{way}", {})) for way in ("diffs", "patched"))
-        if "ready_peak" in theirs and "ready_peak" in ours:
-            rows.append([f"`{engine}`", *(f"{theirs[key]:.2f} ({theirs[key] / ours[key]:.2f})" for key in columns)])
-    return markdown_table(rows)
-
-
 def decoders_table(results: Results) -> str:
     shares = {name: value for name, value in results.get("decoders", {}).items() if isinstance(value, float)}
     copy = shares.pop("copy", 0)
@@ -156,7 +145,6 @@ def merge_table(results: Results) -> str:
 _OTHER_TABLES: dict[str, Callable[[Results], str]] = {
     "plan": functools.partial(plan_table, setups.HELD_OUT),
     "plan-used": functools.partial(plan_table, setups.USED),
-    "diffs": diffs_table,
     "merge": merge_table,
     "formats": formats_table,
     "decoders": decoders_table,

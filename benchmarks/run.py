@@ -65,15 +65,7 @@ def _largest(shape: str, options: str) -> list[Run]:
     return [Run(f"{shape}/{e}", f"{common} --engine {e}", 1, shape, "benchmarks.step") for e in ("zero3", "fsdp2")]
 
 
-def _diffs_and_patches(engine: str) -> list[Run]:
-    """torch's diffs take no part in a load, and apply to one release only."""
-    projects, options = tuple(diffs.SOURCE_ROOTS.keys() - {"torch"}), f"--engine {engine} --steps 1"
-    return [
-        Run(f"diffs-{engine}/diffs", options, diffs=projects),
-        Run(f"diffs-{engine}/patched", f"{options} --patched"),
-    ]
-
-
+_ALL_DIFFS = tuple(diffs.SOURCE_ROOTS)
 _LOADER_DIFFS = {"zero3_partition_on_load": "zero3", "read_own_share": "zero3", "fsdp_shard_on_load": "fsdp2"}
 _MANY = "--patched --quantize-experts --storage uint8 --simulate 8"
 _POSING = "--simulate 8 --alternate --steps 5"
@@ -83,13 +75,16 @@ SUITES = {
         Run("unsharded", "--engine none --steps 1", world=1),
         Run("floor", module="benchmarks.floor"),
         *_both("zero3", "--steps 2"),
+        Run("zero3/diffs", "--steps 2", diffs=_ALL_DIFFS),
         Run("zero3/whole-scales", f"--steps 2 {_WHOLE_SCALES}"),
         *_both("zero3-recompute", "--steps 2 --recompute"),
     ],
     "fsdp": [
         *_both("fsdp1-bfloat16", "--engine fsdp1 --steps 1"),
+        Run("fsdp1-bfloat16/diffs", "--engine fsdp1 --steps 1", diffs=_ALL_DIFFS),
         *_both("fsdp1-uint8", "--engine fsdp1 --steps 1 --storage uint8"),
         *_both("fsdp2-bfloat16", "--engine fsdp2 --steps 1"),
+        Run("fsdp2-bfloat16/diffs", "--engine fsdp2 --steps 1", diffs=_ALL_DIFFS),
         *_both("fsdp2-uint8", "--engine fsdp2 --steps 1 --storage uint8"),
     ],
     "step": [
@@ -102,6 +97,13 @@ SUITES = {
             | _each_storage("fsdp1", "patched", "--patched")
             | _each_storage("zero3", "stock", "--steps 5")
             | {f"{engine}-bfloat16/stock": f"--engine {engine}" for engine in ("fsdp1", "fsdp2")},
+        ),
+        Run(
+            "step-7b/zero3-uint8/gather-diff",
+            "--storage uint8 --simulate 8 --alternate --steps 5",
+            world=1,
+            module="benchmarks.step",
+            diffs=("deepspeed/zero3_gather_by_layer",),
         ),
         *_simulated(
             "step-70b",
@@ -139,11 +141,8 @@ SUITES = {
         *_both("405b-simulated", "--simulate 16 --cap 24 --load-only", world=1, shape="405b"),
     ],
     "diffs": [
-        *(run for engine in ("zero3", "fsdp1", "fsdp2") for run in _diffs_and_patches(engine)),
-        *(
-            Run(f"alone/{name}", f"--load-only --engine {engine}", diffs=(f"transformers/{name}",))
-            for name, engine in _LOADER_DIFFS.items()
-        ),
+        Run(f"alone/{name}", f"--load-only --engine {engine}", diffs=(f"transformers/{name}",))
+        for name, engine in _LOADER_DIFFS.items()
     ],
     # This one measures whichever libraries PYTHONPATH leads to.
     "v4": [*_both("transformers-4.41.2", "--load-only")],
