@@ -26,6 +26,6 @@ PATCH = Patch(
     module=__name__,
     symptom="Under ZeRO-3, an adapter is saved as tensors of shape [0]",
     links=("deepspeedai/DeepSpeed#3620", "huggingface/peft#2035"),
-    landed=("peft.utils.save_and_load:get_zero3_adapter_state_dict",),
+    landed=("peft.utils.save_and_load:get_sharded_adapter_state_dict",),
     hooks=(fsdp1.REMEMBER_WRAPPER, Hook("peft.peft_model:PeftModel.save_pretrained", _save_pretrained)),
 )

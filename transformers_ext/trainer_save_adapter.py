@@ -49,6 +49,6 @@ PATCH = Patch(
     symptom="Trainer saves an adapter without its resized embeddings, and hangs on saving a prompt",
     links=("huggingface/peft#2415", "huggingface/peft#869"),
     needs=("peft", "accelerate"),
-    landed=("transformers.integrations.deepspeed:deepspeed_add_frozen_adapter_weights",),
+    landed=("transformers.trainer:Trainer._has_sharded_adapter",),
     hooks=(fsdp1.REMEMBER_WRAPPER, Hook("transformers.trainer:Trainer.save_model", _save_model)),
 )
