@@ -50,7 +50,9 @@ def problem_of(diff: Diff, checkouts: Path | None, tries_without: bool) -> str |
     print(f"{diff}, with it: {counts}", flush=True)
     if counts["failures"] or counts["errors"]:
         return f"{diff}: its own test does not pass\n{output[-6000:]}"
-    if not tries_without or counts["tests"] == counts["skipped"]:
+    if counts["tests"] == counts["skipped"]:
+        return f"{diff}: all of its own test is skipped here"
+    if not tries_without:
         return None
     tests = {tree / name: (tree / name).read_text() for name in diff.own_tests}
     series.patch_tree(tree, diff, reverse=True)
@@ -73,7 +75,7 @@ def main() -> None:
         if not names & {diff.project, str(diff)}:
             continue
         if diff.project in HELPERS_IN_REPOSITORY and not options.checkouts:
-            print(f"{diff}: not run, as its test helpers need --checkouts", flush=True)
+            problems.append(f"{diff}: not run, as its test helpers need --checkouts")
         elif problem := problem_of(diff, options.checkouts, not options.only_with):
             problems.append(problem)
     raise SystemExit("\n\n".join(problems) or 0)

@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> None:
         site = series.install(Path(folder).resolve(), diffs.in_submit_order())
         env = {**os.environ, "QUANTSHARD_TEST_WAYS": "diff,both,renamed", "QUANTSHARD_DIFF_LIBRARIES": str(site)}
         # tests/merged runs the cases of the way `both`, for one project at a time.
-        selection = ["-m", "not slow", "-k", "not _both", *(arguments or ["tests/issues", "tests/merged"])]
+        selection = ["-m", "not slow or rest", "-k", "not _both", *(arguments or ["tests/issues", "tests/merged"])]
         raise SystemExit(subprocess.run([sys.executable, "-m", "pytest", "-q", *selection], env=env).returncode)
 
 

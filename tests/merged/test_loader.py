@@ -3,19 +3,21 @@
 import contextlib
 import datetime
 import functools
+import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
+from safetensors.torch import load_file, save_file
 
 from tests.support import fsdp, jobs, merged, scripts, zero3
 from tests.support.checkpoints import checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
 from tests.support.memory import is_share
-from tests.support.ranks import WAYS, ranks
+from tests.support.ranks import WAYS, ranks, scratch
 from tests.test_before_engine import outcome, train_edited
-from tests.test_rank_failures import damaged
+from tests.test_rank_failures import RunsOutOfMemory
 
 pytestmark = pytest.mark.skipif(
     "diff" not in WAYS or not merged.has("zero3_partition_on_load"), reason="needs the loader's diffs alone"
@@ -119,12 +121,57 @@ def test_one_rank_alone_loads_whole_and_cannot_read_a_share():
     assert first[2:] == second[2:] and first[2]
 
 
-def load_own(paths):
+def run_out_of_memory_on_rank_1(path):
     fsdp.configure(2)
-    jobs.load(paths[dist.get_rank()])
+    with RunsOutOfMemory() if dist.get_rank() == 1 else contextlib.nullcontext():
+        jobs.load(path)
 
 
-def test_a_failure_on_one_rank_is_no_hang():
-    good = checkpoint(layout="sharded")
-    other, own = ranks("diff").attempt(load_own, [good, damaged("truncated")], seconds=60)
-    assert other is None and "deserializing" in own.error
+def test_a_failure_on_one_rank_ends_every_ranks_load():
+    other, own = ranks("diff").errors(run_out_of_memory_on_rank_1, checkpoint(), seconds=60)
+    assert "Rank 1 failed to load the model" in other and "alloc" in own
+
+
+def loads_whole(paths):
+    fsdp.configure(2)
+    return not any(map(is_share, jobs.load(paths[dist.get_rank()]).parameters()))
+
+
+def test_two_fine_tunes_are_not_mixed():
+    other = shutil.copytree(checkpoint(), f"{scratch()}/other")
+    tensors = load_file(f"{checkpoint()}/model.safetensors")
+    tuned = {key: value * 2 if "q_proj" in key else value for key, value in tensors.items()}
+    save_file(tuned, f"{other}/model.safetensors", {"format": "pt"})
+    assert ranks("diff").run(loads_whole, [checkpoint(), other]) == [True, True]
+
+
+def edit_on_rank_0(path):
+    import deepspeed
+
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(path))
+        with deepspeed.zero.GatheredParameters(weight := model.lm_head.weight, modifier_rank=0):
+            if dist.get_rank() == 0:
+                weight.data[-2:] = weight.data[0]
+        assert is_share(model.get_input_embeddings().weight)
+        zero3.initialize(model, config)
+    with jobs.gathered([weight]):
+        return weight[-1].equal(weight[0])
+
+
+def test_one_rank_may_edit_alone_inside_gathered_parameters():
+    assert ranks("diff").run(edit_on_rank_0, checkpoint(), seconds=60) == [True, True]
+
+
+def save_before_the_engine(path, folder, options):
+    with zero3.configured():
+        model = jobs.add_lora(jobs.load(path), **options)
+        model.save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+    jobs.on_rank0(jobs.add_lora(jobs.load(path), **options).save_pretrained, f"{folder}/whole")
+
+
+@parameterized.expand([({"modules_to_save": ["lm_head"]},), ({"target_modules": ["embed_tokens"]},)])
+def test_an_adapter_with_base_weights_is_saved_before_the_engine(options):
+    ranks("diff").run(save_before_the_engine, checkpoint(), folder := scratch(), options, seconds=60)
+    saved, whole = (load_file(f"{each}/adapter_model.safetensors") for each in (folder, f"{folder}/whole"))
+    torch.testing.assert_close(saved, whole, rtol=0, atol=0)

@@ -47,8 +47,16 @@ def test_no_patch_stands_down_for_a_name_that_has_changed():
     assert {found[diff.id] for diff in diffs.every_diff()} == {"applied"}
 
 
+def test_the_patches_that_others_need_stay_on_until_those_are_skipped():
+    found = ranks("default").run(states)[0]
+    assert (found["zero3_partition_on_load"], found["release_4bit_weights"]) == ("applied", "upstream")
+    found = ranks("default").run(states, patches={"skip": ["shard_quantized_checkpoints"]})[0]
+    assert found["zero3_partition_on_load"] == "upstream"
+
+
 def test_the_scenarios_of_its_diffs_hold(project):
-    cases = {case for diff in diffs.of_project(project) for case in scenarios.cases_of(diff.id, "both")}
+    ids = {diff.id for diff in diffs.of_project(project)} - {"nvme_packed_weights"}  # It compiles for minutes.
+    cases = {case for patch_id in ids for case in scenarios.cases_of(patch_id, "both")}
     assert cases
     for case in sorted(cases, key=lambda case: case.__name__):
         with contextlib.suppress(pytest.skip.Exception):
@@ -119,5 +127,6 @@ def test_a_job_holds_reads_and_sends_no_more_than_with_the_patches_alone(project
 
 
 @pytest.mark.parametrize("engine", STORAGES)
-def test_nor_does_it_with_every_patch_on_top_of_its_own_diff(engine):
-    assert_as_with_the_patches_alone("renamed", engine)
+@pytest.mark.parametrize("way", ["renamed", "default"])
+def test_nor_does_it_with_patches_on_top_of_their_own_diffs(way, engine):
+    assert_as_with_the_patches_alone(way, engine)

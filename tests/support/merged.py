@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tools import diffs, series
 
-WAYS = ("diff", "both", "renamed")
+WAYS = ("diff", "both", "renamed", "default")
 VARIABLE = "QUANTSHARD_DIFF_LIBRARIES"
 
 

@@ -1,8 +1,8 @@
 """Long-lived groups of real ranks. A launch costs seconds of imports, so each group runs many cases.
 
-A group runs the libraries in one of five ways: `stock`, `patched` (quantshard), `diff` (a copy of the libraries that
-has some of our diffs, quantshard never imported), `both` (those diffs, and quantshard for the rest) or `renamed`
-(every runtime patch on top of its own diff).
+A group runs the libraries in one of these ways: `stock`, `patched` (quantshard), `diff` (a copy of the libraries that
+has some of our diffs, quantshard never imported), `both` (those diffs, and quantshard for the rest), `default` (the
+same, with the patches that keep others on) or `renamed` (every runtime patch on top of its own diff).
 """
 
 import contextlib

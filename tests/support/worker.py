@@ -114,7 +114,7 @@ def main(way, folder):
         module, name, args, kwargs, patches = pipe.recv()
         try:
             case = getattr(importlib.import_module(module), name)
-            if way in ("patched", "both", "renamed"):
+            if way in ("patched", "both", "renamed", "default"):
                 import quantshard
 
                 if applied == (patches, quantshard.status()):  # The last case has left them as they were.
