@@ -38,6 +38,8 @@ def _save_model(proceed: Proceed, self: Any) -> None:
         if under_zero3:
             stack.enter_context(ledger.wrapping(engine, "_zero3_consolidated_16bit_state_dict", gathered))
         else:
+            if self.model is not model:  # FSDP1's wrapper would gather again, without the units that were replaced.
+                stack.enter_context(ledger.wrapping(self.model, "state_dict", gathered))
             plugin = self.accelerator.state.fsdp_plugin
             stack.callback(setattr, plugin, "state_dict_type", plugin.state_dict_type)
             plugin.state_dict_type = type(plugin.state_dict_type).FULL_STATE_DICT
