@@ -7,7 +7,7 @@ from typing import Any
 Proceed = Callable[..., Any]
 """Goes on to the wrapped function."""
 
-KNOW_EVERY_FORMAT = (
+BEYOND_THEIR_DIFFS = (
     "zero3_partition_on_load",
     "fsdp_shard_on_load",
     "read_own_share",
@@ -15,13 +15,15 @@ KNOW_EVERY_FORMAT = (
     "fsdp1_packed_weights",
     "fsdp2_packed_weights",
     "fsdp2_sync_new_weights",
+    "gather_for_adapter_init",
+    "save_gathered_adapter",
     "merge_sharded_adapter",
     "keep_packed_bytes",
     "checkpoint_scales",
     "nvme_packed_weights",
     "zero3_gather_by_layer",
 )
-"""Patches that other formats and packed experts need, while their diffs know only bitsandbytes' layers."""
+"""These also serve the other formats, packed experts or the runtime loader's shares, which their diffs do not."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from quantshard.adapting import experts as adapting
 from quantshard.formats import bnb_experts
 from quantshard.loading import from_pretrained, v5
 from quantshard.loading.load import current_load
-from quantshard.patch import KNOW_EVERY_FORMAT, Hook, Patch, Proceed
+from quantshard.patch import BEYOND_THEIR_DIFFS, Hook, Patch, Proceed
 
 _forward = bnb_experts._forward  # The first release's pickles name it here.
 
@@ -54,7 +54,7 @@ PATCH = Patch(
     requires=("save_gathered_model",),
     option="quantize_experts",
     proposed_to="transformers",
-    keeps=(*KNOW_EVERY_FORMAT, "warn_unquantized_experts"),
+    keeps=(*BEYOND_THEIR_DIFFS, "warn_unquantized_experts"),
     hooks=(
         *from_pretrained.AGREEMENT_HOOKS,
         *v5.HOOKS,

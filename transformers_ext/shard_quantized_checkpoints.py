@@ -9,7 +9,7 @@ from quantshard import core, errors, log
 from quantshard.adapting import experts, linears
 from quantshard.engines import fsdp2, zero3
 from quantshard.loading import stock_or_packed
-from quantshard.patch import KNOW_EVERY_FORMAT, Hook, Patch, Proceed
+from quantshard.patch import BEYOND_THEIR_DIFFS, Hook, Patch, Proceed
 from quantshard.releases import FSDP2_TORCH
 from quantshard.saving import upstream_keys
 
@@ -66,7 +66,7 @@ PATCH = Patch(
     requires=("save_gathered_model", "fsdp2_sync_new_weights"),
     extends=("zero3_partition_on_load", "fsdp_shard_on_load"),
     proposed_to="transformers",
-    keeps=KNOW_EVERY_FORMAT,
+    keeps=BEYOND_THEIR_DIFFS,
     hooks=(
         *stock_or_packed.HOOKS,
         *upstream_keys.HOOKS,
