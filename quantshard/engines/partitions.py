@@ -90,6 +90,9 @@ def _write_back(layer: nn.Module, name: str, parameter: nn.Parameter) -> None:
     current = layer._parameters.get(name)
     if current is parameter and is_released(parameter):
         return  # An inner `GatheredParameters` has stored it.
+    if core.is_packed(parameter) and core.owner_of(current) and not core.is_packed(current):
+        # On a GPU, OLoRA leaves an 8-bit weight in floats: bitsandbytes packs one only on its way from the CPU.
+        current = layer._parameters[name] = current.to("cpu").to(parameter.device)
     if (found := core.format_of(current)) is None:
         store(parameter, core.copy_from_rank0(current, parameter.device))
     elif current is parameter:

@@ -5,7 +5,7 @@ from parameterized import parameterized
 
 from tests.support import jobs, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, ranks, require, require_peft_to_dequantize, shows_fault
+from tests.support.ranks import each_way, ranks, require, require_8bit, require_peft_to_dequantize, shows_fault
 
 deepspeed = pytest.importorskip("deepspeed")
 
@@ -30,3 +30,20 @@ def test_olora_leaves_the_base_partitioned(way):
         else:
             assert partitioned
             assert identical
+
+
+def losses_after_8bit_olora(path):
+    reference, model = jobs.add_lora(jobs.load(path, bits=8), init_lora_weights="olora"), jobs.load(path, bits=8)
+    with zero3.configured() as config:
+        deepspeed.zero.Init(module=model, config_dict_or_path=config)
+        engine = zero3.initialize(jobs.add_lora(model, init_lora_weights="olora"), config)
+        return jobs.loss_of(engine).item(), jobs.loss_of(reference).item()
+
+
+@parameterized.expand(each_way())
+def test_olora_packs_an_8bit_weight_again(way):
+    require_8bit(8)
+    if way == "stock":
+        pytest.skip("the test above shows the symptom")
+    for loss, expected in ranks(way).run(losses_after_8bit_olora, checkpoint()):
+        assert loss == expected
