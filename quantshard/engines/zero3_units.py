@@ -40,7 +40,8 @@ def choose(model: nn.Module, limit: int) -> list[nn.Module]:
 def _units_of_others(model: nn.Module) -> Iterator[nn.Module]:
     """Modules that already have all of their parameters as external ones, as in a DeepSpeed that gathers by layer."""
     for module in model.modules():
-        if external := vars(module).get("_external_params"):
+        # Those of peft's wrapper come from `zero3_experts`.
+        if (external := vars(module).get("_external_params")) and type(module).__name__ != "ParamWrapper":
             own = list(module.parameters())
             if own and all(id(each) in external and "_in_unit" not in vars(each) for each in own):
                 yield module
