@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import experts, formats, fsdp, jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import our_warnings
-from tests.support.experts import OPT_IN, patches_for, source
+from tests.support.experts import OPT_IN, patches_for, source, through_nf4
 from tests.support.ranks import ranks, require, require_engine, scratch
 
 EXPERT = "model.layers.1.mlp.experts.5"
@@ -129,12 +129,11 @@ def decoded_and_read(path, bits):
 
 @pytest.mark.parametrize("bits", [4, None])
 def test_stacks_that_transformers_transposes_are_read_in_shares(bits):
-    F = pytest.importorskip("bitsandbytes.functional")
+    pytest.importorskip("bitsandbytes")
     by_key = qwen3_vl(path := scratch(), is_fp8=not bits)
     expected = [by_key[key] for key in sorted(by_key, key=lambda key: "gate" in key)]
     if bits:
-        quantized = (F.quantize_4bit(each.contiguous().to(jobs.DEVICE), quant_type="nf4") for each in expected)
-        expected = [F.dequantize_4bit(*each).cpu() for each in quantized]
+        expected = [through_nf4(each.to(jobs.DEVICE)).cpu() for each in expected]
     for decoded, read in ranks(world=3).run(decoded_and_read, path, bits, patches=OPT_IN):
         torch.testing.assert_close(decoded, [each.float().numpy() for each in expected], atol=0, rtol=0)
         assert read < 0.4 * Path(path, "model.safetensors").stat().st_size

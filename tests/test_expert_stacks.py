@@ -17,6 +17,7 @@ from quantshard.core import stack_packing
 from quantshard.core.stack import StackWeight
 from tests.support import experts, jobs, packers
 from tests.support.checks import our_warnings
+from tests.support.experts import through_nf4
 from tests.support.ranks import ranks, require
 
 COUNT, HIDDEN, INNER = 8, 64, 192
@@ -99,7 +100,8 @@ def test_nf4_has_the_bits_of_the_stack_quantized_in_one_piece(shape, double, dev
     codes, state = F.quantize_4bit(values, quant_type="nf4", compress_statistics=double)
     weight = nf4_stack(values, double)
     assert weight.tensor.equal(codes) and weight.tensor.quant_state.absmax.equal(state.absmax)
-    assert weight.decode([3, 4, 7, 0], torch.bfloat16).equal(F.dequantize_4bit(codes, state)[[3, 4, 7, 0]])
+    expected = through_nf4(values, compress_statistics=double)[[3, 4, 7, 0]]
+    assert weight.decode([3, 4, 7, 0], torch.bfloat16).equal(expected)
 
 
 def mixtral_experts(implementation, device="cpu", dtype=torch.float32):

@@ -306,7 +306,9 @@ def test_bitsandbytes_is_decoded(kind, settings):
     quantized.save_pretrained(base := scratch())
     for path, layer in quantized.named_modules():
         if isinstance(layer, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt):
-            matrix = peft.utils.integrations.dequantize_module_weight(layer)
+            if state := getattr(layer, "quant_state", None):  # As one row, for the reason that `through_nf4` gives.
+                state.shape = torch.Size([1, state.shape.numel()])
+            matrix = peft.utils.integrations.dequantize_module_weight(layer).view(layer.out_features, -1)
             twin.get_submodule(path).weight.data.copy_(matrix.T if kind == "gpt2" else matrix)
     twin.save_pretrained(decoded := scratch())
     check_against_peft(base, trained(decoded, lora("all-linear")), decoded)

@@ -93,7 +93,8 @@ def decode_into(values: Tensor, state: Any, data: Tensor, start: int) -> None:
     whole = ranges.overlap(ranges.widened(wanted, state.blocksize), range(state.shape.numel()))
     codes = data[whole.start // 2 : ranges.ceil_div(whole.stop, 2)].view(-1, 1)
     scales = _scales(state, ranges.covering(whole, state.blocksize))
-    shape = values.shape if whole == wanted else (1, len(whole))
+    # With AVX-512 the CPU kernel takes wrong scales for rows that end inside a block, so it gets a single row.
+    shape = values.shape if data.is_cuda and whole == wanted else (1, len(whole))
     arguments = codes, scales, state.blocksize, state.quant_type, shape, state.dtype
     if data.is_cuda and whole == wanted and values.dtype == state.dtype:
         dequantize.out(*arguments, out=values)

@@ -5,13 +5,13 @@ import logging
 import os
 import warnings
 
-import bitsandbytes.functional as F
 import pytest
 import torch
 from parameterized import parameterized
 
 from tests.support import fsdp, jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
+from tests.support.experts import through_nf4
 from tests.support.ranks import WAYS, each_way, needed, ranks, require, scratch, shows_fault
 
 OPT_IN = {"quantize_experts": True}
@@ -60,7 +60,7 @@ def reference_step(path, engine, double, dtype):
     experts = [parameter for parameter in model.parameters() if parameter.ndim == 3]
     assert len(experts) == 8
     for parameter in experts:
-        parameter.data = F.dequantize_4bit(*F.quantize_4bit(parameter, quant_type="nf4", compress_statistics=double))
+        parameter.data = through_nf4(parameter.data, compress_statistics=double)
     model = jobs.add_lora(model, dtype)
     if engine == "zero3":
         zero3.cast_as_configured(model, dtype)

@@ -25,14 +25,12 @@ def source(name, kind, experts=None):
 
 @functools.cache
 def _for_nf4(kind):
-    import bitsandbytes.functional as F
-
     folder = shutil.copytree(checkpoint(kind), Path(scratch(), "nf4"))
     model = tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for module in model.model.modules():
         for weight in module.parameters(recurse=False):
             if weight.ndim == 3 or (type(module) is torch.nn.Linear and weight.ndim == 2):
-                weight.data = F.dequantize_4bit(*F.quantize_4bit(weight.data.to(jobs.DEVICE), quant_type="nf4")).cpu()
+                weight.data = through_nf4(weight.data.to(jobs.DEVICE)).cpu()
     model.save_pretrained(folder / "decoded")
     return str(folder)
 
@@ -60,3 +58,10 @@ def targets(model):
 
 def adapted(model, dtype="float32", **options):
     return jobs.add_lora(model, dtype, **{"r": 3, "lora_alpha": 2, **(options or targets(model))})
+
+
+def through_nf4(values, **settings):
+    """Quantized and decoded as one row: with AVX-512, bitsandbytes decodes rows that end inside a block wrongly."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    return dequantize_4bit(*quantize_4bit(values.reshape(1, -1), quant_type="nf4", **settings)).view(values.shape)
