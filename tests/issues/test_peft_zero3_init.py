@@ -37,7 +37,7 @@ def losses_after_8bit_olora(path):
     with zero3.configured() as config:
         deepspeed.zero.Init(module=model, config_dict_or_path=config)
         engine = zero3.initialize(jobs.add_lora(model, init_lora_weights="olora"), config)
-        return jobs.loss_of(engine).item(), jobs.loss_of(reference).item()
+        return jobs.loss_of(engine).item(), jobs.loss_of(zero3.cast_as_configured(reference)).item()
 
 
 @parameterized.expand(each_way())
