@@ -3,7 +3,7 @@
 Also https://github.com/huggingface/accelerate/issues/3983: it leaves uint8 weights unsharded.
 """
 
-from unittest import mock
+import sys
 
 import pytest
 import torch
@@ -58,14 +58,17 @@ def first_weight_outlives_its_unit(path):
     accelerator = fsdp.accelerator(2, efficient=False)
     model = jobs.add_lora(jobs.load(path))
     weight = StorageWeakRef(model.base_model.model.model.layers[0].mlp.up_proj.weight.untyped_storage())
-    fully_shard, is_alive = torch.distributed.fsdp.fully_shard, []
+    is_alive = []
 
-    def record(*args, **kwargs):
-        is_alive.append(not weight.expired())
-        return fully_shard(*args, **kwargs)
+    def record(frame, event, arg):
+        if event == "call" and frame.f_code.co_name == "fully_shard":
+            is_alive.append(not weight.expired())
 
-    with mock.patch("torch.distributed.fsdp.fully_shard", record):
+    sys.setprofile(record)
+    try:
         fsdp.prepare(accelerator, model)
+    finally:
+        sys.setprofile(None)
     assert is_alive[0]
     return is_alive[-1]
 

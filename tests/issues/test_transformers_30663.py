@@ -25,7 +25,8 @@ def load_and_measure(path, **settings):
     with zero3.configured(), memory.peak_bytes() as samples:
         model = jobs.load(path, **settings)
     return {
-        "partitioned": {memory.is_share(parameter) for parameter in model.parameters() if parameter.ndim > 1},
+        "partitioned": {hasattr(parameter, "ds_id") for parameter in model.parameters()},
+        "shares": {memory.is_share(parameter) for parameter in model.parameters() if parameter.ndim > 1},
         "held": (samples[-1] - before) / size,
         "peak": (max(samples) - before) / size,
         "identical": jobs.bits_of(model) == expected,
@@ -38,11 +39,12 @@ def test_each_rank_holds_its_share(way, bits):
     fault = shows_fault(way, "zero3_partition_on_load")
     for load in ranks(way).run(load_and_measure, for_peaks(way, "deeper", bits), bits=bits):
         assert load["identical"]
+        assert load["shares"] == {not fault}
+        if way in ("stock", "patched"):  # The diff's shares have none of ZeRO-3's attributes.
+            assert load["partitioned"] == {not fault}
         if fault:
-            assert load["partitioned"] == {False}
             assert load["held"] > 0.9
         else:
-            assert load["partitioned"] == {True}
             assert load["held"] < 0.55
             assert load["peak"] < 0.9
 
@@ -51,12 +53,14 @@ def run_without_an_engine(path):
     expected = jobs.loss_of(jobs.load(path)).item()
     with zero3.configured(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return jobs.loss_of(jobs.load(path)).item() == expected
+        model = jobs.load(path)
+        return memory.is_share(model.lm_head.weight), jobs.loss_of(model).item() == expected
 
 
 @parameterized.expand(each_way())
 def test_a_model_that_no_engine_takes_runs_all_the_same(way):
-    assert ranks(way).run(run_without_an_engine, checkpoint()) == [True] * 2
+    was_sharded = not shows_fault(way, "zero3_partition_on_load")
+    assert ranks(way).run(run_without_an_engine, checkpoint()) == [(was_sharded, True)] * 2
 
 
 def copy_with_other_half_erased(path, rank):

@@ -18,7 +18,7 @@ def load_llava(path):
         later = tf.AutoModel.from_config(tf.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=8))
     is_sharded = all(memory.is_share(parameter) for parameter in model.parameters() if parameter.ndim > 1)
     assert all(hasattr(parameter, "ds_id") for parameter in later.parameters())
-    return jobs.bits_of(model) == expected, is_sharded
+    return jobs.bits_of(model) == expected, is_sharded, all(hasattr(p, "ds_id") for p in model.parameters())
 
 
 @parameterized.expand(each_way())
@@ -28,4 +28,7 @@ def test_quantized_llava_loads(way):
             assert "Cannot copy out of meta tensor" in error
         ranks(way).close()  # The failed zero.Init has left torch patched.
     else:
-        assert ranks(way).run(load_llava, checkpoint("llava")) == [(True, way != "stock")] * 2
+        for is_identical, is_sharded, is_partitioned in ranks(way).run(load_llava, checkpoint("llava")):
+            assert is_identical and is_sharded == (way != "stock")
+            if way in ("stock", "patched"):  # The diff's shares have none of ZeRO-3's attributes.
+                assert is_partitioned == is_sharded
