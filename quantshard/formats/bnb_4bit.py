@@ -30,7 +30,7 @@ class Bnb4Bit(core.Format):
 
     def handles(self, settings: Mapping[str, object]) -> bool:
         is_8bit = settings.get("load_in_8bit") or settings.get("_load_in_8bit")
-        return settings.get("quant_method", "bitsandbytes") == "bitsandbytes" and not is_8bit
+        return bool(settings.get("quant_method") == "bitsandbytes" or settings.get("load_in_4bit")) and not is_8bit
 
     def owns(self, parameter: Tensor) -> bool:
         return type(parameter).__name__ == "Params4bit"

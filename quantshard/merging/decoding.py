@@ -17,8 +17,8 @@ from quantshard.merging import lazy
 def format_of(settings: core.Settings) -> core.Format:
     way_out = "Merge into the 16-bit base."
     if (weights := core.format_for(settings)) is None:
-        names = core.format_names()
-        raise CommandError(f"the base is in {settings['quant_method']}, and only {names} can be decoded. {way_out}")
+        names, method = core.format_names(), settings.get("quant_method", "a format that its config does not name")
+        raise CommandError(f"the base is in {method}, and only {names} can be decoded. {way_out}")
     try:
         if isinstance(weights, core.LayerFormat):
             weights.check(settings)

@@ -110,11 +110,12 @@ def _settings_in(config: Any, chosen: Quantization, eetq: bool) -> tuple[Quantiz
     from quantshard import core, formats  # noqa: F401
 
     saved = _saved_settings(config)
-    asked = {"load_in_8bit": chosen.bits == 8, "bnb_4bit_use_double_quant": chosen.double_quant}
+    asked = {f"load_in_{chosen.bits}bit": True, "bnb_4bit_use_double_quant": chosen.double_quant}
     settings = saved or ({"quant_method": "eetq"} if eetq else asked)
     if (weights := core.format_for(settings)) is None:
         names = core.format_names()
-        raise PlanError(f"this model is quantized with {settings['quant_method']}; only {names} weights are sharded")
+        method = settings.get("quant_method", "a method that its config does not name")
+        raise PlanError(f"this model is quantized with {method}; only {names} weights are sharded")
     if isinstance(weights, core.LayerFormat):
         try:
             weights.check(settings)
