@@ -12,6 +12,7 @@ from quantshard.patch import Hook, Patch, Proceed
 def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module) -> None:
     if self.zero_optimization_partition_weights() and core.has_packed(model):
         zero3.refuse_lossy_options(vars(self._config.zero_config))
+        zero3.refuse_mics_on_a_gpu(vars(self._config.zero_config))
         core.prepare_layers(model)
     with zero3.as_integers(model.parameters()):
         proceed()

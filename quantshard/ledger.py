@@ -53,7 +53,7 @@ def locate(target: str) -> list[tuple[object, str]]:
 def check(hook: Hook) -> None:
     for owner, name in locate(hook.target):
         function = _function_of(inspect.getattr_static(owner, name))
-        if not inspect.isfunction(function):
+        if not (inspect.isfunction(function) or hasattr(function, "cache_info")):  # Or under functools.cache.
             raise TargetMovedError(f"{hook.target} is not a function")
         present = inspect.signature(function).parameters
         for wanted in _wanted_by(hook.wrapper):

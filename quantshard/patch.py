@@ -11,6 +11,7 @@ BEYOND_THEIR_DIFFS = (
     "zero3_partition_on_load",
     "fsdp_shard_on_load",
     "read_own_share",
+    "refuse_undecoded_weights",
     "save_gathered_model",
     "fsdp1_packed_weights",
     "fsdp2_packed_weights",

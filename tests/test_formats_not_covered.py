@@ -68,11 +68,6 @@ def test_compressed_tensors_own_load_does_not_hang_on_several_ranks():
     assert_stock_with_a_warning(path, "compressed-tensors with dequantize=True", alone=True)
 
 
-def test_ragged_blocks_are_not_left_to_transformers_decoder():
-    for error in errors_of(published("fp8-128"), quantization_config=tf.FineGrainedFP8Config(dequantize=True)):
-        assert "down_proj.weight ends in a smaller block" in error
-
-
 def test_dequantize_stays_stock():
     config = tf.FineGrainedFP8Config(dequantize=True)
     assert_stock_with_a_warning(published("fp8-128", "wide"), "FP8 with dequantize=True", quantization_config=config)
@@ -89,18 +84,32 @@ def test_awqs_scaled_activations_are_not_dropped():
     assert_stock_with_a_warning(path, "as in model.layers.0.mlp.act_fn.scales")
 
 
-@pytest.mark.parametrize("name", ["awq", "fp8-128", "int4"])
+@pytest.mark.parametrize("name", ["awq", "fp8-tensor"])
 def test_a_load_without_an_engine_stays_stock(name):
     ours, theirs = (ranks(way, 1).run(load, published(name), engine=False) for way in ("patched", "stock"))
     assert ours == theirs
 
 
+def test_compressed_tensors_own_load_works_on_several_ranks_without_an_engine():
+    pytest.importorskip("compressed_tensors")
+    path = published("int4")
+    assert ranks().run(load, path, engine=False, seconds=60) == [load(path, engine=False)] * 2
+
+
 def test_one_id_skips_it():
-    (outcome, messages), _ = ranks().run(load, published("fp8-128"), patches={"skip": ["shard_quantized_checkpoints"]})
-    assert outcome == ranks("stock").run(load, published("fp8-128"))[0][0]
+    path = published("fp8-tensor")
+    (outcome, messages), _ = ranks().run(load, path, patches={"skip": ["shard_quantized_checkpoints"]})
+    assert outcome == ranks("stock").run(load, path)[0][0]
     assert "shard_quantized_checkpoints is not applied" in messages[0]
 
 
+@pytest.mark.gpu
+def test_mics_is_refused_on_a_gpu():
+    for error, _ in ranks().run(load_with_mics, published("fp8-128", "wide")):
+        assert error.startswith("UnsupportedSetupError: On a GPU, MiCS") and "zero_hpz_partition_size" in error
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="MiCS is refused there")
 def test_an_engines_objection_leads_to_the_stock_load():
     (modules, _), messages = ranks().run(load_with_mics, published("fp8-128", "wide"))[0]
     assert "PackedLinear" not in modules
@@ -151,7 +160,7 @@ def _change(suffix, change):
         ("awq", lambda tensors: tensors.pop("model.norm.weight"), {}, "model.norm.weight would be left at random"),
         ("awq", lambda tensors: tensors.pop("lm_head.weight"), {}, "lm_head.weight would be left at random"),
         ("awq", None, {"group_size": 64}, "down_proj.scales has shape (6, 64)"),
-        ("awq", None, {"quant_method": "gptq"}, "down_proj.qweight has shape"),
+        ("awq", None, {"quant_method": "gptq", "zero_point": None}, "down_proj.qweight has shape"),
         ("awq", None, {"modules_to_not_convert": ["up_proj"]}, "up_proj.qweight belongs to a quantized layer"),
         ("awq", _change("weight", lambda _: torch.ones(192, 64)), {}, f"{UP}.weight is in the checkpoint, but"),
         ("gptq", None, {"bits": 8}, "down_proj.qweight has shape"),

@@ -133,21 +133,25 @@ def test_other_trouble_on_one_rank_with_a_published_checkpoint(edit, settings, t
     assert_all_fail_then_recover("zero3", 2, cause, path, bad=formats.edited(path, edit, **settings), trouble=trouble)
 
 
-def fine_tuned(layout, key):
-    """The same checkpoint, but for the end of one tensor."""
+def fine_tuned(layout, key, row):
+    """The same checkpoint, but for one row of one tensor."""
     folder = shutil.copytree(checkpoint(layout=layout), Path(scratch()) / "copy")
     for path in [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
         tensors = {name: value.clone() for name, value in (torch.load if layout == "bin" else load_file)(path).items()}
         if key in tensors:
-            tensors[key][-1] += 0.01
+            tensors[key][row] += 0.01
             torch.save(tensors, path) if layout == "bin" else save_file(tensors, path, {"format": "pt"})
     return str(folder)
 
 
 @parameterized.expand(
-    itertools.product(
-        ["zero3", "fsdp"], [("sharded", "model.layers.1.self_attn.v_proj.weight"), ("bin", "lm_head.weight")]
-    )
+    [
+        ("zero3", ("sharded", "model.layers.1.self_attn.v_proj.weight", -1)),
+        ("fsdp", ("bin", "lm_head.weight", -1)),
+        ("zero3", ("bin", "model.embed_tokens.weight", 50)),
+        ("fsdp", ("sharded", "model.embed_tokens.weight", 50)),
+        ("zero3", ("single", "model.layers.0.mlp.up_proj.weight", 1 + 160 // 3)),
+    ]
 )
 def test_another_fine_tune_on_one_rank(engine, case):
     require_engine(engine)

@@ -72,15 +72,15 @@ class LayerFormat(Format):
         """Of its narrowest codes."""
 
     def check(self, settings: Settings) -> None:
-        """Raise `NotCoveredError` for a variant that `describe` does not know."""
+        """Refuse unknown settings, and raise `NotCoveredError` for a known variant that `describe` cannot decode."""
         return None
 
     def stock_fault_with_experts(self, settings: Settings) -> str | None:
         """What a stock load is known to get wrong about experts, in a layout that must be left to it."""
         return None
 
-    def around_stock(self, settings: Settings, stored: Stored) -> AbstractContextManager[None]:
-        """For the block in which transformers' own quantizer prepares a model. It raises if numbers would be wrong."""
+    def around_stock(self) -> AbstractContextManager[None]:
+        """For the block in which transformers' own quantizer prepares a model."""
         return nullcontext()
 
     def is_excluded(self, site: Site) -> bool:

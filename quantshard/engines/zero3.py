@@ -58,7 +58,8 @@ class Zero3(core.Engine):
         return bool(is_deepspeed_zero3_enabled())
 
     def objection(self, weights: core.Format, device_map: object) -> str | None:
-        if int(_config().get("zero_optimization", {}).get("mics_shard_size", 0)) > 0:
+        refuse_mics_on_a_gpu(settings := _config().get("zero_optimization", {}))
+        if int(settings.get("mics_shard_size", 0)) > 0:
             return "with MiCS every rank loads the whole model. Use zero_hpz_partition_size instead."
         if not dist.is_initialized():
             return "the ranks have no process group yet. Call deepspeed.init_distributed() before from_pretrained."
@@ -99,6 +100,14 @@ def refuse_lossy_options(settings: Mapping[str, object]) -> None:
     """These options round or add up whatever they move, and packed bytes are not numbers."""
     for option in filter(settings.get, _LOSSY_OPTIONS):
         raise errors.UnsupportedSetupError(f"zero_optimization.{option} would corrupt packed weights. Turn it off.")
+
+
+def refuse_mics_on_a_gpu(settings: Mapping[str, Any]) -> None:
+    if int(settings.get("mics_shard_size", 0)) > 0 and core.own_device().type != "cpu":
+        raise errors.UnsupportedSetupError(
+            "On a GPU, MiCS gives a quantized model a NaN loss. Replace zero_optimization.mics_shard_size with "
+            "zero_hpz_partition_size."
+        )
 
 
 @dataclass(eq=False)

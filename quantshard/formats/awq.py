@@ -4,6 +4,9 @@ import torch
 
 from quantshard import core
 from quantshard.formats.coding import Coding, Order, grid_of
+from quantshard.formats.settings import ANY_FORMAT, GPTQ_AND_AWQ, require_known
+
+_KEYS = {*ANY_FORMAT, *GPTQ_AND_AWQ, "w_bit", "q_group_size", "zero_point"}
 
 
 class Awq(core.LayerFormat):
@@ -14,6 +17,7 @@ class Awq(core.LayerFormat):
         return settings.get("bits", settings.get("w_bit", 4))
 
     def check(self, settings: core.Settings) -> None:
+        require_known(self.name, settings, _KEYS, {"data_type": ["int"]})
         if self.bits(settings) != 4:
             raise core.NotCoveredError(f"{self.bits(settings)}-bit AWQ")
         layout = settings.get("version") or settings.get("format") or settings.get("checkpoint_format") or "gemm"

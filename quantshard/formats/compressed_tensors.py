@@ -12,9 +12,21 @@ import torch
 
 from quantshard import core, errors, ledger
 from quantshard.formats.coding import Coding, Order, grid_of, take_groups
+from quantshard.formats.settings import ANY_FORMAT, require_known
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
 _ACTIVATIONS = [f"{side}_{kind}" for side in ("input", "output") for kind in ("scale", "zero_point", "global_scale")]
+_KEYS = {
+    *ANY_FORMAT,
+    *("config_groups", "format", "ignore", "kv_cache_scheme", "quantization_status", "global_compression_ratio"),
+    *("sparsity_config", "transform_config", "version"),
+}
+_GROUP_KEYS = {"targets", "weights", "input_activations", "output_activations", "format"}
+_WEIGHT_KEYS = {
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "sub_block_structure"),
+    *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+}
+_WEIGHT_VALUES = {"dynamic": [False], "actorder": [False, True, "group", "dynamic", "weight", "static"]}
 
 Scheme = dict[str, Any]
 
@@ -75,6 +87,10 @@ class CompressedTensors(core.LayerFormat):
         return min(scheme["num_bits"] for scheme in _schemes(settings))
 
     def check(self, settings: core.Settings) -> None:
+        require_known(self.name, settings, _KEYS)
+        for group in _groups(settings):
+            require_known(self.name, group, _GROUP_KEYS)
+            require_known(self.name, group["weights"], _WEIGHT_KEYS, _WEIGHT_VALUES)
         transforms = ((settings.get("transform_config") or {}).get("config_groups") or {}).values()
         if any(use.get("location") in ("input", "output") for each in transforms for use in each.get("apply", ())):
             raise errors.UnsupportedSetupError(
@@ -94,6 +110,8 @@ class CompressedTensors(core.LayerFormat):
                 raise core.NotCoveredError(f"compressed-tensors' {kind} by {strategy}")
             if scheme["type"] == "float" and not scheme["symmetric"]:
                 raise core.NotCoveredError(f"compressed-tensors' asymmetric {kind}")
+            if scheme.get("sub_block_structure"):
+                raise core.NotCoveredError(f"compressed-tensors' {kind} in sub-blocks")
             if "uint8" in str(scheme.get("scale_dtype")):
                 raise core.NotCoveredError(f"compressed-tensors' {kind} with e8m0 scales")
 
@@ -102,7 +120,7 @@ class CompressedTensors(core.LayerFormat):
             return "drops their global scale"
         return None if all(scheme["symmetric"] for scheme in _schemes(settings)) else "drops their zero points"
 
-    def around_stock(self, settings: core.Settings, stored: core.Stored) -> AbstractContextManager[None]:
+    def around_stock(self) -> AbstractContextManager[None]:
         """Where it finds a process group, the library broadcasts the empty model: one rank fails and the rest wait."""
         library = sys.modules.get("compressed_tensors.compressors.model_compressors.model_compressor")
         asks = hasattr(library, "is_distributed")

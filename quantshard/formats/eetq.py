@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from quantshard import core
 from quantshard.core import ranges
 from quantshard.formats.coding import Coding, Order
+from quantshard.formats.settings import ANY_FORMAT, require_known
 
 _TILE = 64
 
@@ -30,6 +31,9 @@ class Eetq(core.LayerFormat):
 
     def bits(self, settings: core.Settings) -> int:
         return 8
+
+    def check(self, settings: core.Settings) -> None:
+        require_known(self.name, settings, ANY_FORMAT, {"weights": ["int8"]})
 
     def expected(self, model: nn.Module, sites: list[core.Site]) -> list[core.Site]:
         from transformers.quantizers import HfQuantizer

@@ -1,14 +1,18 @@
 """Fine-grained FP8: e4m3 codes, and a scale for each block. The blocks at the edges may be smaller."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
 import torch
 
-from quantshard import core, errors
+from quantshard import core
 from quantshard.formats.coding import Coding, Order, grid_of
+from quantshard.formats.settings import ANY_FORMAT, require_known
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
+_KEYS = {
+    *ANY_FORMAT,
+    *("fmt", "weight_block_size", "weight_per_tensor", "modules_to_convert", "is_checkpoint_fp8_serialized"),
+    *("activation_scheme", "act_per_tensor", "kv_cache_scheme"),
+}
+_VALUES = {"scale_fmt": ["float", "ue8m0"], "expert_dtype": ["fp8", "fp4"], "store_dtype": ["fp8"]}
 
 
 class Fp8(core.LayerFormat):
@@ -20,20 +24,9 @@ class Fp8(core.LayerFormat):
         return 8
 
     def check(self, settings: core.Settings) -> None:
+        require_known(self.name, settings, _KEYS, _VALUES)
         if (kind := settings.get("fmt") or "e4m3") != "e4m3":
             raise core.NotCoveredError(f"FP8 in {kind}")
-
-    def around_stock(self, settings: core.Settings, stored: core.Stored) -> AbstractContextManager[None]:
-        """transformers' decoder infers the block size from the number of scales."""
-        block: Any = settings.get("weight_block_size")
-        for key, tensor in stored.items() if settings.get("dequantize") and block else ():
-            sizes = zip(tensor.shape[-2:], block, strict=False)
-            if tensor.dtype == torch.float8_e4m3fn and any(n > size and n % size for n, size in sizes):
-                raise errors.UnsupportedSetupError(
-                    f"{key} ends in a smaller block, which transformers decodes wrongly or not at all. It decodes "
-                    "with dequantize=True, and by itself without a GPU of SM89 or later. Use the 16-bit model."
-                )
-        return nullcontext()
 
     def describe(self, parts: core.Parts, site: core.Site) -> Coding:
         shape, block = (site.outputs, site.inputs), site.settings.get("weight_block_size", (128, 128))

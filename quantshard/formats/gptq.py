@@ -4,7 +4,9 @@ import torch
 
 from quantshard import core
 from quantshard.formats.coding import Coding, Order, grid_of, take_groups
+from quantshard.formats.settings import ANY_FORMAT, GPTQ_AND_AWQ, require_known
 
+_KEYS = {*ANY_FORMAT, *GPTQ_AND_AWQ, "is_marlin_format"}
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 
@@ -22,14 +24,19 @@ class Gptq(core.LayerFormat):
         return settings.get("bits", 0)
 
     def check(self, settings: core.Settings) -> None:
+        overrides = [each for each in (settings.get("dynamic") or {}).values() if each]
+        for each in (settings, *overrides):
+            require_known(self.name, each, _KEYS, {"data_type": ["int"]})
         if self.bits(settings) not in _ONE_IN_EACH_FIELD:
             raise core.NotCoveredError(f"{self.bits(settings)}-bit GPTQ")
         if _layout(settings) not in ("gptq", "gptq_v2"):
             raise core.NotCoveredError(f"GPTQ's {_layout(settings)} layout")
         if not str(words := settings.get("pack_dtype") or "int32").endswith("int32"):
             raise core.NotCoveredError(f"GPTQ packed in {words}")
-        if any(each and {"bits", "group_size"} & each.keys() for each in (settings.get("dynamic") or {}).values()):
-            raise core.NotCoveredError("GPTQ with `dynamic` bits or group sizes")
+        if any(
+            {"bits", "group_size", "pack_dtype", "format", "checkpoint_format"} & each.keys() for each in overrides
+        ):
+            raise core.NotCoveredError("GPTQ with `dynamic` bits, group sizes or layouts")
 
     def stock_fault_with_experts(self, settings: core.Settings) -> str:
         return "leaves them at random values"

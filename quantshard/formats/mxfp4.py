@@ -4,6 +4,7 @@ import torch
 
 from quantshard import core
 from quantshard.formats.coding import Coding, Order, grid_of
+from quantshard.formats.settings import ANY_FORMAT, require_known
 
 _BLOCK = 1, 32
 
@@ -14,6 +15,9 @@ class Mxfp4(core.LayerFormat):
 
     def bits(self, settings: core.Settings) -> int:
         return 4
+
+    def check(self, settings: core.Settings) -> None:
+        require_known(self.name, settings, ANY_FORMAT)
 
     def expected(self, model: torch.nn.Module, sites: list[core.Site]) -> list[core.Site]:
         return []

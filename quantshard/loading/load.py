@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from torch import nn
 from quantshard import core, fallback, ledger, log
 from quantshard.loading import forward_guard
 from quantshard.loading.progress import Progress
+from quantshard.loading.same_values import require_same_values
 from quantshard.loading.slices import Slices, Started
 
 _UNSHARDED_PATIENCE_SECONDS = 10.0
@@ -66,7 +67,9 @@ class Load:
     def stored(self) -> dict[str, core.StoredTensor]:
         return core.index_files(self.files, self.cleanup)
 
-    def check_checkpoint(self, state_dict: Mapping[str, Any], stored: Mapping[str, core.StoredTensor]) -> None:
+    def check_checkpoint(
+        self, state_dict: Mapping[str, Any], stored: Mapping[str, core.StoredTensor], files: Sequence[str]
+    ) -> None:
         """Each rank keeps a part of what it reads, so different checkpoints would give a mixture."""
         self.progress.expect(state_dict, stored)
         if self.together:
@@ -74,6 +77,7 @@ class Load:
             facts = {key: _describe(value) for key, value in state_dict.items()}
             facts |= {f"{key}'s sample checksum": value for key, value in core.sample(stored or read).items()}
             self.agreement.require_same("checkpoints", facts)
+            require_same_values(self.agreement, files, stored or read)
 
     def keep_share(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         """Drop all but this rank's share of a parameter that was just loaded whole."""

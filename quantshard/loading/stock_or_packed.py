@@ -9,6 +9,7 @@ from quantshard import core, errors, fallback, ledger, scope
 from quantshard.engines import access
 from quantshard.loading.from_pretrained import PREPROCESS
 from quantshard.loading.load import Load, current_load
+from quantshard.loading.undecoded import NOT_FOR_DECODING
 from quantshard.loading.whole_loads import first_to_load
 from quantshard.patch import Hook, Proceed
 
@@ -76,17 +77,16 @@ def _keep_stored_config(proceed: Proceed, config_dict: dict[str, Any], **options
     return proceed(quantization_config=ledger.OMITTED) if is_ours else proceed()
 
 
-def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] | None = None) -> object:
-    load = current_load.get()
-    if not (load and load.not_covered and (weights := _format_of(self.quantization_config))):
+def _preprocess_model(proceed: Proceed, self: Any) -> object:
+    if not (current_load.get() and (weights := _format_of(self.quantization_config))):
         return proceed()
-    with weights.around_stock(vars(self.quantization_config), core.index_files(checkpoint_files or (), load.cleanup)):
+    with weights.around_stock():
         return proceed()
 
 
 def _finalize(proceed: Proceed, model: nn.Module, loading_info: Any) -> object:
     result, load = proceed(), current_load.get()
-    if load and not load.finished and (load.not_covered or isinstance(load.weights, core.LayerFormat)):
+    if load and not load.finished and load.quantizer and _format_of(load.quantizer.quantization_config):
         _refuse_random_weights(load, model, loading_info.missing_keys)
     return result
 
@@ -94,6 +94,7 @@ def _finalize(proceed: Proceed, model: nn.Module, loading_info: Any) -> object:
 def _refuse_random_weights(load: Load, model: nn.Module, missing: set[str]) -> None:
     """Only a class other than the checkpoint's own may have a new head."""
     missing = missing & dict(model.named_parameters(remove_duplicate=False)).keys() if missing else missing
+    missing = {key for key in missing if not NOT_FOR_DECODING.fullmatch(key.rpartition(".")[2])}
     if type(model).__name__ in (model.config.architectures or ()):
         body = list(missing)
     elif model.base_model is model:
@@ -102,7 +103,7 @@ def _refuse_random_weights(load: Load, model: nn.Module, missing: set[str]) -> N
         body = [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
     if body:
         more = f" (and {len(body) - 1} more)" if len(body) > 1 else ""
-        why = "transformers cannot read it from this checkpoint" if load.not_covered else "the checkpoint lacks it"
+        why = "the checkpoint lacks it" if load.weights else "transformers cannot read it from this checkpoint"
         raise errors.UnsupportedSetupError(
             f"{min(body)}{more} would be left at random values: {why}. Use a complete checkpoint in a covered format."
         )

@@ -18,7 +18,7 @@ def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]
     load = sharded_load()
     if load is None or not state_dict:
         return proceed()
-    load.check_checkpoint(state_dict, core.index_files([shard_file]))
+    load.check_checkpoint(state_dict, core.index_files([shard_file]), [shard_file] if shard_file else load.files)
     keys_by_module = defaultdict(list)
     for key in state_dict:
         keys_by_module[_TENSOR_NAME.sub("", key)].append(key)
@@ -38,7 +38,8 @@ def _load_files(proceed: Proceed, checkpoint_files: Any = None, resolved_archive
     """Releases before 4.50 have the second name, and a string for a single file."""
     if load := sharded_load():
         files = checkpoint_files or resolved_archive_file or []
-        load.progress.start([files] if isinstance(files, str) else files)
+        load.files = list(map(str, [files] if isinstance(files, str) else files))
+        load.progress.start(load.files)
     return proceed()
 
 

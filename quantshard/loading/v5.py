@@ -67,7 +67,8 @@ def _load_packed_first(proceed: Proceed, load: Load, names: ModelKeys, tensors: 
 
 
 def _check(load: Load, tensors: dict[str, Any]) -> None:
-    load.check_checkpoint(tensors, {key: each for key, each in tensors.items() if isinstance(each, core.StoredTensor)})
+    stored = {key: each for key, each in tensors.items() if isinstance(each, core.StoredTensor)}
+    load.check_checkpoint(tensors, stored, load.files)
 
 
 def _without(tensors: dict[str, Any], keys: Container[str]) -> dict[str, Any]:

@@ -141,6 +141,22 @@ def edited(path, tensors=None, **settings):
     return str(folder)
 
 
+def undeclared(name, kind="plain"):
+    """A 16-bit config beside quantized tensors: those of a packer, or "modelopt" for NVIDIA's FP8."""
+
+    def quantize(tensors):
+        for key in [key for key in tensors if key.endswith("_proj.weight")]:
+            matrix = tensors.pop(key).float()
+            if name == "modelopt":
+                scale = matrix.abs().max() / 448
+                parts = {"weight": (matrix / scale).to(packers.E4M3), "weight_scale": scale, "input_scale": scale}
+            else:
+                parts = packers.VARIANTS[name][1](*matrix.shape, 0.1)[0]
+            tensors |= {key.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
+
+    return edited(checkpoint(kind), quantize)
+
+
 def in_files(path, layout):
     """A copy as one .bin, or with every layer's tensors spread over three files."""
     folder = Path(edited(path))

@@ -6,7 +6,6 @@ import importlib.util
 import os
 import sys
 import traceback
-import types
 from multiprocessing.connection import Client
 
 from tests.support import merged
@@ -27,8 +26,6 @@ def allow_cpu():
     if torch.cuda.is_available():
         return
     _copy_when_offloading()
-    if "2.6" <= torch.__version__ < "2.9":
-        _average_on_gloo()
     version = Version(transformers.__version__)
     if version < Version("4.45"):
         for module in (transformers.utils.import_utils, transformers.utils, transformers.modeling_utils):
@@ -52,26 +49,6 @@ def _copy_when_offloading():
         return offload(handle)
 
     FlatParamHandle.to_cpu = to_cpu
-
-
-def _average_on_gloo():
-    """Asked for an average, as FSDP2 does, this gloo returns the sum."""
-    import torch.distributed as dist
-
-    def averaging(collective):
-        def call(*args, op=dist.ReduceOp.SUM, group=None, **kwargs):
-            if op != dist.ReduceOp.AVG:
-                return collective(*args, op=op, group=group, **kwargs)
-            collective(*args, group=group, **kwargs)
-            (args[0] if args else kwargs["output"]).div_(dist.get_world_size(group))
-
-        return call
-
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
-
-    _fsdp_collectives.dist = types.SimpleNamespace(**vars(dist))
-    for name in ("reduce_scatter_tensor", "all_reduce"):
-        setattr(_fsdp_collectives.dist, name, averaging(getattr(dist, name)))
 
 
 def join_ranks():

@@ -1,0 +1,31 @@
+"""Backport: gloo averages where FSDP2 asks it to. It returned the sum, so gradients grew with the number of ranks."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from quantshard.patch import Hook, Patch, Proceed
+
+
+def _reduce_scatter(proceed: Proceed, output: Tensor, op: object, group: Any, async_op: bool) -> object:
+    return _average(proceed, output, op, group, async_op)
+
+
+def _average(proceed: Proceed, tensor: Tensor, op: object, group: Any, async_op: bool) -> object:
+    if async_op or op != dist.ReduceOp.AVG or not (tensor.is_cpu and "gloo" in dist.get_backend(group)):
+        return proceed()
+    proceed(op=dist.ReduceOp.SUM)
+    tensor.div_(dist.get_world_size(group))
+    return None
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="On CPU ranks, FSDP2 sums gradients where it should average them",
+    fixed_in="torch>=2.9",
+    hooks=(
+        Hook("torch.distributed:reduce_scatter_tensor", _reduce_scatter),
+        Hook("torch.distributed:all_reduce", _average),
+    ),
+)

@@ -1,0 +1,44 @@
+"""Refuses a quantization config with a key or value that its format does not know, as that could change the numbers.
+
+The known keys are those that transformers, GPTQModel, AutoAWQ, AutoRound and compressed-tensors write.
+"""
+
+from collections.abc import Collection, Mapping
+
+from quantshard import core
+from quantshard.errors import UnsupportedSetupError
+
+ANY_FORMAT = {
+    *("quant_method", "method", "modules_to_not_convert", "ignored_layers", "lm_head"),
+    *("dequantize", "run_compressed", "use_optimized_inference"),  # How transformers should load it.
+    *("meta", "producer", "provider", "model_name_or_path", "model_file_base_name"),  # Where it came from.
+}
+
+GPTQ_AND_AWQ = {
+    *("bits", "group_size", "desc_act", "sym", "format", "checkpoint_format", "version", "pack_dtype", "dynamic"),
+    # Which layers were quantized, which the tensors show too.
+    *("block_name_to_quantize", "modules_in_block_to_quantize", "to_quant_block_names", "quant_block_list"),
+    *("supported_types", "module_name_preceding_first_block"),
+    # Kernels and activations.
+    *("backend", "use_cuda_fp16", "use_exllama", "disable_exllama", "exllama_config", "max_input_length"),
+    *("do_fuse", "fuse_max_seq_len", "modules_to_fuse", "activation"),
+    *("act_bits", "act_data_type", "act_dynamic", "act_group_size", "act_sym"),
+    # Calibration.
+    *("dataset", "tokenizer", "batch_size", "model_seqlen", "pad_token_id", "cache_block_outputs"),
+    *("damp_percent", "damp_auto_increment", "true_sequential", "static_groups", "act_group_aware", "mse"),
+    *("autoround_version", "iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp", "gradient_accumulate_steps"),
+    *("enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input", "low_gpu_mem_usage", "scale_dtype"),
+}
+
+
+def require_known(
+    name: str, settings: core.Settings, keys: Collection[str], values: Mapping[str, Collection[object]] | None = None
+) -> None:
+    """Each setting must be unset, be among `keys`, or have one of its `values`. `name` is the format's."""
+    for key, value in settings.items():
+        if value not in (None, {}, []) and key not in keys and value not in (values or {}).get(key, ()):
+            raise UnsupportedSetupError(
+                f"This checkpoint's quantization_config has {key}={value!r}, which quantshard does not know for "
+                f"{name}, so its weights might be decoded wrongly. Use another copy of the model, such as the 16-bit "
+                "one. If you know that the setting has no effect on the weights, delete it from config.json."
+            )

@@ -1,0 +1,35 @@
+"""transformers decodes FP8 by the config's block size where a weight ends in a partial block.
+
+It divides the weight evenly among the scales, so 192 rows in blocks of 128 are taken for two blocks of 96.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantshard.formats.coding import grid_of
+from quantshard.patch import Hook, Patch, Proceed
+
+
+def _dequantize(proceed: Proceed, self: Any, quantized: Tensor, scales: Tensor) -> Tensor:
+    block, shape = self.hf_quantizer.quantization_config.weight_block_size, quantized.shape[-2:]
+    if not (
+        block and quantized.is_floating_point() and len(shape) == 2 and scales.shape[-2:] == grid_of(shape, block)
+    ):
+        return proceed()
+    rows, columns = (-length % size for length, size in zip(shape, block, strict=True))
+    if not (rows or columns):
+        return proceed()
+    padded = nn.functional.pad(quantized.to(torch.float32), (0, columns, 0, rows))
+    return proceed(quantized=padded)[..., : shape[0], : shape[1]].contiguous()
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="Dequantizing FP8 gives wrong weights, or fails, where a weight ends in a partial block",
+    needs=("transformers>=5.17",),
+    fixed_in="transformers<5",
+    landed=("transformers.integrations.finegrained_fp8:Fp8Dequantize._padding_to_whole_blocks",),
+    hooks=(Hook("transformers.integrations.finegrained_fp8:Fp8Dequantize._dequantize_one", _dequantize),),
+)
