@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from quantshard import core, ledger, saving, scope
 from quantshard.engines import access, fsdp, fsdp2
 from quantshard.engines.fsdp1_state_dict import for_resuming
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patch import Hook, Patch, Proceed, for_saving
 
 _inside_accelerate = ContextVar("quantshard_inside_accelerate", default=False)
 
@@ -66,7 +66,7 @@ PATCH = Patch(
     needs=("bitsandbytes",),
     extends=("fsdp1_packed_weights", "fsdp2_packed_weights"),
     landed=("accelerate.utils.fsdp_utils:fsdp_add_quant_states",),
-    hooks=(
+    hooks=for_saving(
         Hook("accelerate.accelerator:Accelerator.get_state_dict", _accelerate_state_dict),
         Hook("accelerate.utils.fsdp_utils:_get_model_state_dict", _training_state),
         Hook(saving.TORCH_STATE_DICT, _torch_state_dict),

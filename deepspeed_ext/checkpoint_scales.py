@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from quantshard import core, saving
 from quantshard.engines import access
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patch import Hook, Patch, Proceed, for_saving
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
@@ -51,7 +51,7 @@ PATCH = Patch(
     symptom="save_16bit_model drops the scales, and load_checkpoint rejects the engine's own checkpoint",
     needs=("bitsandbytes",),
     landed=("deepspeed.runtime.engine:pop_scales",),
-    hooks=(
+    hooks=for_saving(
         Hook(f"{_ENGINE}._zero3_consolidated_16bit_state_dict", _consolidate),
         Hook(f"{_ENGINE}.save_16bit_model", _save_16bit_model),
         Hook(f"{_ENGINE}.load_module_state_dict", _load_module_state_dict),

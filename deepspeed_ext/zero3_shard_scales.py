@@ -52,6 +52,6 @@ PATCH = Patch(
     hooks=(
         Hook(f"{_INIT}._convert_to_deepspeed_param", _convert_parameter),
         Hook(f"{_INIT}._zero_init_param", _partition_new_parameter),
-        Hook("deepspeed.runtime.engine:DeepSpeedEngine.module_state_dict", _module_state_dict),
+        Hook("deepspeed.runtime.engine:DeepSpeedEngine.module_state_dict", _module_state_dict, saves=True),
     ),
 )

@@ -6,7 +6,7 @@ from torch import nn
 
 from quantshard import saving
 from quantshard.engines import access, fsdp1
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patch import Hook, Patch, Proceed, for_saving
 
 
 def _save_pretrained(proceed: Proceed, self: nn.Module, save_embedding_layers: bool | str, **options: Any) -> None:
@@ -17,7 +17,7 @@ def _save_pretrained(proceed: Proceed, self: nn.Module, save_embedding_layers: b
         wrapper = fsdp1.wrapper_of(self)
         if wrapper is not None and wrapper.sharding_strategy.name == "NO_SHARD" and not fsdp1.is_summoned(wrapper):
             options["state_dict"] = wrapper.state_dict()
-    if not saving.leaves_it_to_rank0(options):
+    if not saving.leaves_it_to_rank0(self, options):
         names = [name for name in options.get("selected_adapters") or self.peft_config if name in self.peft_config]
         saving.AdapterState(self, names, save_embedding_layers).save(options, proceed)
 
@@ -27,5 +27,5 @@ PATCH = Patch(
     symptom="Under ZeRO-3, an adapter is saved as tensors of shape [0]",
     links=("deepspeedai/DeepSpeed#3620", "huggingface/peft#2035"),
     landed=("peft.utils.save_and_load:get_sharded_adapter_state_dict",),
-    hooks=(fsdp1.REMEMBER_WRAPPER, Hook("peft.peft_model:PeftModel.save_pretrained", _save_pretrained)),
+    hooks=for_saving(fsdp1.REMEMBER_WRAPPER, Hook("peft.peft_model:PeftModel.save_pretrained", _save_pretrained)),
 )

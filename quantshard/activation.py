@@ -31,6 +31,8 @@ class PatchStatus:
 
 
 decided: dict[str, PatchStatus] = {}
+_left_in: list[Hook] = []
+"""The hooks that `reset` has kept. The next activation starts without them."""
 
 
 class Activation:
@@ -79,6 +81,8 @@ class Activation:
         hooks += [hook for patch in applied for hook in due(patch.hooks)]
 
         log.show_log()
+        ledger.uninstall(_left_in)
+        _left_in.clear()
         ledger.uninstall([hook for hook in self._installed if hook not in hooks])  # A later import ruled these out.
         self._installed += ledger.install(hooks)
         ledger.applied_ids = {patch.id for patch in applied}
@@ -121,7 +125,13 @@ def _common_hooks(with_patches: bool) -> list[Sequence[Hook]]:
 
 
 def reset() -> None:
+    """Take all hooks out, but for those without which a model that is sharded now would be saved wrongly."""
+    needed = ledger.saving_hooks()
     ledger.uninstall()
+    if needed:
+        from quantshard import core
+
+        _left_in[:] = ledger.install(needed if core.any_sharded_model() else ())
     ledger.applied_ids.clear()
     ledger.left_out.clear()
     fallback.is_strict = False

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from quantshard import activation, catalogue, on_import, scope
 from quantshard.activation import PatchStatus
-from quantshard.errors import IncompatiblePatchError as IncompatiblePatchError  # Its first home.
 from quantshard.releases import installed_versions
 from quantshard.selection import Selection, as_ids
 
@@ -30,7 +29,7 @@ def apply_patches(
 
 
 def remove_patches() -> None:
-    """Give the libraries their own functions back. Models that are already sharded stay sharded."""
+    """Give the libraries their own functions back. A model that is already sharded stays so, and can be saved."""
     on_import.cancel()
     activation.reset()
 

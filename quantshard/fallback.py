@@ -26,8 +26,8 @@ def obstacle(engine: str) -> str | None:
     return f"{causes[0]} `quantshard status` says what to upgrade." if all(causes) else None
 
 
-def _place() -> tuple[int, int]:
-    """This rank and the world size, even before the process group exists."""
+def rank_and_world_size() -> tuple[int, int]:
+    """Even before the process group exists."""
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
@@ -35,12 +35,12 @@ def _place() -> tuple[int, int]:
 
 
 def has_peers() -> bool:
-    return _place()[1] > 1
+    return rank_and_world_size()[1] > 1
 
 
 def report(why: str, first_rank: int = 0) -> None:
     """For a model that is loaded whole. The ranks that have it find that alike, so only their first says it."""
-    if is_strict or _place()[0] == first_rank:
+    if is_strict or rank_and_world_size()[0] == first_rank:
         warn_or_refuse(
             f"this model is loaded whole, not sharded: {why} "
             "If it should be whole, load it inside `with quantshard.disabled():`."

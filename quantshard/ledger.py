@@ -33,6 +33,10 @@ def is_installed(hook: Hook) -> bool:
     return hook in _installed
 
 
+def saving_hooks() -> list[Hook]:
+    return [hook for hook in _installed if hook.saves]
+
+
 def locate(target: str) -> list[tuple[object, str]]:
     """Every (module or class, attribute name) that `target` names."""
     module_name, _, path = target.partition(":")

@@ -1,7 +1,7 @@
 """The record that describes one patch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Proceed = Callable[..., Any]
@@ -43,6 +43,12 @@ class Hook:
     """A requirement such as `transformers>=5`, for a target that only some releases have."""
     beside: str = ""
     """A patch without which this hook stays out, while the rest of its own patch goes in."""
+    saves: bool = False
+    """Whether a sharded model needs it to be saved. `remove_patches()` leaves it in while there is such a model."""
+
+
+def for_saving(*hooks: Hook) -> tuple[Hook, ...]:
+    return tuple(replace(hook, saves=True) for hook in hooks)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`load_shares`: a load for a script that calls FSDP itself, with no accelerate and no environment variable."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -66,6 +67,32 @@ def test_a_mesh_may_replicate_or_leave_ranks_out(layout):
     require_engine("fsdp2")
     outcomes = ranks(world=4).run(over_a_part, checkpoint("deep"), layout)
     assert_halves(list(filter(None, outcomes)))
+
+
+def save_from_a_subgroup(path, folder):
+    """The job's rank 0 has no part in it."""
+    import quantshard
+
+    mesh = init_device_mesh(jobs.DEVICE, (2, 2), mesh_dim_names=("rows", "columns"))["rows"]
+    if dist.get_rank() % 2:
+        os.environ["QUANTSHARD_WAIT_SECONDS"] = "10"
+        with quantshard.load_shares(mesh):
+            model = jobs.load(path)
+        model.save_pretrained(f"{folder}/sharded/base")
+        model = fsdp.by_hand(jobs.add_lora(model), 2, mesh=mesh)
+        assert fsdp.is_sharded(model)
+        model.save_pretrained(f"{folder}/sharded/adapter")
+    elif dist.get_rank() == 0:
+        (model := jobs.load(path)).save_pretrained(f"{folder}/whole/base")
+        jobs.add_lora(model).save_pretrained(f"{folder}/whole/adapter")
+    dist.barrier()
+
+
+def test_a_subgroup_saves_without_the_other_ranks(tmp_path):
+    require_engine("fsdp2")
+    ranks(world=4).run(save_from_a_subgroup, checkpoint(), tmp_path)
+    for file in ("base/model.safetensors", "adapter/adapter_model.safetensors"):
+        assert (tmp_path / "sharded" / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
 
 
 def new_head(path):

@@ -6,7 +6,6 @@ import importlib
 import io
 import itertools
 import json
-import resource
 import shutil
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from safetensors.torch import load_file
 
 from tests.support import adapters, formats, fsdp, jobs, trainers, zero3
 from tests.support.checkpoints import checkpoint
+from tests.support.failures import files_limited_to
 from tests.support.ranks import ranks, require, require_modules_to_save, scratch
 
 ENGINES = ["zero3", "fsdp1", "fsdp2"]
@@ -346,16 +346,6 @@ def test_accelerates_training_state_has_only_keys_that_stock_fsdp_loads(version)
 def test_accelerates_training_state_has_no_packed_weight(version):
     for keys in ranks().run(save_state, formats.published("fp8", "plain"), scratch(), version):
         assert len(keys) == 29 - 14
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def save_onto_a_full_disk(path, folder, engine, way):

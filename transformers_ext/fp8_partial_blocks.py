@@ -14,9 +14,8 @@ from quantshard.patch import Hook, Patch, Proceed
 
 def _dequantize(proceed: Proceed, self: Any, quantized: Tensor, scales: Tensor) -> Tensor:
     block, shape = self.hf_quantizer.quantization_config.weight_block_size, quantized.shape[-2:]
-    if not (
-        block and quantized.is_floating_point() and len(shape) == 2 and scales.shape[-2:] == grid_of(shape, block)
-    ):
+    is_fp8_matrix = quantized.is_floating_point() and len(shape) == 2
+    if not (block and is_fp8_matrix and scales.shape[-2:] == grid_of(shape, block)):
         return proceed()
     rows, columns = (-length % size for length, size in zip(shape, block, strict=True))
     if not (rows or columns):

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -26,7 +26,7 @@ def _check_settings(proceed: Proceed, quantization_config: object) -> object:
 
 
 def _check_tensors(proceed: Proceed, model: nn.Module, state_dict: Any, **options: Any) -> object:
-    config = options.get("load_config")
+    config: Any = options.get("load_config")
     quantizer = config.hf_quantizer if config else options.get("hf_quantizer")
     has_decoder = bool(quantizer and quantizer.pre_quantized)
     is_v5 = releases.satisfied("transformers>=5", releases.installed_versions())
@@ -53,7 +53,7 @@ def _headers(files: Iterable[str]) -> dict[str, Any]:
     return tensors
 
 
-def _targets_in_v4(model: nn.Module) -> Callable[[str], Target]:
+def _targets_in_v4(model: nn.Module) -> undecoded.TargetOf:
     prefix, keys = f"{model.base_model_prefix}.", functools.cache(model.state_dict)
 
     def target_of(key: str) -> Target:

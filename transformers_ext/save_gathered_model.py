@@ -1,7 +1,7 @@
 """`save_pretrained` of a sharded quantized model writes whole weights with their scales, or raises."""
 
 import functools
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quantshard import core, ledger, saving
 from quantshard.engines import access, fsdp, fsdp1
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patch import Hook, Patch, Proceed, for_saving
 from quantshard.saving import upstream_keys
 
 
@@ -18,7 +18,7 @@ def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
     released, under_fsdp = any(map(access.is_released, self.parameters())), fsdp.has_taken_packed(self)
     if given is None and not (released or under_fsdp):
         options.pop("state_dict", None)
-    if saving.leaves_it_to_rank0(options) and (released or under_fsdp):
+    if (released or under_fsdp) and saving.leaves_it_to_rank0(self, options):
         return None
     if getattr(self, "_hf_peft_config_loaded", False):
         adapter = saving.AdapterState(self, self.active_adapters())
@@ -31,7 +31,7 @@ def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
     if not (released if given is None else any(map(core.is_share, given.values()))):
         return write(_tied_again(self, given) if under_fsdp and given else given)
     collect = functools.partial(saving.gather, self, given or self.state_dict(keep_vars=True))
-    saving.write_gathered(options, collect, write)
+    saving.write_gathered(self, options, collect, write)
 
 
 def _write(proceed: Proceed, model: nn.Module, state_dict: Any) -> None:
@@ -40,11 +40,18 @@ def _write(proceed: Proceed, model: nn.Module, state_dict: Any) -> None:
         theirs, metadata = ask_quantizer(*args, **kwargs)
         return state_dict if theirs is None else theirs, metadata
 
+    def first_holder(ask: Proceed, is_main_process: bool) -> bool:
+        """transformers writes on the job's rank 0, which may not have this model."""
+        return is_main_process and saving.rank_among_holders(model) == 0
+
     if any(core.packed_weights(model)):
         state_dict = upstream_keys.as_stored(model, state_dict or model.state_dict())
     quantizer = getattr(model, "hf_quantizer", None)
-    asks = state_dict and hasattr(quantizer, "get_state_dict_and_metadata")
-    with ledger.wrapping(quantizer, "get_state_dict_and_metadata", keep_given) if asks else nullcontext():
+    with ExitStack() as stack:
+        if state_dict and hasattr(quantizer, "get_state_dict_and_metadata"):
+            stack.enter_context(ledger.wrapping(quantizer, "get_state_dict_and_metadata", keep_given))
+        if core.team_of_model(model) and hasattr(model, "should_save_on_this_rank"):
+            stack.enter_context(ledger.wrapping(model, "should_save_on_this_rank", first_holder))
         proceed(state_dict=state_dict)
 
 
@@ -59,7 +66,7 @@ def _torch_state_dict(proceed: Proceed, model: nn.Module, info: Any) -> object:
     """torch gathers FSDP's tensors for a full state dict, and knows nothing of ZeRO-3's."""
     if not (info.handle_model and info.full_state_dict and any(map(access.is_released, model.parameters()))):
         return proceed()
-    with saving.together():
+    with saving.together(core.team_of_model(model)):
         whole = saving.gather(model, model.state_dict(keep_vars=True), not info.cpu_offload or dist.get_rank() == 0)
     # torch looks each key up in the model, and before bitsandbytes 0.50 fails on those of scales.
     scales = {key: whole.pop(key) for layer in core.packed_layers(model) for key in layer.scale_keys if key in whole}
@@ -73,7 +80,7 @@ PATCH = Patch(
     symptom="Under ZeRO-3, save_pretrained writes empty tensors",
     links=("deepspeedai/DeepSpeed#3620",),
     landed=("transformers.integrations.deepspeed:gather_zero3_weights_for_save",),
-    hooks=(
+    hooks=for_saving(
         fsdp1.REMEMBER_WRAPPER,
         Hook(saving.TORCH_STATE_DICT, _torch_state_dict),
         Hook("transformers.modeling_utils:PreTrainedModel.save_pretrained", _save_pretrained),

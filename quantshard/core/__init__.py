@@ -45,6 +45,7 @@ from quantshard.core.parameter import Sharded, hold, is_share, make_ordinary, ma
 from quantshard.core.reader import Reader, Request
 from quantshard.core.rendezvous import Agreement, current_agreement, is_alone, meet
 from quantshard.core.scales import Scales, ScaleWords
+from quantshard.core.sharded_models import any_sharded_model, note_sharded, team_of_model
 from quantshard.core.share import ShardGroup, Share, as_bytes, as_words, assemble, copy_from_rank0
 from quantshard.core.weights import (
     cut,

@@ -90,9 +90,9 @@ class Sharded(Tensor):
         return format(repr(self) if self.ndim else read(self), spec)
 
     def numpy(self, *, force: bool = False) -> object:
-        array = read(self).requires_grad_(self.requires_grad).numpy(force=force)
-        array.setflags(write=not is_share(self))  # A write to the gathered copy would be lost.
-        return array
+        """On the CPU the array is the tensor's own memory, and may be written to at any time."""
+        whole = writable(self) if self.is_cpu and (force or not self.requires_grad) else read(self)
+        return whole.requires_grad_(self.requires_grad).numpy(force=force)
 
     def _on_own_memory(self, method: str, *args: object, **kwargs: object) -> object:
         return getattr(writable(self), method)(*args, **kwargs)

@@ -38,7 +38,7 @@ def _remember_wrapper(proceed: Proceed, self: nn.Module) -> None:
     _wrappers[self.module] = weakref.ref(self)
 
 
-REMEMBER_WRAPPER = Hook(WRAPPER, _remember_wrapper)
+REMEMBER_WRAPPER = Hook(WRAPPER, _remember_wrapper, saves=True)
 
 
 def wrapper_of(model: nn.Module) -> nn.Module | None:

@@ -13,13 +13,16 @@ for_resuming = ContextVar("quantshard_for_resuming", default=False)
 
 
 def install(unit: nn.Module) -> None:
-    unit._register_state_dict_hook(_translate)  # After FSDP's own hook, which insists on its keys.
+    translate = functools.partial(_translate, ledger.is_applied("fsdp_save_scales"))
+    unit._register_state_dict_hook(translate)  # After FSDP's own hook, which insists on its keys.
     unit._packed_slots = [slot for slot in unit._packed_slots if not isinstance(slot[0], core.ScaleWords)]
     for module, name, _, _ in unit._packed_slots:
         module._register_load_state_dict_pre_hook(functools.partial(_reinterpret, name), with_module=True)
 
 
-def _translate(unit: nn.Module, state_dict: dict[str, Tensor], prefix: str, metadata: object) -> None:
+def _translate(
+    saves_scales: bool, unit: nn.Module, state_dict: dict[str, Tensor], prefix: str, metadata: object
+) -> None:
     prefixes = {module: prefix + core.key_prefix(path) for path, module in unit.module.named_modules()}
     for module, name, dtype, shape in unit._packed_slots:
         key, found = prefixes[module] + name, core.format_of(module) if name == "weight" else None
@@ -34,7 +37,7 @@ def _translate(unit: nn.Module, state_dict: dict[str, Tensor], prefix: str, meta
         state_dict[key] = core.as_bytes(value)[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
         if (packing := vars(module).get("packings", {}).get(name)) and not core.keys_as_held.get():
             core.Packed(prefixes[module], module, name, packing).split_entry(state_dict)
-        elif layer and (had_scales or (ledger.is_applied("fsdp_save_scales") and not for_resuming.get())):
+        elif layer and (had_scales or (saves_scales and not for_resuming.get())):
             scales = layer.format.scales(module)
             whole = scales and scales.decode(words if scales.in_engine else scales.tensor)
             state_dict.update(layer.scale_entries(whole))

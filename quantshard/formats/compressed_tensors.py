@@ -26,7 +26,10 @@ _WEIGHT_KEYS = {
     *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "sub_block_structure"),
     *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
 }
-_WEIGHT_VALUES = {"dynamic": [False], "actorder": [False, True, "group", "dynamic", "weight", "static"]}
+_WEIGHT_VALUES: dict[str, list[object]] = {
+    "dynamic": [False],
+    "actorder": [False, True, "group", "dynamic", "weight", "static"],
+}
 
 Scheme = dict[str, Any]
 

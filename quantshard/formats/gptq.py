@@ -7,6 +7,7 @@ from quantshard.formats.coding import Coding, Order, grid_of, take_groups
 from quantshard.formats.settings import ANY_FORMAT, GPTQ_AND_AWQ, require_known
 
 _KEYS = {*ANY_FORMAT, *GPTQ_AND_AWQ, "is_marlin_format"}
+_LAYOUT_KEYS = {"bits", "group_size", "pack_dtype", "format", "checkpoint_format"}
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 
@@ -33,9 +34,7 @@ class Gptq(core.LayerFormat):
             raise core.NotCoveredError(f"GPTQ's {_layout(settings)} layout")
         if not str(words := settings.get("pack_dtype") or "int32").endswith("int32"):
             raise core.NotCoveredError(f"GPTQ packed in {words}")
-        if any(
-            {"bits", "group_size", "pack_dtype", "format", "checkpoint_format"} & each.keys() for each in overrides
-        ):
+        if any(_LAYOUT_KEYS & each.keys() for each in overrides):
             raise core.NotCoveredError("GPTQ with `dynamic` bits, group sizes or layouts")
 
     def stock_fault_with_experts(self, settings: core.Settings) -> str:

@@ -126,6 +126,7 @@ class Load:
                 module._buffers[name] = buffer if buffer.is_meta else buffer.to(group.device)
         engine.announce(parameters, group)
         forward_guard.install(model)
+        core.note_sharded(model, group.team)
         self.agreement.exchange("finish the load")
         self.progress.finish()
         if torch.distributed.get_rank(group.team) == 0:

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from quantshard.core.parameter import Sharded, read, share_in, writable
-from quantshard.patch import Hook, Proceed
+from quantshard.patch import Hook, Proceed, for_saving
 
 
 def _serialize(proceed: Proceed, tensors: dict[str, Tensor]) -> object:
@@ -19,7 +19,7 @@ def _construct(proceed: Proceed, data: Tensor) -> object:
     return proceed(data=writable(data)) if isinstance(data, Sharded) else proceed()
 
 
-HOOKS = (
+HOOKS = for_saving(
     Hook("safetensors.torch:_flatten*", _serialize),
     Hook("safetensors.torch:_is_complete", _is_complete),
     Hook("huggingface_hub.serialization._torch:_is_complete", _is_complete, "transformers>=4.49"),

@@ -15,6 +15,9 @@ from quantshard import core
 from quantshard.errors import UnsupportedSetupError
 from quantshard.loading.model_keys import Target
 
+TargetOf = Callable[[str], Target]
+"""Says where in the model a checkpoint's key goes."""
+
 NOT_FOR_DECODING = re.compile(r"(input|output|activation|act|kv|[qkv])_\w+|weight_shape|weight_format")
 """Names of tensors that a layer's weight does not depend on, such as the scales of its activations."""
 _DROPPED_FOR_EXPERTS = ("weight_global_scale", "weight_zero_point")
@@ -25,10 +28,8 @@ _WAY_OUT = (
 )
 
 
-def refuse_undecoded(
-    model: nn.Module, tensors: core.Stored, target_of: Callable[[str], Target], has_decoder: bool
-) -> None:
-    """`target_of` says where a key goes. `has_decoder` is whether a quantizer expects a quantized checkpoint."""
+def refuse_undecoded(model: nn.Module, tensors: core.Stored, target_of: TargetOf, has_decoder: bool) -> None:
+    """`has_decoder` is whether a quantizer expects a quantized checkpoint."""
     layers = list(_quantized_layers(tensors))
     own = model.state_dict(keep_vars=True) if layers else {}
     for layer in layers:
@@ -43,11 +44,7 @@ def refuse_undecoded(
 
 
 def _problem_loading(
-    key: str,
-    layer: Mapping[str, Any],
-    own: Mapping[str, Tensor],
-    target_of: Callable[[str], Target],
-    has_decoder: bool,
+    key: str, layer: Mapping[str, Any], own: Mapping[str, Tensor], target_of: TargetOf, has_decoder: bool
 ) -> str | None:
     """What would go wrong with codes for which the model has a place. Plain FP8 without scales is rightly cast."""
     codes, target = layer[key], target_of(key)

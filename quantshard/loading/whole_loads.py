@@ -99,7 +99,9 @@ def _from_pretrained(proceed: Proceed) -> object:
     return model
 
 
-def _engine_takes(roots: Iterable[nn.Module], engine: str, first_rank: int = 0) -> None:
+def _engine_takes(roots: list[nn.Module], engine: str, first_rank: int = 0) -> None:
+    for root in filter(core.has_packed, roots):
+        core.note_sharded(root)
     modules = [module for root in roots for module in root.modules()]
     for module in modules if fallback.has_peers() else ():
         why = vars(module).get(_WHY, _NOTHING_TO_SAY if isinstance(module, core.PackedLinear) else None)

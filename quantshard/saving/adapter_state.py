@@ -70,7 +70,7 @@ class AdapterState:
                 write(state_dict=whole)
 
         if self._needs_all_ranks(given):
-            gathering.write_gathered(as_called, lambda keep: self.gather(keep, given), write_plainly)
+            gathering.write_gathered(self.model, as_called, lambda keep: self.gather(keep, given), write_plainly)
         elif not given:
             write(state_dict=given)
         elif as_called.get("is_main_process", True):
@@ -92,7 +92,7 @@ class AdapterState:
             return self._gather_fsdp1(wrapper, keep)
         tensors = self.model.state_dict(keep_vars=True) if given is None else given
         trained = {key: tensor for key, tensor in tensors.items() if getattr(tensor, "requires_grad", False)}
-        is_rank0 = not dist.is_initialized() or dist.get_rank() == 0
+        is_rank0 = gathering.rank_among_holders(self.model) == 0
         # peft may ask the hub whether the embeddings were resized, and ranks could get different answers.
         keys = core.meet(gathering.SAVE, list(self.read_from(tensors)) if is_rank0 else None, operator.itemgetter(0))
         return gathering.gather(self.model, {key: tensors[key] for key in keys} | trained, keep)
@@ -104,11 +104,12 @@ class AdapterState:
         on_rank0 = FullStateDictConfig(offload_to_cpu=wrapper.compute_device.type != "cpu", rank0_only=True)
         with wrapper.state_dict_type(wrapper, StateDictType.FULL_STATE_DICT, on_rank0):
             state_dict = wrapper.state_dict()
-        if not core.meet(gathering.SAVE, keep and dist.get_rank() != 0):
+        team, is_rank0 = core.team_of_model(self.model), gathering.rank_among_holders(self.model) == 0
+        if not core.meet(gathering.SAVE, keep and not is_rank0):
             return state_dict
-        message = [self.read_from(state_dict) if dist.get_rank() == 0 else None]
+        message = [self.read_from(state_dict) if is_rank0 else None]
         core.meet(gathering.SAVE)
-        dist.broadcast_object_list(message, device=wrapper.compute_device)
+        dist.broadcast_object_list(message, dist.get_global_rank(team, 0) if team else 0, team, wrapper.compute_device)
         return message[0] or {}
 
 

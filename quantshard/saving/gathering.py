@@ -17,9 +17,9 @@ TORCH_STATE_DICT = "torch.distributed.checkpoint.state_dict:_get_model_state_dic
 
 
 @contextmanager
-def together() -> Iterator[None]:
-    """All ranks enter the block, and leave it when the files are complete. If one raises, all do."""
-    agreement = core.Agreement(SAVE)
+def together(team: dist.ProcessGroup | None = None) -> Iterator[None]:
+    """All ranks (of `team`) enter the block, and leave it when the files are complete. If one raises, all do."""
+    agreement = core.Agreement(SAVE, team)
     agreement.exchange(SAVE)
     with scope.setting(core.current_agreement, agreement):
         try:
@@ -30,7 +30,12 @@ def together() -> Iterator[None]:
             raise
 
 
-def write_gathered(as_called: Mapping[str, object], collect: Proceed, write: Proceed) -> None:
+def rank_among_holders(model: torch.nn.Module) -> int:
+    """This rank's number among those that have the model."""
+    return 0 if core.is_alone() else dist.get_rank(core.team_of_model(model))
+
+
+def write_gathered(model: torch.nn.Module, as_called: Mapping[str, object], collect: Proceed, write: Proceed) -> None:
     """All ranks call `collect(keep)`. Of those that name one folder, only the first keeps the result and writes it."""
 
     def first_of_each(destinations: list[str | None]) -> list[int]:
@@ -43,8 +48,8 @@ def write_gathered(as_called: Mapping[str, object], collect: Proceed, write: Pro
         )
     directory = os.path.abspath(str(as_called["save_directory"]))
     destination = f"{socket.gethostname()}:{directory}" if as_called.get("is_main_process", True) else None
-    with together():
-        writes = (0 if core.is_alone() else dist.get_rank()) in core.meet(SAVE, destination, first_of_each)
+    with together(core.team_of_model(model)):
+        writes = rank_among_holders(model) in core.meet(SAVE, destination, first_of_each)
         whole = collect(writes)
         if writes:
             write(whole)
@@ -71,9 +76,16 @@ def _identity(tensor: torch.Tensor) -> object:
     return (tensor.data_ptr(), tensor.shape, tensor.stride()) if core.is_share(tensor) else id(tensor)
 
 
-def leaves_it_to_rank0(kwargs: Mapping[str, object]) -> bool:
+def leaves_it_to_rank0(model: torch.nn.Module, kwargs: Mapping[str, object]) -> bool:
     """accelerate and torch give rank 0 the whole state dict, and the others None or an empty one."""
-    return "state_dict" in kwargs and not kwargs["state_dict"] and dist.is_initialized() and dist.get_rank() != 0
+    if "state_dict" not in kwargs or kwargs["state_dict"] or not dist.is_initialized() or dist.get_rank() == 0:
+        return False
+    if rank_among_holders(model) == 0:
+        raise errors.UnsupportedSetupError(
+            "The state_dict is empty: torch gives it to rank 0, which does not have this model. Call save_pretrained "
+            "without it, on all ranks that loaded the model."
+        )
+    return True
 
 
 def refuse_empty_tensors(state_dict: Mapping[str, torch.Tensor], model: torch.nn.Module) -> None:

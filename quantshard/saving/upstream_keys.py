@@ -12,7 +12,7 @@ from torch import nn
 from quantshard import core, scope
 from quantshard.engines import fsdp2
 from quantshard.engines.fsdp1_state_dict import for_resuming
-from quantshard.patch import Hook, Proceed
+from quantshard.patch import Hook, Proceed, for_saving
 from quantshard.saving.gathering import TORCH_STATE_DICT
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -110,7 +110,7 @@ def _resume_engine(proceed: Proceed, self: nn.Module, checkpoint: dict[str, Any]
         return proceed(checkpoint=checkpoint)
 
 
-HOOKS = (
+HOOKS = for_saving(
     Hook(TORCH_STATE_DICT, _torch_state_dict),
     Hook("torch.distributed.checkpoint.state_dict:_load_model_state_dict", _load_torch_state_dict),
     Hook("accelerate.accelerator:Accelerator.get_state_dict", _whole_state_dict),

@@ -1,0 +1,117 @@
+"""What Trainer, accelerate and DeepSpeed save replaces an earlier save only once every rank has written its files."""
+
+import functools
+import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from quantshard import ledger
+from quantshard.patch import Hook, Patch, Proceed
+from quantshard.saving.staging import Folder, staged
+
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_TRAINERS_WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+
+
+def _writes_in_background(*models: object) -> bool:
+    """DeepSpeed's other checkpoint engines go on writing after the call has returned."""
+    writers = [vars(model)["checkpoint_engine"] for model in models if "checkpoint_engine" in vars(model)]
+    return any(type(each).__name__ not in ("TorchCheckpointEngine", "FastCheckpointEngine") for each in writers)
+
+
+def _trainer_save(proceed: Proceed, self: Any, output_dir: str | None) -> None:
+    """The tokenizer and the arguments belong to the model beside them."""
+    if not self.args.should_save or getattr(self, "is_distributed_loading_by_transformers", False):
+        return proceed()
+    with staged(self.args.output_dir if output_dir is None else output_dir) as folder:
+        proceed(output_dir=folder)
+
+
+def _trainer_checkpoint(proceed: Proceed, self: Any, trial: object) -> None:
+    """A run overwrites a checkpoint when it starts again, or resumes from an earlier one."""
+    if _writes_in_background(self.model_wrapped) or getattr(self, "is_distributed_loading_by_transformers", False):
+        return proceed()
+    checkpoint = os.path.join(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+    uploads: list[Proceed] = []
+
+    def redirect(write: Proceed, path: str, *args: object, **kwargs: object) -> object:
+        return write(path.replace(checkpoint, folder, 1), *args, **kwargs)
+
+    def postpone(upload: Proceed, *args: object) -> None:
+        uploads.append(functools.partial(upload, *args))
+
+    with staged(checkpoint, on_all_ranks=True) as folder, ExitStack() as stack:
+        for owner, name in (*((self, name) for name in _TRAINERS_WRITERS), (self.state, "save_to_json")):
+            if hasattr(owner, name):
+                stack.enter_context(ledger.wrapping(owner, name, redirect))
+        stack.enter_context(ledger.wrapping(self, "_push_from_checkpoint", postpone))
+        proceed()
+    for upload in uploads:
+        upload()
+
+
+def _save_state(proceed: Proceed, self: Any, output_dir: Folder | None) -> object:
+    project = self.project_configuration
+    if _writes_in_background(*self._models):
+        return proceed()
+    if project.automatic_checkpoint_naming:
+        return _replace_the_only_state(proceed, self) if project.total_limit == 1 else proceed()
+    if output_dir is None:
+        return proceed()
+    # Without an engine, a script may call it on one rank.
+    with staged(output_dir, on_all_ranks=self.distributed_type in ("DEEPSPEED", "FSDP")) as folder:
+        location = proceed(output_dir=folder)
+    return type(location)(output_dir)
+
+
+def _replace_the_only_state(proceed: Proceed, accelerator: Any) -> object:
+    """accelerate would delete it before it writes the next."""
+    project = accelerator.project_configuration
+    folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
+    project.automatic_checkpoint_naming = False
+    try:
+        location = _save_state(proceed, accelerator, str(folder))
+    finally:
+        project.automatic_checkpoint_naming = True
+    accelerator.wait_for_everyone()
+    for earlier in set(folder.parent.iterdir()) - {folder} if accelerator.is_main_process else ():
+        shutil.rmtree(earlier)
+    return location
+
+
+def _accelerate_save_model(proceed: Proceed, save_directory: Folder) -> None:
+    with staged(save_directory) as folder:
+        proceed(save_directory=folder)
+
+
+def _engine_checkpoint(proceed: Proceed, self: Any, save_dir: Folder, tag: object) -> object:
+    if not save_dir or _writes_in_background(self):
+        return proceed()
+    earlier = os.path.join(save_dir, f"global_step{self.global_steps}" if tag is None else str(tag))
+    with staged(save_dir, on_all_ranks=True, earlier=earlier) as folder:
+        return proceed(save_dir=folder)
+
+
+def _engine_model(proceed: Proceed, self: Any, save_dir: Folder) -> object:
+    if self.global_rank != 0 or _writes_in_background(self):
+        return proceed()
+    with staged(save_dir) as folder:
+        return proceed(save_dir=folder)
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="A checkpoint that fails destroys the earlier one of the same name",
+    needs=("transformers",),
+    proposed_to="accelerate",
+    hooks=(
+        Hook("transformers.trainer:Trainer._save", _trainer_save),
+        Hook("transformers.trainer:Trainer._save_checkpoint", _trainer_checkpoint),
+        Hook("accelerate.accelerator:Accelerator.save_state", _save_state),
+        Hook("accelerate.accelerator:Accelerator.save_model", _accelerate_save_model),
+        Hook(f"{_ENGINE}.save_checkpoint", _engine_checkpoint, beside="keep_packed_bytes"),
+        Hook(f"{_ENGINE}.save_16bit_model", _engine_model, beside="keep_packed_bytes"),
+    ),
+)
