@@ -8,15 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import core, log
-from quantshard.engines import fsdp1, units
+from quantshard import core
+from quantshard.engines import fsdp1
 from quantshard.patch import Hook, Patch, Proceed
 
 _RUNTIME = "torch.distributed.fsdp._runtime_utils"
-_EXPERTS_APART = (
-    "the wrap policy makes FSDP1 units inside experts, so the job will hang if ranks take different experts. "
-    "Use FSDP2 or ZeRO-3, or leave the experts out of the adapter."
-)
 
 
 def _wrap(proceed: Proceed, self: Any, module: nn.Module, auto_wrap_policy: object) -> None:
@@ -25,8 +21,6 @@ def _wrap(proceed: Proceed, self: Any, module: nn.Module, auto_wrap_policy: obje
     for layer in self.fsdp_modules(self) if is_quantized else ():
         if layer is not self and layer._has_params and (core.packed_layers(layer) or core.packed_stacks(layer)):
             adapters = [unit for unit in layer.fsdp_modules(layer.module) if _is_trained(unit)]
-            if any(layer.fsdp_modules(experts) for experts in units.experts_in(layer)):
-                log.warn_once(_EXPERTS_APART)
             if sum(map(_size, adapters)) <= _size(layer):
                 for unit in adapters:
                     unit.register_forward_pre_hook(_lift_limit)

@@ -7,24 +7,39 @@ from typing import Any
 from torch import nn
 
 from quantshard import core, errors
-from quantshard.engines import fsdp, fsdp1, fsdp1_state_dict
+from quantshard.engines import fsdp, fsdp1, fsdp1_state_dict, units
 from quantshard.patch import Hook, Patch, Proceed
 
 _HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
 
 
-def _wrap(proceed: Proceed, self: object, module: nn.Module, auto_wrap_policy: object, **options: object) -> None:
+def _wrap(proceed: Proceed, self: Any, module: nn.Module, auto_wrap_policy: object, **options: object) -> None:
     if policy := auto_wrap_policy:  # Only such a call sees the whole model.
         core.meet_before_engine(module)
         for parameter, uses in fsdp.uses(module).items():
             if uses == 1 and core.is_share(parameter):  # A tied parameter may be needed by a later unit.
                 parameter._free_once_flattened = True
     casts = getattr(options.get("mixed_precision"), "param_dtype", None)
-    if callable(policy) and casts and core.has_packed(module):
+    is_quantized = bool(policy) and core.has_packed(module)
+    if callable(policy) and casts and is_quantized:
         policy = functools.partial(_or_among, _trainable_leaves(module), policy)
     proceed(auto_wrap_policy=policy)
     if vars(self).get("_packed_slots"):
         fsdp1_state_dict.install(self)
+    if is_quantized and self.sharding_strategy.name != "NO_SHARD":
+        _refuse_units_in_experts(self)
+    if is_quantized and "HYBRID" in self.sharding_strategy.name:
+        flat = [unit._flat_param for unit in self.fsdp_modules(self) if unit._has_params]
+        fsdp.sync_replicas([each for each in flat if each.requires_grad], self._inter_node_pg, self.compute_device)
+
+
+def _refuse_units_in_experts(root: Any) -> None:
+    """Ranks that take different experts would gather different units, and hang."""
+    if any(map(root.fsdp_modules, units.routed_experts(root.module))):
+        raise errors.UnsupportedSetupError(
+            "The wrap policy makes FSDP1 units inside experts, so the job would hang once ranks take different "
+            "experts. Use FSDP2 or ZeRO-3, or leave the experts out of the adapter."
+        )
 
 
 def _trainable_leaves(model: nn.Module) -> set[nn.Module]:
@@ -34,8 +49,10 @@ def _trainable_leaves(model: nn.Module) -> set[nn.Module]:
     return {layer for layer in layers if all(each.requires_grad and owners[each] == 1 for each in layer.parameters())}
 
 
-def _or_among(units: set[nn.Module], policy: Proceed, module: nn.Module, recurse: bool, nonwrapped_numel: int) -> bool:
-    return recurse or module in units or policy(module=module, recurse=recurse, nonwrapped_numel=nonwrapped_numel)
+def _or_among(
+    leaves: set[nn.Module], policy: Proceed, module: nn.Module, recurse: bool, nonwrapped_numel: int
+) -> bool:
+    return recurse or module in leaves or policy(module=module, recurse=recurse, nonwrapped_numel=nonwrapped_numel)
 
 
 def _make_unit(proceed: Proceed, state: object, fully_sharded_module: nn.Module, sync_module_states: bool) -> object:
@@ -60,9 +77,9 @@ def _flatten(proceed: Proceed, tensors: list[nn.Parameter]) -> object:
 
 
 def _refuse_upcast(proceed: Proceed, self: Any) -> object:
-    """accelerate upcasts any unit that has a trainable parameter, after FSDP has wrapped it."""
-    is_cast = self._low_prec_param_dtype_specified and self._fwd_bwd_param_dtype != self.flat_param.dtype
-    if is_cast and any(core.is_packed_in(module, name) for name, module, _ in self.flat_param._param_infos):
+    if fsdp1.is_cast(self) and any(
+        core.is_packed_in(module, name) for name, module, _ in self.flat_param._param_infos
+    ):
         raise errors.UnsupportedSetupError(fsdp1.MIXED_UNIT)
     return proceed()
 
@@ -86,6 +103,6 @@ PATCH = Patch(
         Hook(fsdp1.WRAPPER, _wrap),
         Hook(f"{_HANDLE}._init_flat_param_and_metadata", _align),
         Hook(f"{_HANDLE}.flatten_tensors_into_flat_param", _flatten),
-        Hook(f"{_HANDLE}.init_flat_param_attributes", _refuse_upcast),
+        Hook(fsdp1.START_UNIT, _refuse_upcast),
     ),
 )

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from quantshard import core, ledger
-from quantshard.engines import fsdp2
+from quantshard.engines import fsdp, fsdp2
 from quantshard.patch import Hook, Patch, Proceed
 from quantshard.releases import FSDP2_TORCH, installed_versions, satisfied
 
@@ -56,8 +56,12 @@ def _make_unit(proceed: Proceed, self: Any, params: list[nn.Parameter], mesh_inf
         proceed(params=[stand_ins.get(parameter, parameter) for parameter in params])
         return self.fsdp_params
 
+    is_quantized = any(map(core.packed_layers, unit["modules"]))
     cuts = None if unit.get("shard_placement_fn") else mesh_info
     fsdp2.adopt(fsdp2.own_slots(params, unit["modules"]), cuts, unit["device"], lay_out)
+    if is_quantized and hasattr(mesh_info, "replicate_process_group"):
+        trained = [each._sharded_param_data for each in self.fsdp_params if each.sharded_param.requires_grad]
+        fsdp.sync_replicas(trained, mesh_info.replicate_process_group, unit["device"])
 
 
 _USED = (

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from quantshard import core
+from quantshard import core, errors
 from quantshard.engines import zero3
 from quantshard.patch import Hook, Patch, Proceed
 
@@ -18,6 +18,12 @@ def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Mo
         proceed()
 
 
+def _split_model(proceed: Proceed, model: torch.nn.Module) -> object:
+    if core.has_packed(model):
+        raise errors.UnsupportedSetupError(zero3.NO_AUTOTP)
+    return proceed()
+
+
 def _tensors_to_keep_in_fp32(proceed: Proceed) -> Iterator[object]:
     return (entry for entry in proceed() if not core.is_packed(entry[1]))
 
@@ -29,6 +35,8 @@ PATCH = Patch(
     landed=("deepspeed.runtime.engine:DeepSpeedEngine._validate_zero3_packed_weights",),
     hooks=(
         Hook(zero3.CONFIGURE_MODEL, _configure_model),
+        Hook("deepspeed:tp_model_init", _split_model, "deepspeed>=0.16.4"),
+        Hook("deepspeed.runtime.engine:DeepSpeedEngine._configure_tensor_parallel", _split_model, "deepspeed>=0.17"),
         Hook("deepspeed.runtime.keep_in_fp32:tensors_to_keep_in_fp32", _tensors_to_keep_in_fp32, "deepspeed>=0.20.3"),
     ),
 )

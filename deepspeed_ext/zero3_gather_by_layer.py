@@ -17,7 +17,11 @@ def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
     others = [module for module in model.modules() if not zero3_units.is_leaf(module)]
     proceed()
     if self.zero_optimization_partition_weights() and core.has_packed(model):
-        model._zero3_config = self._config.zero_config
+        config = model._zero3_config = self._config.zero_config
+        if config.offload_param and config.offload_param.device == "nvme":
+            zero3_units.refuse_experts_by_module(model, "parameters on NVMe")
+        if getattr(config, "zenflow", None):
+            zero3_units.refuse_experts_by_module(model, "ZenFlow")
         if "leaf_module" not in self._config._param_dict.get("zero_optimization", {}):
             for module in filter(zero3_units.is_leaf, others):
                 module._leaf_by_default = True

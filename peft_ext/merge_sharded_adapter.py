@@ -5,7 +5,8 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from quantshard import core, errors, ledger, log
+from quantshard import core, errors, ledger
+from quantshard.adapting.requantizing import WAY_OUT, refuse_lossy_merge
 from quantshard.core.rendezvous import Agreement, chosen_patience
 from quantshard.engines import access, fsdp, partitions
 from quantshard.patch import Hook, Patch, Proceed
@@ -13,35 +14,44 @@ from quantshard.patch import Hook, Patch, Proceed
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
 _PURPOSE = "merge an adapter into a sharded model"
 _GATHERED_PATIENCE_SECONDS = 45.0
-_RECIPE = "save the adapter, and merge it into the 16-bit base with `quantshard merge BASE ADAPTER OUT`."
 
 
-def _merge(proceed: Proceed, self: nn.Module) -> object:
+def _merge(proceed: Proceed, self: nn.Module, adapter_names: list[str] | None = None) -> object:
+    return _by_layer(proceed, self, functools.partial(refuse_lossy_merge, adapter_names=adapter_names))
+
+
+def _unmerge(proceed: Proceed, self: nn.Module) -> object:
+    return _by_layer(proceed, self, lambda layers: None)
+
+
+def _by_layer(proceed: Proceed, self: nn.Module, check: Proceed) -> object:
+    """`check` gets the adapted layers before any is changed."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     layers = [module for module in self.modules() if isinstance(module, BaseTunerLayer)]
     quantized = any(map(core.packed_layers, layers))
     for packed in core.packed_weights(nn.ModuleList(layers)):
         name = packed.packing.format_name
-        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into {name} weights; {_RECIPE}")
+        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into {name} weights; {WAY_OUT}")
     if core.packed_stacks(nn.ModuleList(layers)):
-        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into quantized experts; {_RECIPE}")
+        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into quantized experts; {WAY_OUT}")
     if any(map(fsdp.taken_layers, layers)):
-        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into weights that FSDP shards; {_RECIPE}")
+        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into weights that FSDP shards; {WAY_OUT}")
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     released = any(map(access.is_released, parameters))
     partitioned = list(filter(partitions.is_partitioned, parameters))
     if not released and not (partitioned and (quantized or _engine_holds_whole(partitioned))):
+        check(layers)
         return proceed()
     if any(parameter.ds_status.name == "INFLIGHT" for parameter in partitioned):
         raise errors.UnsupportedSetupError(
             "ZeRO-3 is prefetching. Call engine.empty_partition_cache() before merging."
         )
     patience = 0 if released else chosen_patience() or _GATHERED_PATIENCE_SECONDS
-    if not Agreement(_PURPOSE, core.team_of(parameters)).exchange(_PURPOSE, True, patience=patience):
+    is_together = Agreement(_PURPOSE, core.team_of(parameters)).exchange(_PURPOSE, True, patience=patience)
+    check(layers)
+    if not is_together:
         return proceed()  # The script has gathered the model, and merges on this rank alone.
-    if quantized:
-        log.warn_once(f"quantizing again after a merge can erase a small adapter. To keep it, {_RECIPE}")
     with ExitStack() as stack:
         for layer in layers:
             gathered = functools.partial(_gathered, layer, _has_released(layer))
@@ -76,7 +86,7 @@ PATCH = Patch(
     landed=("peft.tuners.tuners_utils:gather_layer_for_merge",),
     hooks=(
         Hook(f"{_TUNER}.merge_adapter", _merge),
-        Hook(f"{_TUNER}.unmerge_adapter", _merge),
+        Hook(f"{_TUNER}.unmerge_adapter", _unmerge),
         Hook(f"{_TUNER}.merge_and_unload", _merge, "peft>=0.18"),
         Hook("peft.tuners:*Model.merge_and_unload", _merge, "peft<0.18"),
     ),

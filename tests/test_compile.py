@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tests.support import formats, fsdp, jobs
+from tests.support import formats, fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require
@@ -41,3 +41,26 @@ def test_fsdp2_with_dynamo(way):
 @pytest.mark.rest
 def test_packed_layers_with_dynamo():
     assert_trains_alike(ranks().run(train, formats.published("fp8"), "method"), exact=False)
+
+
+def train_under_zero3(path, when):
+    del os.environ["TORCHDYNAMO_DISABLE"]
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    with zero3.configured() as config:
+        model = jobs.add_lora(jobs.load(path))
+        if when == "before":
+            model.compile(backend="eager")
+        engine = zero3.initialize(model, config)
+        if when == "after":
+            model.compile(backend="eager")
+        losses = zero3.train(engine)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return losses, jobs.train_plainly(zero3.cast_as_configured(jobs.add_lora(jobs.load(path))))
+
+
+@pytest.mark.parametrize("when", ["before", pytest.param("after", marks=pytest.mark.rest)])
+@pytest.mark.slow
+def test_zero3_with_dynamo(when):
+    require("transformers>=5", "deepspeed")
+    assert_trains_alike(ranks().run(train_under_zero3, checkpoint(), when))

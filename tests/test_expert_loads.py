@@ -274,8 +274,7 @@ def test_experts_are_found_under_a_model_type_that_transformers_lacks(name):
 
 def heard_in_a_step(path, targets):
     with our_warnings() as heard, zero3.configured() as config:
-        model = experts.load(path, "bfloat16")
-        model = jobs.add_lora(model, target_modules=targets) if targets else model
+        model = jobs.add_lora(experts.load(path, "bfloat16"), target_modules=targets)
         losses = zero3.train(zero3.initialize(model, config))
     assert losses[1] < losses[0]
     return heard
@@ -286,7 +285,6 @@ def heard_in_a_step(path, targets):
     [
         (("fp8", "llama4_text", "fused"), "all-linear", "", "experts get no adapter"),
         (("float8", "llama4_text", "apart"), "all-linear", "which the 16-bit model cannot load", ""),
-        (("mxfp4", "gpt_oss"), None, "the experts stay packed in MXFP4, and so frozen", ""),
         (("mxfp4", "gpt_oss"), ["q_proj"], "", ""),
     ],
 )

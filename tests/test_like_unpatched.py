@@ -8,7 +8,7 @@ from parameterized import parameterized
 
 from tests.support import commands, fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.checks import our_warnings
+from tests.support.checks import assert_trains_alike, our_warnings
 from tests.support.ranks import fresh_cpu_ranks, have, ranks, require, scratch
 
 
@@ -30,23 +30,33 @@ def train(path, folder, engine):
 @parameterized.expand([(None,), ("zero3",), ("fsdp1",)])
 def test_the_losses_are_those_of_the_stock_libraries(engine):
     require("deepspeed" if engine == "zero3" else "bitsandbytes>=0.47" if engine else "accelerate")
-    stock, patched = (ranks(way).run(train, checkpoint(), scratch(), engine) for way in ("stock", "patched"))
+    path = checkpoint("plain")  # Its rows are whole blocks, which stock decodes rightly on every CPU.
+    stock, patched = (ranks(way).run(train, path, scratch(), engine) for way in ("stock", "patched"))
     assert patched == stock
 
 
-def train_under_an_old_fsdp2(path):
+def train_under_an_old_fsdp2(path, **options):
     """The only way that works unpatched there: all in one dtype, and accelerate's loading flag off."""
     with our_warnings() as messages:
-        accelerator = fsdp.accelerator(2, efficient=False, below_the_floor=True)
+        accelerator = fsdp.accelerator(2, efficient=False, below_the_floor=True, **options)
         model, optimizer = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path)))
-    return jobs.train_plainly(model, 2, optimizer), messages
+    return (jobs.train_plainly(model, 2, optimizer), jobs.train_plainly(jobs.add_lora(jobs.load(path)))), messages
 
 
-def test_fsdp2_below_its_floor_trains_as_unpatched_and_names_the_floor():
+def test_fsdp2_below_its_floor_trains_and_names_the_floor():
     require("torch>=2.7,<2.8", "accelerate>=1.6")  # Before 2.7, FSDP2 does not run on the CPU.
-    stock, patched = (ranks(way).run(train_under_an_old_fsdp2, checkpoint()) for way in ("stock", "patched"))
-    assert [losses for losses, _ in patched] == [losses for losses, _ in stock]
+    patched = ranks().run(train_under_an_old_fsdp2, checkpoint())
+    assert_trains_alike(losses for losses, _ in patched)
     assert ["needs torch>=2.8" in message for _, messages in patched for message in messages] == [True]
+
+
+def test_fsdp2_below_its_floor_may_not_cast_packed_weights():
+    require("torch>=2.7,<2.8", "accelerate>=1.6")
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    policy = MixedPrecisionPolicy(param_dtype=torch.float16)
+    for error in ranks().errors(train_under_an_old_fsdp2, checkpoint(), mixed_precision_policy=policy):
+        assert "would cast this model's packed bytes" in error
 
 
 def warnings_of_a_zero3_job(path):

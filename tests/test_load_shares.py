@@ -69,6 +69,28 @@ def test_a_mesh_may_replicate_or_leave_ranks_out(layout):
     assert_halves(list(filter(None, outcomes)))
 
 
+def losses_with_unseeded_adapters(path, version):
+    import quantshard
+
+    mesh = init_device_mesh(jobs.DEVICE, (2, 2), mesh_dim_names=("replicas", "shards"))
+    with quantshard.load_shares(mesh):
+        model = jobs.add_lora(jobs.load(path))
+    torch.manual_seed(dist.get_rank())
+    for parameter in jobs.trainable(model):
+        torch.nn.init.normal_(parameter, std=0.1)
+    hybrid = {"device_mesh": mesh, "sharding_strategy": torch.distributed.fsdp.ShardingStrategy.HYBRID_SHARD}
+    model = fsdp.by_hand(model, version, **hybrid if version == 1 else {"mesh": mesh})
+    assert fsdp.is_sharded(model)
+    return jobs.train_plainly(model)
+
+
+@parameterized.expand([1, 2])
+def test_replicas_train_one_adapter_though_they_drew_others(version):
+    require_engine("fsdp2")
+    first, *others = ranks(world=4).run(losses_with_unseeded_adapters, checkpoint(), version)
+    assert others == [first] * 3
+
+
 def save_from_a_subgroup(path, folder):
     """The job's rank 0 has no part in it."""
     import quantshard

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import core, errors, log
+from quantshard import core, errors
 from quantshard.adapting import experts, linears
-from quantshard.engines import fsdp2, zero3
+from quantshard.engines import fsdp1, fsdp2, units, zero3
 from quantshard.loading import stock_or_packed
 from quantshard.patch import BEYOND_THEIR_DIFFS, Hook, Patch, Proceed
 from quantshard.releases import FSDP2_TORCH
@@ -27,23 +27,29 @@ def _refuse_cast(engine: str, way_out: str) -> None:
     )
 
 
-def _has_nothing_frozen(module: nn.Module) -> bool:
-    return all(parameter.requires_grad or core.is_packed(parameter) for parameter in module.parameters())
-
-
-def _warn_if_all_is_trained(*roots: nn.Module) -> None:
+def _refuse_full_fine_tuning(*roots: nn.Module) -> None:
     """Without its kernels, stock decodes MXFP4 by itself, and a script that freezes nothing trains the experts too."""
-    for block in (module for root in roots for module in root.modules()):
-        packed = [each for child in filter(core.stacks_of, block.children()) for each in core.packed_in(child, "")]
-        if packed and "base_layer" not in block._modules and _has_nothing_frozen(block):
-            log.warn_once(
-                f"the experts stay packed in {packed[0].packing.format_name}, and so frozen, while the rest is "
-                "trained. To train them too, use LoRA, or load with dequantize=True in the quantization config."
+    for root in roots:
+        stacks = [each for module in root.modules() if core.stacks_of(module) for each in core.packed_in(module, "")]
+        has_adapter = any(map(units.is_adapted, root.modules()))
+        if (
+            stacks
+            and not has_adapter
+            and all(each.requires_grad or core.is_packed(each) for each in root.parameters())
+        ):
+            raise errors.UnsupportedSetupError(
+                f"Nothing in this model is frozen, but its experts stay packed in {stacks[0].packing.format_name}, "
+                "and would not be trained. Add a LoRA, or load it with dequantize=True in the quantization config."
             )
 
 
+def _wrap_fsdp1(proceed: Proceed, module: nn.Module, auto_wrap_policy: object) -> object:
+    _refuse_full_fine_tuning(*[module] if auto_wrap_policy else ())
+    return proceed()
+
+
 def _make_fsdp2_unit(proceed: Proceed, modules: list[nn.Module], mp_policy: Any) -> object:
-    _warn_if_all_is_trained(*modules)
+    _refuse_full_fine_tuning(*modules)
     if mp_policy.param_dtype is not None and _stock_fp8_weights(*modules):
         _refuse_cast("FSDP2's mixed precision", "Turn that off")
     return proceed()
@@ -51,7 +57,7 @@ def _make_fsdp2_unit(proceed: Proceed, modules: list[nn.Module], mp_policy: Any)
 
 def _configure_model(proceed: Proceed, model: nn.Module) -> None:
     weights = _stock_fp8_weights(model)
-    _warn_if_all_is_trained(model)
+    _refuse_full_fine_tuning(model)
     proceed()
     if any(weight.element_size() > 1 for weight in weights):
         _refuse_cast("This DeepSpeed", "Upgrade it")
@@ -72,6 +78,7 @@ PATCH = Patch(
         *upstream_keys.HOOKS,
         *linears.HOOKS,
         *experts.HOOKS,
+        Hook(fsdp1.WRAPPER, _wrap_fsdp1),
         Hook(fsdp2.UNIT, _make_fsdp2_unit, FSDP2_TORCH),
         Hook(zero3.CONFIGURE_MODEL, _configure_model, beside="zero3_partition_on_load"),
     ),

@@ -69,6 +69,10 @@ class Format(Protocol):
         """A plain weight as the parameter that the layer would otherwise make of it in every forward pass."""
         return plain
 
+    def change_kept(self, layer: nn.Module, update: Tensor) -> Tensor:
+        """How the layer's (out, in) matrix would change if peft added `update` to it, and quantized it again."""
+        return torch.zeros_like(update)
+
     def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         """What a checkpoint needs beside the layer's weight, by suffix, given its whole scales."""
         return {}

@@ -178,6 +178,12 @@ def _ignore_scales(of: core.Format, state_dict: dict[str, Tensor], prefix: str, 
         state_dict.pop(prefix + suffix, None)
 
 
+def sync_replicas(shards: list[Tensor], replicas: dist.ProcessGroup, device: torch.device) -> None:
+    """Under hybrid sharding, replicas that drew different adapters would get equal updates, and never meet."""
+    for shard in (each for each in shards if not each.is_meta):
+        shard.data.copy_(core.copy_from_rank0(shard, device, team=replicas))
+
+
 def add_scales(weights: list[Slot]) -> list[tuple[nn.Module, str, core.ScaleWords]]:
     """Give each weight's layer a child module with its scales, so that FSDP shards those too."""
     added = []

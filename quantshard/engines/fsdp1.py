@@ -5,6 +5,7 @@ It takes the shares by assembling one unit at a time.
 
 import itertools
 import weakref
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from quantshard.patch import Hook, Proceed
 
 UNIT = "torch.distributed.fsdp.fully_sharded_data_parallel:_init_param_handle_from_module"
 WRAPPER = "torch.distributed.fsdp:FullyShardedDataParallel.__init__"
+START_UNIT = "torch.distributed.fsdp._flat_param:FlatParamHandle.init_flat_param_attributes"
 SYNC = "torch.distributed.fsdp._init_utils:_sync_module_params_and_buffers"
 MIXED_UNIT = (
     "Mixed precision would cast packed weights that share an FSDP unit with trainable parameters. Give those their "
@@ -47,6 +49,11 @@ def wrapper_of(model: nn.Module) -> nn.Module | None:
 
 def is_summoned(wrapper: nn.Module) -> bool:
     return bool(wrapper.training_state.name == "SUMMON_FULL_PARAMS")
+
+
+def is_cast(handle: Any) -> bool:
+    """Whether mixed precision casts this unit. accelerate upcasts units after FSDP has wrapped them."""
+    return bool(handle._low_prec_param_dtype_specified and handle._fwd_bwd_param_dtype != handle.flat_param.dtype)
 
 
 def own_slots(unit: nn.Module, module: nn.Module) -> list[Slot]:

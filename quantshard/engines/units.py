@@ -15,12 +15,16 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 def layers(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules that the model, or a model inside it, names in `_no_split_modules`."""
+    """The outermost modules that the model, or a model inside it, names in `_no_split_modules`.
+
+    Outside those, a module that has a list of experts counts too, since ranks must gather all of them alike.
+    """
     models = {module for module in model.modules() if hasattr(type(module), "_no_split_modules")}
     names = {name for each in models for name in each._no_split_modules or ()}
 
     def below(module: nn.Module) -> Iterator[nn.Module]:
-        if module not in models and any(base.__name__ in names for base in type(module).__mro__):
+        has_experts = any("expert" in name and is_experts(child) for name, child in module.named_children())
+        if module not in models and (has_experts or any(base.__name__ in names for base in type(module).__mro__)):
             yield module
         else:
             for child in module.children():
@@ -65,6 +69,11 @@ def is_experts(module: nn.Module) -> bool:
 
 def experts_in(module: nn.Module) -> list[nn.Module]:
     return list(filter(is_experts, module.modules()))
+
+
+def routed_experts(model: nn.Module) -> list[nn.Module]:
+    """The lists of experts in its layers, but for Llama 4's packed ones, of which every rank calls all."""
+    return [each for layer in layers(model) for each in experts_in(layer) if "fused_shapes" not in vars(each)]
 
 
 def reach_all_experts(unit: nn.Module, experts: list[nn.Module]) -> list[RemovableHandle]:

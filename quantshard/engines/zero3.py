@@ -23,6 +23,10 @@ CONFIGURE_MODEL = "deepspeed.runtime.engine:DeepSpeedEngine._configure_distribut
 PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
 OFFLOAD = "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload"
 OPTIMIZER = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+NO_AUTOTP = (
+    "DeepSpeed's tensor parallelism cannot split quantized weights. Take tensor_parallel out of its config: ZeRO-3 "
+    "alone shards the model."
+)
 _PARTITION = "partition a parameter"
 _LOSSY_OPTIONS = (
     "zero_quantized_weights",
@@ -58,6 +62,8 @@ class Zero3(core.Engine):
         return bool(is_deepspeed_zero3_enabled())
 
     def objection(self, weights: core.Format, device_map: object) -> str | None:
+        if int((_config().get("tensor_parallel") or {}).get("autotp_size", 0)) > 1:
+            raise errors.UnsupportedSetupError(NO_AUTOTP)
         refuse_mics_on_a_gpu(settings := _config().get("zero_optimization", {}))
         if int(settings.get("mics_shard_size", 0)) > 0:
             return "with MiCS every rank loads the whole model. Use zero_hpz_partition_size instead."

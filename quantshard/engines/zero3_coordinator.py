@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from quantshard import ledger
@@ -35,6 +36,8 @@ def install(offload: Any) -> None:
     offload.partition_all_parameters = functools.partial(
         _release_all, offload.partition_all_parameters, offload.module
     )
+    # Dynamo fails on the wrappers below. DeepSpeed itself keeps only the gathering from it, not the release.
+    offload.post_sub_module_forward_function = torch.compiler.disable(offload.post_sub_module_forward_function)
     for coordinator in {_coordinator(offload, True), _coordinator(offload, False)}:
         for name, wrapper in (
             (f"{_PRIVATE}all_gather_params", _by_module),

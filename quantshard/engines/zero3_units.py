@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from quantshard import core
 from quantshard.engines import units, zero3_coordinator
+from quantshard.errors import UnsupportedSetupError
 
 ModuleHook = Callable[..., Any]
 
@@ -35,6 +36,15 @@ def choose(model: nn.Module, limit: int) -> list[nn.Module]:
 
     hooked, taken = set(_with_hooks(model)), {part for unit in _units_of_others(model) for part in unit.modules()}
     return [part for layer in units.layers(model) for part in units.split(layer, can_be_unit) if part in hooked]
+
+
+def refuse_experts_by_module(model: nn.Module, cause: str) -> None:
+    """For a set-up in which no units can be made. DeepSpeed gathers a leaf module as one by itself."""
+    if set(units.routed_experts(model)) & set(_with_hooks(model)):
+        raise UnsupportedSetupError(
+            f"With {cause}, ZeRO-3 gathers each expert by itself, so the job would hang once ranks take different "
+            "experts. Turn that off, or name the class that holds the experts in zero_optimization.leaf_module."
+        )
 
 
 def _units_of_others(model: nn.Module) -> Iterator[nn.Module]:

@@ -75,6 +75,14 @@ class Bnb4Bit(core.Format):
 
         return Params4bit(plain.data, quant_state=layer.quant_state, quant_storage=plain.dtype, bnb_quantized=True)
 
+    def change_kept(self, layer: nn.Module, update: Tensor) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+        state = quant_state(layer)
+        before = dequantize_4bit(layer.weight.data, state)
+        merged = quantize_4bit(before + update, blocksize=state.blocksize, quant_type=state.quant_type)
+        return dequantize_4bit(*merged) - before
+
     def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         entries = {**quant_state(layer).as_dict(packed=True), "absmax": scales}
         return {f"weight.{key}": value for key, value in entries.items()}

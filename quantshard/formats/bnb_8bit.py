@@ -84,6 +84,12 @@ class Bnb8Bit(core.Format):
         vars(layer.state).pop("CB", None)
         ledger.mix_in(layer.state, _FollowingWeight)
 
+    def change_kept(self, layer: nn.Module, update: Tensor) -> Tensor:
+        from bitsandbytes.functional import int8_vectorwise_dequant, int8_vectorwise_quant
+
+        before = int8_vectorwise_dequant(layer.weight.data, _row_scales(layer))
+        return int8_vectorwise_dequant(*int8_vectorwise_quant((before + update).half())[:2]) - before
+
     def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         return {"SCB": _row_scales(layer), "weight_format": torch.tensor(0, dtype=torch.uint8)}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core, ledger, scope
+from quantshard import core, errors, fallback, ledger, scope
 from quantshard.engines import access, fsdp
 from quantshard.loading import old_torch, raw_memory, v4, v5
 from quantshard.loading.load import Load, current_load, format_loaded_by
@@ -19,15 +19,23 @@ FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
 PREPROCESS = "transformers.quantizers.base:HfQuantizer.preprocess_model"
 POSTPROCESS = "transformers.quantizers.base:HfQuantizer.postprocess_model"
 
+_DISTRIBUTING = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
+
 _taking_turns = ContextVar("quantshard_taking_turns", default=False)
 
 
+def _asks_for_tensor_parallelism(settings: Any) -> bool:
+    fields = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})
+    return bool(fields.get("tp_plan") or (fields.get("tp_size") or 1) > 1) and fallback.has_peers()
+
+
 def _new_load(kwargs: dict[str, object]) -> Load:
-    self_distributed = any(kwargs.get(key) is not None for key in ("distributed_config", "tp_plan", "device_mesh"))
+    self_distributed = any(kwargs.get(key) is not None for key in _DISTRIBUTING)
     configured = any(engine.is_configured() for engine in access.ENGINES) and not self_distributed
     chosen = fsdp.chosen_group.get()
     load = Load(configured and not _taking_turns.get(), bool(kwargs.get("ignore_mismatched_sizes")))
     load.agreement, load.self_distributed = core.Agreement(team=chosen and chosen.team), self_distributed
+    load.is_tensor_parallel = any(map(_asks_for_tensor_parallelism, (kwargs, kwargs.get("distributed_config"))))
     if _taking_turns.get():
         load.objection = "a load inside main_process_first() is not sharded, as that takes all ranks. Move it out."
     return load
@@ -95,6 +103,11 @@ def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] |
     result = proceed()
     if load and core.format_for(vars(self.quantization_config)):
         load.weights, load.quantizer = format_loaded_by(self), self
+        if load.is_tensor_parallel and load.weights:
+            raise errors.UnsupportedSetupError(
+                f"Tensor parallelism cannot split {load.weights.name} weights. Leave tp_size, tp_plan and "
+                "distributed_config out, and shard the model with FSDP or ZeRO-3."
+            )
         load.begin(self.quantization_config.to_dict() if load.weights else {})
     return result
 

@@ -41,6 +41,7 @@ class Load:
     """Why none has, if that is known."""
     self_distributed: bool = False
     """Whether transformers itself spreads the model over the ranks."""
+    is_tensor_parallel: bool = False
     cuts_scales: bool = False
     group: core.ShardGroup | None = None
     """Set for as long as the load keeps shares."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from quantshard import core, fallback, ledger, scope
+from quantshard import core, errors, fallback, ledger, releases, scope
 from quantshard.engines import access, fsdp, fsdp1, fsdp2, zero3
 from quantshard.loading.from_pretrained import FROM_PRETRAINED, PREPROCESS
 from quantshard.loading.load import current_load
@@ -132,7 +132,15 @@ def _start_fsdp1(proceed: Proceed, module: nn.Module, process_group: object, sha
     return proceed()
 
 
-def _start_fsdp2(proceed: Proceed, params: Any, mesh_info: Any, modules: Any = (), module: Any = None) -> object:
+def _start_fsdp2(
+    proceed: Proceed, params: Any, mesh_info: Any, mp_policy: Any, modules: Any = (), module: Any = None
+) -> object:
+    is_cast = any(core.is_packed(each) and mp_policy.param_dtype not in (None, each.dtype) for each in params)
+    if is_cast and not releases.satisfied(releases.FSDP2_TORCH, releases.installed_versions()):
+        raise errors.UnsupportedSetupError(
+            f"FSDP2's mixed precision would cast this model's packed bytes. Upgrade to {releases.FSDP2_TORCH}, "
+            f"or load with bnb_4bit_quant_storage={mp_policy.param_dtype}."
+        )
     shards, first_rank = getattr(mesh_info, "shard_mesh_size", 1) > 1, int(mesh_info.mesh.mesh.min())
     _fsdp_takes((modules or [module]) if shards else [], params, "FSDP2", first_rank)
     return proceed()

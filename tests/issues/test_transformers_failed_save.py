@@ -1,6 +1,5 @@
 """No report is known for these: a save that fails part of the way destroys the earlier one in its folder."""
 
-
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator

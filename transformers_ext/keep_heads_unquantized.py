@@ -1,0 +1,67 @@
+"""bitsandbytes leaves a task head, and any layer that the checkpoint lacks, in 16 bits, so that they can be trained.
+
+transformers spares only the layer of the model's last parameter, and misses even that if the parameter is a bias.
+The layers go into the config's `llm_int8_skip_modules`, by which a saved copy of the model opens again.
+"""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from quantshard import scope
+from quantshard.loading.from_pretrained import PREPROCESS
+from quantshard.patch import Hook, Patch, Proceed
+
+_LAYERS = ("Linear4bit", "Linear8bitLt")
+
+
+def _quantizes_with_bitsandbytes(quantizer: Any) -> bool:
+    is_bitsandbytes = quantizer and quantizer.quantization_config.quant_method == "bitsandbytes"
+    return bool(is_bitsandbytes and not quantizer.pre_quantized and not scope.is_disabled())
+
+
+def _skip(quantizer: Any, model: nn.Module, layers: list[str]) -> None:
+    """In a copy of the config, as the script may use its own for another model."""
+    config = copy.copy(quantizer.quantization_config)
+    skipped = quantizer.get_modules_to_not_convert(model, config.llm_int8_skip_modules)
+    config.llm_int8_skip_modules = sorted({*skipped, *layers})
+    model.config.quantization_config = quantizer.quantization_config = config
+
+
+def _skip_the_head(proceed: Proceed, self: Any, model: nn.Module) -> object:
+    """A model with output embeddings is a language model, which may have large parts beside its base model."""
+    is_default = _quantizes_with_bitsandbytes(self) and self.quantization_config.llm_int8_skip_modules is None
+    if is_default and model.get_output_embeddings() is None:
+        body = set(model.base_model.modules())
+        head = [path for path, each in model.named_modules() if isinstance(each, nn.Linear) and each not in body]
+        if not set(head) <= set(self.get_modules_to_not_convert(model)):
+            _skip(self, model, head)
+    return proceed()
+
+
+def _restore_new_layers(proceed: Proceed, model: nn.Module, load_config: Any, loading_info: Any) -> object:
+    """transformers gives such a layer a weight of floats, on which it then fails."""
+    if _quantizes_with_bitsandbytes(load_config.hf_quantizer):
+        keys = loading_info.missing_and_mismatched() - model.all_tied_weights_keys.keys()
+        layers = [key.removesuffix(".weight") for key in keys if key.endswith(".weight")]
+        new = {path: each for path in layers if type(each := model.get_submodule(path)).__name__ in _LAYERS}
+        for path, layer in new.items():
+            plain = nn.Linear(layer.in_features, layer.out_features, False, "meta", load_config.dtype)
+            plain.bias = layer.bias
+            model.set_submodule(path, plain)
+        if new:
+            _skip(load_config.hf_quantizer, model, list(new))
+    return proceed()
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="A classifier's head is quantized if it has a bias, and then fails or never trains",
+    needs=("bitsandbytes", "transformers>=5"),
+    landed=("transformers.quantizers.base:get_task_head_layers",),
+    hooks=(
+        Hook(PREPROCESS, _skip_the_head),
+        Hook("transformers.modeling_utils:PreTrainedModel._finalize_model_loading", _restore_new_layers),
+    ),
+)
