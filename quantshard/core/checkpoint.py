@@ -22,6 +22,8 @@ Extent = tuple[File | None, range]
 """A file's bytes, or so many zeros."""
 _SAMPLED_TENSORS = 2048
 _SAMPLED_VALUES = 128
+_MAX_HEADER_BYTES = 100_000_000
+"""safetensors' own limit: MAX_HEADER_SIZE in its tensor.rs."""
 
 
 @dataclass(eq=False)
@@ -134,10 +136,17 @@ def index_files(paths: Iterable[str], closing: ExitStack | None = None) -> dict[
         data_start = 8 + int.from_bytes(file.read(range(min(8, file.size))), "little")
         if not 8 < data_start <= file.size:
             raise OSError(f"{file.path} is truncated, or is not a safetensors file")
-        header = json.loads(file.read(range(8, data_start)))
+        if data_start - 8 > _MAX_HEADER_BYTES:
+            raise OSError(
+                f"{file.path} claims a header of {data_start - 8:,} bytes; the limit is {_MAX_HEADER_BYTES:,}"
+            )
+        header, claimed = json.loads(file.read(range(8, data_start))), data_start
         header.pop("__metadata__", None)
         for key, entry in header.items():
             start, stop = entry["data_offsets"]
+            sizes = [start, stop - start, *entry["shape"]]
+            if len(sizes) > 64 or not all(isinstance(size, int) and 0 <= size < 2**63 for size in sizes):
+                raise OSError(f"{file.path} is damaged: {key} has an impossible shape or offset")
             extent = range(data_start + start, data_start + stop)
             if extent.stop > file.size:
                 ends = f"{key} ends at byte {extent.stop}, the file at byte {file.size}"
@@ -147,6 +156,8 @@ def index_files(paths: Iterable[str], closing: ExitStack | None = None) -> dict[
                 dtype, shape = torch.uint8, (len(extent),)
             if len(extent) != math.prod(shape) * dtype.itemsize:
                 raise OSError(f"{file.path} is damaged: {key} has {len(extent)} bytes for the shape {shape}")
+            if (claimed := claimed + len(extent)) > file.size:
+                raise OSError(f"{file.path} is damaged: its tensors overlap")
             tensors[key] = StoredTensor(dtype, shape, ((file, extent),))
     return tensors
 
