@@ -14,6 +14,7 @@ from quantshard import core
 from quantshard.engines import access, fsdp1, fsdp2
 from quantshard.patch import Proceed
 from quantshard.saving import gathering
+from quantshard.saving.adapter_keys import filtering_in_linear_time
 from quantshard.saving.stand_ins import plain_modules
 
 
@@ -49,7 +50,7 @@ class AdapterState:
 
         stand_ins = {key: _stand_in(tensor) for key, tensor in tensors.items()}
         picked: list[torch.Tensor] = []
-        with warnings.catch_warnings(), plain_modules(self.model, stand_ins):
+        with warnings.catch_warnings(), plain_modules(self.model, stand_ins), filtering_in_linear_time():
             warnings.simplefilter("ignore")  # The real save repeats them.
             for name in self.names:
                 options = {"save_embedding_layers": self.save_embedding_layers}
@@ -66,7 +67,7 @@ class AdapterState:
         given: Any = as_called.get("state_dict")
 
         def write_plainly(whole: Mapping[str, torch.Tensor]) -> None:
-            with plain_modules(self.model, whole):
+            with plain_modules(self.model, whole), filtering_in_linear_time():
                 write(state_dict=whole)
 
         if self._needs_all_ranks(given):

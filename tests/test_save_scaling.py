@@ -1,0 +1,36 @@
+"""Saving a sharded adapter takes work in proportion to its tensors. Function calls are counted, not seconds."""
+
+import cProfile
+import pstats
+
+import peft
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+
+from tests.support import jobs, zero3
+from tests.support.ranks import ranks, require, scratch
+
+
+def calls_in_a_save(path, folder):
+    with zero3.configured():
+        model = peft.get_peft_model(jobs.load(path), peft.LoraConfig(r=2, target_modules="all-linear"))
+        model.add_adapter("mlp", peft.LoraConfig(r=2, target_modules=["up_proj"]))  # Also a module's name.
+        with cProfile.Profile() as profile:
+            model.save_pretrained(folder)
+    return pstats.Stats(profile).total_calls
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_eight_times_the_layers_take_at_most_nine_times_the_calls():
+    require("deepspeed", "transformers>=5", "peft>=0.22")
+    calls = []
+    for layers in (4, 32):
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 16}
+        model = tf.LlamaForCausalLM(tf.LlamaConfig(num_hidden_layers=layers, **sizes))
+        model.to(torch.bfloat16).save_pretrained(path := scratch())
+        calls.append(ranks().run(calls_in_a_save, path, folder := scratch())[0])
+        saved = [len(load_file(f"{folder}/{name}/adapter_model.safetensors")) for name in (".", "mlp")]
+        assert saved == [14 * layers, 2 * layers]
+    assert calls[1] < 9 * calls[0]
