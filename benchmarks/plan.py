@@ -66,8 +66,9 @@ def _in_trainer(
 
 def planned(folder: Path, setup: setups.Setup) -> float:
     """Without the CUDA context, which torch's peak leaves out too."""
+    adapter = [] if setup.in_trainer else ["--lora-dtype", "bfloat16"]  # The plain loop casts it.
     with contextlib.redirect_stdout(output := io.StringIO()):
-        cli.main(["plan", str(folder), *setup.options.split(), "--json"])
+        cli.main(["plan", str(folder), *adapter, *setup.options.split(), "--json"])
     plan = json.loads(output.getvalue())
     return round(plan["patched"]["step_peak_gib"] - plan["step"]["parts_gib"]["cuda_context"], 2)
 

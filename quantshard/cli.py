@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from quantshard import __version__
-from quantshard.planning import ENGINES
+from quantshard import __version__, limits
+from quantshard.planning import DEFAULT_SEQ_LEN, ENGINES
 
 _DTYPES = ("float16", "bfloat16", "float32")
 
@@ -22,17 +22,21 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
-    return int(text)
+def _count(limit: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if 1 <= (value := int(text)) <= limit:
+                return value
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, up to {limit:,}, not {text!r}")
+
+    return parse
 
 
 def _gibibytes(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < (value := float(text.lower().removesuffix("gib").removesuffix("gb"))) < float("inf"):
+        if 0 < (value := float(text.lower().removesuffix("gib").removesuffix("gb"))) <= limits.GIBIBYTES:
             return value
-    raise argparse.ArgumentTypeError(f"expected a size in GiB such as 80, not {text!r}")
+    raise argparse.ArgumentTypeError(f"expected a size in GiB such as 80, up to {limits.GIBIBYTES:,}, not {text!r}")
 
 
 def _fraction(text: str) -> float:
@@ -63,9 +67,10 @@ def parser() -> argparse.ArgumentParser:
 
     plan = commands.add_parser("plan", help="estimate the memory of a load and of a step, from a model's config")
     plan.add_argument("model", help="a hub name, or a folder with a config.json")
-    plan.add_argument("--gpus", type=_count, required=True)
+    plan.add_argument("--revision", help="a branch, tag or commit, for a hub name")
+    plan.add_argument("--gpus", type=_count(limits.GPUS), required=True)
     plan.add_argument("--engine", choices=ENGINES, default="zero3")
-    plan.add_argument("--gpus-per-node", type=_count, default=8)
+    plan.add_argument("--gpus-per-node", type=_count(limits.GPUS), default=8)
     plan.add_argument("--gpu-memory", type=_gibibytes, default=80.0, metavar="GIB")
     plan.add_argument("--bits", type=int, choices=[4, 8], default=4)
     plan.add_argument("--eetq", action="store_true", help="quantize with EetqConfig, not bitsandbytes")
@@ -76,12 +81,12 @@ def parser() -> argparse.ArgumentParser:
     plan.add_argument("--trust-remote-code", action="store_true")
     plan.add_argument("--json", action="store_true")
     step = plan.add_argument_group("a training step")
-    step.add_argument("--seq-len", type=_count, metavar="N", help="estimate the peak of a step on texts this long")
-    step.add_argument("--batch-size", type=_count, metavar="N", help="for each GPU (default: 1)")
-    step.add_argument("--lora-rank", type=_count, metavar="N", help="(default: 16)")
+    step.add_argument("--seq-len", type=_count(limits.SEQ_LEN), metavar="N", help=f"(default: {DEFAULT_SEQ_LEN})")
+    step.add_argument("--batch-size", type=_count(limits.BATCH_SIZE), metavar="N", help="for each GPU (default: 1)")
+    step.add_argument("--lora-rank", type=_count(limits.LORA_RANK), metavar="N", help="(default: 16)")
     step.add_argument("--lora-targets", metavar="NAMES", help="all-linear (default), attention, or q_proj,v_proj,...")
     step.add_argument("--lora-dropout", type=_fraction, metavar="P", help="(default: 0)")
-    step.add_argument("--lora-dtype", choices=_DTYPES, help="of the adapter's shards under FSDP (default: --dtype)")
+    step.add_argument("--lora-dtype", choices=_DTYPES, help="of the adapter's shards under FSDP (default: float32)")
     step.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, help="of gradients (default: on)")
     step.add_argument("--deepspeed", metavar="FILE", help="your ZeRO-3 config")
 
@@ -89,6 +94,7 @@ def parser() -> argparse.ArgumentParser:
     merge.add_argument("base", metavar="BASE", help="a folder or a hub name; a quantized model is decoded")
     merge.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub name")
     merge.add_argument("out", metavar="OUT", help="a new or empty folder")
+    merge.add_argument("--revision", help="a branch, tag or commit of BASE (default: what the adapter records)")
     merge.add_argument("--dtype", choices=_DTYPES, help="of the result (default: the base's)")
     merge.add_argument("--shard-size", type=_gibibytes, default=4.5, metavar="GIB")
     merge.add_argument("--trust-remote-code", action="store_true")

@@ -94,12 +94,15 @@ def test_the_plan_is_within_a_tenth_of_the_measured_runs(capsys, llama_7b, run, 
         assert planned[way]["gpu_held_gib"] == pytest.approx(measured["engine_held"], rel=0.1)
 
 
-def test_the_fewest_gpus_that_fit(capsys, llama_7b):
-    planned = plan(capsys, llama_7b, "--gpus", 2, "--gpu-memory", 1.5)
-    assert [planned[way]["fewest_gpus"] for way in ("stock", "patched")] == [None, 3]
-    assert not planned["patched"]["fits"]
-    main(["plan", llama_7b, "--gpus", "2"])
-    assert "Activations are not counted" in capsys.readouterr().out
+def footprint(path, bits=4, double=False, experts=False, eetq=False):
+    """In bytes, since the command's hundredths of a GiB are too coarse for a tiny model."""
+    from quantshard import empty_model
+    from quantshard.planning.footprint import Quantization, measure
+
+    config = tf.AutoConfig.from_pretrained(path)
+    chosen = Quantization(bits, double, "bfloat16", "bfloat16", experts)
+    model = measure(empty_model.build(config, path), getattr(config, "quantization_config", {}), chosen, eetq)
+    return model.packed + model.scales + model.floats
 
 
 def loaded_size(path, **settings):
@@ -108,34 +111,33 @@ def loaded_size(path, **settings):
 
 @parameterized.expand([("deep", 4, False), ("deep", 4, True), ("deep", 8, False), ("mixtral", 4, False)])
 def test_the_footprint_is_that_of_a_real_load(kind, bits, double):
-    from quantshard.planning.footprint import Quantization, measure
-
     require("transformers>=5")
-    model = measure(checkpoint(kind), Quantization(bits, double, "bfloat16", "bfloat16", False), False)
     size = ranks("stock").run(loaded_size, checkpoint(kind), bits=bits, double=double)[0]
-    assert model.packed + model.scales + model.floats == pytest.approx(size, rel=0.03)
+    assert footprint(checkpoint(kind), bits, double) == pytest.approx(size, rel=0.03)
+
+
+@pytest.mark.parametrize("skipped", [["lm_head", "mlp"], ["model.layers.1", "q_proj"]])
+def test_the_footprint_leaves_out_the_layers_that_a_checkpoint_skipped(skipped):
+    require("bitsandbytes>=0.49", "transformers>=4.57")
+    jobs.load(checkpoint("deep"), skip=skipped, storage="uint8").save_pretrained(path := scratch())
+    assert footprint(path) == pytest.approx(Path(path, "model.safetensors").stat().st_size, rel=0.01)
 
 
 @pytest.mark.parametrize("name", formats.FORMATS)
 def test_the_plan_for_a_published_format_has_its_stored_bytes(capsys, name):
-    from quantshard.planning.footprint import Quantization, measure
-
     path = formats.published(name, "deep")
-    model = measure(path, Quantization(4, False, "bfloat16", "bfloat16", False), False, eetq=name == "eetq")
-    assert model.packed + model.scales + model.floats == pytest.approx(formats.stored_bytes(path), rel=0.002)
+    assert footprint(path, eetq=name == "eetq") == pytest.approx(formats.stored_bytes(path), rel=0.002)
     planned = plan(capsys, path, "--gpus", 2, "--engine", "fsdp2", *["--eetq"] * (name == "eetq"))
-    assert (planned["bits"], planned["format"]) == (8 if name in ("fp8", "eetq") else 4, model.format_name)
+    assert planned["bits"] == (8 if name in ("fp8", "eetq") else 4)
+    assert planned["format"] == ("compressed-tensors" if name in ("int4", "mixed") else name.upper())
 
 
 @pytest.mark.parametrize(
     ("name", "kind"), [("fp8-128", "mixtral"), ("mxfp4", "wide_gpt_oss"), ("int4", "qwen3_moe"), ("eetq", "mixtral")]
 )
 def test_the_plan_counts_packed_experts(name, kind):
-    from quantshard.planning.footprint import Quantization, measure
-
     path, is_made = formats.published(name, kind), name == "eetq"
-    model = measure(path, Quantization(4, False, "bfloat16", "bfloat16", is_made), False, eetq=is_made)
-    assert model.packed + model.scales + model.floats == pytest.approx(formats.stored_bytes(path), rel=0.005)
+    assert footprint(path, experts=is_made, eetq=is_made) == pytest.approx(formats.stored_bytes(path), rel=0.005)
 
 
 def test_the_plan_quantizes_experts_of_any_size(capsys):
@@ -149,7 +151,7 @@ def test_the_plan_quantizes_experts_of_any_size(capsys):
     ("config", "options", "message"),
     [
         (None, [], "has no config.json"),
-        ("{", [], "cannot read the config"),
+        ("{", [], "is not JSON"),
         ('{"model_type": "nonesuch"}', [], "cannot read the config"),
         ('{"model_type": "llama", "intermediate_size": -4}', [], "config of"),
         ('{"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}', [], "only 4-bit bitsandbytes,"),
@@ -158,6 +160,11 @@ def test_the_plan_quantizes_experts_of_any_size(capsys):
         ('{"model_type": "mixtral"}', ["--quantize-experts", "--bits", "8"], "needs --bits 4"),
         ('{"model_type": "llama"}', ["--gpus", "0"], "1 or more"),
         ('{"model_type": "llama"}', ["--gpu-memory", "nan"], "size in GiB"),
+        ('{"model_type": "llama"}', ["--gpu-memory", "1e300"], "up to 65,536"),
+        *(
+            ('{"model_type": "llama"}', [f"--{name}", "1000000000"], "1 or more, up to")
+            for name in ("gpus", "gpus-per-node", "seq-len", "batch-size", "lora-rank")
+        ),
     ],
 )
 def test_bad_input_gets_one_line(capsys, config, options, message):

@@ -1,6 +1,8 @@
-"""`quantshard plan --seq-len`: the peak of a step, and the changes that make a job fit."""
+"""`quantshard plan`: the peak of a step, and the changes that make a job fit."""
 
 import json
+import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from tests.support.ranks import ROOT, require, scratch
 
 SMALL = {"num_hidden_layers": 4, "hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
 LLAMA, MIXTRAL = {"model_type": "llama", **SMALL}, {"model_type": "mixtral", **SMALL}
+HUGE_BATCH = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": 10**9}
 
 
 def saved(fields, name="config.json"):
@@ -51,23 +54,76 @@ def test_the_published_table_is_the_planners_and_within_a_tenth(monkeypatch, nam
     assert estimate == pytest.approx(figures["planned"], rel=0.01)
 
 
-def test_without_a_length_the_plan_is_the_released_one(plan):
-    """The figures are those that a9bdec3 prints."""
-    planned = plan({"model_type": "llama"}, "--gpus", 2, "--gpu-memory", 1.5)
-    settings = "model parameters bits double_quant storage dtype quantize_experts engine gpus gpus_per_node gpu_memory"
-    assert list(planned) == [*settings.split(), "stock", "patched", "notes"]
-    assert planned["patched"] == {
-        "gpu_peak_gib": 2.01,
-        "gpu_held_gib": 1.99,
-        "host_per_node_gib": 0.44,
-        "fits": False,
-        "fewest_gpus": 3,
-    }
+def test_without_a_length_fits_answers_for_a_step_of_the_default_one(plan):
+    planned = plan(LLAMA, "--gpus", 1, "--gpu-memory", 2.8)
+    assert planned["step"]["seq_len"] == 2048
+    assert planned["patched"]["gpu_peak_gib"] < 1
+    assert planned["patched"]["fits"] is False
+    assert plan(LLAMA | {"max_position_embeddings": 512}, "--gpus", 1, "--batch-size", 2)["step"]["seq_len"] == 512
+
+
+def test_a_step_that_cannot_be_followed_never_fits(plan, capsys):
+    vit = saved({"model_type": "vit", "num_hidden_layers": 1})
+    column = plan(vit, "--gpus", 2)["patched"]
+    assert column["gpu_held_gib"] > 0
+    assert [column[key] for key in ("fits", "fewest_gpus", "step_peak_gib")] == [None] * 3
+    assert plan(vit, "--gpus", 2, "--gpu-memory", 1)["patched"]["fits"] is False
+    main(["plan", str(vit), "--gpus", "2"])
+    assert re.search("Fits +unknown +unknown", capsys.readouterr().out)
+    with pytest.raises(SystemExit, match="cannot follow a step"):
+        plan(vit, "--gpus", 2, "--seq-len", 8)
+
+
+def test_without_peft_the_step_is_unknown(plan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)  # Python then finds no such module.
+    planned = plan(LLAMA, "--gpus", 2)
+    assert planned["patched"]["fits"] is None
+    assert "needs peft" in planned["notes"][0]
+
+
+def test_a_fit_leaves_the_allocator_a_tenth(plan):
+    options = "--gpus", 2, "--seq-len", 8, "--lora-rank", 4, "--lora-targets", "q_proj"
+    peak = plan(LLAMA, *options)["patched"]["step_peak_gib"]
+    fits = [plan(LLAMA, *options, "--gpu-memory", peak / part)["patched"]["fits"] for part in (0.89, 0.91)]
+    assert fits == [True, False]
+
+
+def test_under_fsdp_the_adapter_is_in_float32_as_peft_makes_it(plan):
+    options = "--gpus", 1, "--engine", "fsdp1", "--seq-len", 8, "--lora-rank", 512
+    elements = 4 * 512 * (4 * 4096 + 3 * 6144)
+    assert parts(plan(LLAMA, *options))["adapter_and_optimizer"] == pytest.approx(16 * elements / 2**30, abs=0.01)
+
+
+def test_the_loads_rows_count_what_the_step_does(plan):
+    def held(model, *options):
+        planned = plan(model, "--seq-len", 8, *options)
+        return planned["patched"]["gpu_held_gib"], parts(planned)["share"], planned["patched"]["host_per_node_gib"]
+
+    usual, _, host = held(LLAMA, "--gpus", 2)
+    on_gpu, share, _ = held(LLAMA, "--gpus", 2, "--deepspeed", zero3(zero_hpz_partition_size=2))
+    assert on_gpu - usual == pytest.approx(share / 2, abs=0.02)
+    on_gpu, _, more = held(LLAMA, "--gpus", 2, "--deepspeed", zero3(offload_param={"device": "cpu"}))
+    assert more - host == pytest.approx(2 * (usual - on_gpu), abs=0.03)
+    assert on_gpu < 0.1
+    require("transformers>=5", "torch>=2.8")
+    on_gpu, share, _ = held(MIXTRAL, "--gpus", 16, "--engine", "fsdp2", "--lora-targets", "attention")
+    assert on_gpu == share
+
+
+def test_layers_that_a_checkpoint_leaves_in_16_bits_are_counted_so(plan):
+    def held(**settings):
+        return plan(LLAMA | {"quantization_config": settings}, "--gpus", 1, "--seq-len", 8)["patched"]["gpu_held_gib"]
+
+    mlp, bnb = 4 * 3 * 2048 * 4096 / 2**30, {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    more = held(**bnb, llm_int8_skip_modules=["lm_head", "gate_proj", "up_proj", "down_proj"]) - held(**bnb)
+    assert more == pytest.approx(mlp * (16 - 4.5) / 8, abs=0.01)
+    require("transformers>=5")
+    more = held(quant_method="gptq", bits=4, dynamic={"-:.*mlp.*": {}}) - held(quant_method="gptq", bits=4)
+    assert more == pytest.approx(mlp * (16 - 4.2) / 8, abs=0.01)
 
 
 def test_fits_and_fewest_gpus_answer_for_the_step(plan):
-    options = "--gpus", 1, "--gpu-memory", 2.8
-    assert plan(LLAMA, *options)["patched"]["fits"]
+    options = "--gpus", 1, "--gpu-memory", 3.1
     planned = plan(LLAMA, *options, "--seq-len", 2560)
     assert sum(parts(planned).values()) == pytest.approx(planned["patched"]["step_peak_gib"], abs=0.04)
     assert not planned["patched"]["fits"]
@@ -79,7 +135,7 @@ def test_fits_and_fewest_gpus_answer_for_the_step(plan):
 def test_with_hpz_only_whole_groups_are_named(plan):
     options = "--gpus", 3, "--seq-len", 256, "--deepspeed", zero3(zero_hpz_partition_size=3), "--lora-rank", 512
     memory = plan(LLAMA, *options, "--gpus", 6)["patched"]["step_peak_gib"] - 0.02
-    assert plan(LLAMA, *options, "--gpu-memory", memory)["patched"]["fewest_gpus"] == 9
+    assert plan(LLAMA, *options, "--gpu-memory", memory / 0.9)["patched"]["fewest_gpus"] == 9
 
 
 def test_a_classifier(plan):
@@ -96,7 +152,7 @@ def test_a_classifier(plan):
 
 
 def test_the_text_has_the_parts_and_the_way_out(capsys):
-    main(["plan", str(saved(LLAMA)), "--gpus", "2", "--gpu-memory", "4", "--seq-len", "8192"])
+    main(["plan", str(saved(LLAMA)), "--gpus", "2", "--gpu-memory", "4.4", "--seq-len", "8192"])
     text = capsys.readouterr().out
     assert all(each in text for each in ("Gathered layers", "Logits", "CUDA context", "--seq-len 4096"))
     assert "not counted" not in text
@@ -130,12 +186,12 @@ def test_a_deepspeed_config_as_people_write_it(plan):
 @pytest.mark.parametrize(
     ("model", "options", "expected"),
     [
-        (MIXTRAL, "--gpus 1 --bits 8 --gpu-memory 2.6 --seq-len 256", "--quantize-experts"),
-        (LLAMA, "--gpus 2 --gpu-memory 6 --seq-len 2048 --batch-size 8", "--batch-size 5"),
-        (LLAMA, "--gpus 2 --gpu-memory 4 --seq-len 4096 --no-checkpointing --engine fsdp1", "--checkpointing"),
+        (MIXTRAL, "--gpus 1 --bits 8 --gpu-memory 2.9 --seq-len 256", "--quantize-experts"),
+        (LLAMA, "--gpus 2 --gpu-memory 6.7 --seq-len 2048 --batch-size 8", "--batch-size 5"),
+        (LLAMA, "--gpus 2 --gpu-memory 4.4 --seq-len 4096 --no-checkpointing --engine fsdp1", "--checkpointing"),
         (
             LLAMA | {"quantization_config": setups.CONFIGS["qwen3-14b-fp8"]["quantization_config"]},
-            "--gpus 1 --gpu-memory 2 --seq-len 512",
+            "--gpus 1 --gpu-memory 2.2 --seq-len 512",
             "--gpus",
         ),
     ],
@@ -185,7 +241,11 @@ def test_a_type_that_transformers_lacks_is_planned_by_its_class(plan):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (lambda: ["--batch-size", 2], "--batch-size needs --seq-len"),
+        (lambda: ["--deepspeed", zero3(use_all_reduce_for_fetch_params=True)], "would corrupt packed weights"),
+        (lambda: ["--deepspeed", zero3(stage="3")], '"stage": 3'),
+        (lambda: ["--deepspeed", zero3(offload_param={"device": "None"})], '"none", "cpu" or "nvme"'),
+        (lambda: ["--deepspeed", zero3(stage3_max_live_parameters=-1)], "must be a number from 0"),
+        (lambda: ["--deepspeed", saved(HUGE_BATCH, "zero3.json")], "from 0 to 65,536"),
         (lambda: ["--seq-len", 8, "--lora-targets", "q_proj, vproj"], "names vproj"),
         (lambda: ["--seq-len", 8, "--lora-targets", "mlp"], "peft refuses this adapter"),
         (lambda: ["--seq-len", 8, "--deepspeed", zero3(zero_hpz_partition_size=8)], "a multiple of"),
@@ -200,6 +260,12 @@ def test_bad_input_gets_one_line(plan, options, message):
     with pytest.raises(SystemExit, match=message) as exit_info:
         plan(LLAMA, "--gpus", 2, *options())
     assert "\n" not in exit_info.value.code
+
+
+def test_a_misspelt_limit_is_refused_as_deepspeed_refuses_it(plan):
+    require("deepspeed")
+    with pytest.raises(SystemExit, match=r"DeepSpeed refuses .*stage3_max_live_params"):
+        plan(LLAMA, "--gpus", 2, "--deepspeed", zero3(stage3_max_live_params=0))
 
 
 def test_what_training_refuses_is_refused(plan):

@@ -9,41 +9,39 @@ from pathlib import Path
 from typing import Any
 
 from quantshard.commands import fail
-from quantshard.planning import PlanError
-from quantshard.planning.estimate import Cluster
-from quantshard.planning.footprint import Quantization
-from quantshard.planning.job import DEFAULTS, Job, Zero3, read_deepspeed
+from quantshard.errors import CommandError, UnsupportedSetupError
+from quantshard.planning.job import DEFAULTS, Job, Zero3
 
 
-def _job(options: Namespace) -> Job | None:
-    given = {name: value for name in DEFAULTS if (value := getattr(options, name)) is not None}
-    if options.seq_len is None:
-        for name in given:
-            fail(f"--{name.replace('_', '-')} needs --seq-len")
-        return None
+def _plan(options: Namespace) -> dict[str, Any]:
+    from quantshard.planning import deepspeed_config, report
+    from quantshard.planning.estimate import Cluster
+    from quantshard.planning.footprint import Quantization
+    from quantshard.planning.planner import Planner, Setup
+
     zero3, batch_size = Zero3(), None
     if path := options.deepspeed:
         if options.engine != "zero3":
             fail("--deepspeed needs --engine zero3")
-        zero3, batch_size = read_deepspeed(Path(path))
-    settings: dict[str, Any] = (
-        DEFAULTS | {"lora_dtype": options.dtype} | ({"batch_size": batch_size} if batch_size else {}) | given
-    )
-    return Job(options.seq_len, **settings, zero3=zero3)
+        zero3, batch_size = deepspeed_config.read(Path(path))
+    planner = Planner(options.model, options.revision, options.trust_remote_code, options.eetq)
+    defaults = DEFAULTS | {"seq_len": planner.default_seq_len} | ({"batch_size": batch_size} if batch_size else {})
+    given = {name: value for name in defaults if (value := getattr(options, name)) is not None}
+    quantization = Quantization(*(getattr(options, field.name) for field in dataclasses.fields(Quantization)))
+    cluster = Cluster(options.engine, options.gpus, options.gpus_per_node, options.gpu_memory)
+    settings: dict[str, Any] = defaults | given
+    setup = Setup(quantization, cluster, Job(**settings, zero3=zero3))
+    return report.build(planner, setup, needs_step=bool(given))
 
 
 def main(options: Namespace) -> None:
-    quantization = Quantization(*(getattr(options, field.name) for field in dataclasses.fields(Quantization)))
-    cluster = Cluster(options.engine, options.gpus, options.gpus_per_node, options.gpu_memory)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            job = _job(options)
-            from quantshard.planning import planner, report
+            from quantshard.planning import report
 
-            answers = planner.Planner(options.model, options.trust_remote_code, options.eetq)
-            plan = report.build(answers, planner.Setup(quantization, cluster, job))
+            plan = _plan(options)
     except ModuleNotFoundError as error:
         fail(f"planning needs {error.name}, which is not installed")
-    except PlanError as error:
+    except (CommandError, UnsupportedSetupError, OSError) as error:
         fail(str(error))
     print(json.dumps(plan, indent=2) if options.json else report.render(plan))

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quantshard.empty_model import one_line
-from quantshard.planning import PlanError, meta_device
+from quantshard.errors import CommandError
+from quantshard.planning import meta_device
 from quantshard.planning.adapted_model import AdaptedModel
 from quantshard.planning.job import Job
 
@@ -53,7 +54,7 @@ def trace(adapted: AdaptedModel, job: Job) -> list[Usage]:
             "Router" in type(getattr(each, "base_layer", None)).__name__ for each in adapted.model.modules()
         )
         hint = ". The adapter is on its router too; try --lora-targets attention." if has_router else ""
-        raise PlanError(f"cannot follow a step of {name} without its weights: {one_line(error)}{hint}") from error
+        raise CommandError(f"cannot follow a step of {name} without its weights: {one_line(error)}{hint}") from error
     models = [*range(count - 1), *(kinds.index(kind, 1) for kind in kinds[count:]), count - 1]
     usages, alive, before_head = [], 0.0, 0.0
     for stage in stages(len(kinds)):

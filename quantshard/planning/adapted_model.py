@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from quantshard import core, ledger, releases
 from quantshard.adapting import experts as adapting
 from quantshard.empty_model import one_line
-from quantshard.planning import PlanError
+from quantshard.errors import CommandError
 from quantshard.planning.footprint import Footprint
 from quantshard.planning.job import Job
 
@@ -61,7 +61,9 @@ class AdaptedModel:
                 settings = {"r": job.lora_rank, "target_modules": modules, "lora_dropout": job.lora_dropout}
                 peft.get_peft_model(model, peft.LoraConfig(**settings, **options))
         except (ValueError, TypeError) as error:
-            raise PlanError(f"peft refuses this adapter: {one_line(error)}") from error
+            raise CommandError(
+                f"peft refuses this adapter, so name other --lora-targets: {one_line(error)}"
+            ) from error
         self._sizes = {
             id(each): self._packed.get(each) or Size(each.numel(), each.numel() * self.width)
             for each in model.to(dtype).parameters()
@@ -133,7 +135,7 @@ def _check_names(model: Any, names: Sequence[str]) -> None:
     )
     for name in names:
         if name not in known and not any(path.endswith(f".{name}") for path in paths):
-            raise PlanError(f"--lora-targets names {name}, which this model does not have")
+            raise CommandError(f"--lora-targets names {name}, which this model does not have")
 
 
 def _targets(model: Any, names: Sequence[str]) -> tuple[str | list[str], list[str]]:
@@ -143,7 +145,7 @@ def _targets(model: Any, names: Sequence[str]) -> tuple[str | list[str], list[st
     modules = [name for name in names if name not in parameters]
     if "all-linear" in modules:
         if modules[1:]:
-            raise PlanError("in --lora-targets, only stacks of experts can stand beside all-linear")
+            raise CommandError("in --lora-targets, only stacks of experts can stand beside all-linear")
         return "all-linear", parameters
     if "attention" in modules:
         linear = (path for path, each in model.named_modules() if type(each).__name__ in ("Linear", "Conv1D"))

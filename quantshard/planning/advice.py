@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantshard import releases
-from quantshard.planning import ENGINES, PlanError
-from quantshard.planning.estimate import GIB
+from quantshard.errors import CommandError
+from quantshard.planning import ENGINES
 from quantshard.planning.planner import Planner, Setup
 
 _SHORTEST = 256
@@ -47,7 +47,6 @@ def _option(part: str, name: str, value: Any) -> Change:
 
 def _zero3(settings: dict[str, Any]) -> Change:
     def apply(setup: Setup) -> Setup:
-        assert setup.job
         own = {name: bool(value) if name.startswith("offload") else value for name, value in settings.items()}
         return replace(setup, job=replace(setup.job, zero3=replace(setup.job.zero3, **own)))
 
@@ -61,7 +60,6 @@ def _halves(value: int, least: int) -> list[int]:
 def _same_training(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]]:
     """Each entry is a knob: one thing to change, in ever larger steps."""
     job = setup.job
-    assert job
     if not job.checkpointing:
         yield [_option("job", "checkpointing", True)]
     yield [_option("job", "batch_size", size) for size in range(job.batch_size - 1, 0, -1)]
@@ -73,7 +71,6 @@ def _same_training(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]]
 
 
 def _other_engines(setup: Setup) -> Iterator[Sequence[Change]]:
-    assert setup.job
     has_fsdp2 = releases.satisfied(releases.FSDP2_TORCH, releases.installed_versions())
     for engine in ENGINES if setup.job.deepspeed is None else ():
         if engine != setup.cluster.engine and (has_fsdp2 or engine != "fsdp2"):
@@ -97,7 +94,6 @@ def _offloading(setup: Setup) -> Iterator[Sequence[Change]]:
 
 def _less_training(setup: Setup) -> Iterator[Sequence[Change]]:
     job = setup.job
-    assert job
     yield [_option("job", "lora_rank", rank) for rank in _halves(job.lora_rank, 4)]
     yield [_option("job", "lora_targets", "attention")]
     yield [_option("job", "seq_len", length) for length in _halves(job.seq_len, _SHORTEST)]
@@ -110,11 +106,11 @@ class _Search:
     def peak(self, change: Change) -> float:
         try:
             return self._planner.peak(change.apply(self._setup))
-        except PlanError:
+        except CommandError:
             return math.inf
 
     def fits(self, change: Change) -> bool:
-        return self.peak(change) <= self._setup.cluster.gpu_memory * GIB
+        return self.peak(change) <= self._setup.room
 
     def smallest(self, knob: Sequence[Change]) -> Change | None:
         return knob[bisect.bisect_left(knob, True, key=self.fits)] if knob and self.fits(knob[-1]) else None

@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from quantshard import releases
-from quantshard.empty_model import empty_model
-from quantshard.planning import PlanError
+from quantshard import core
+from quantshard.errors import CommandError
+from quantshard.planning import quantized_layers
+
+_STORAGE_DTYPES = ("uint8", "int8", "float16", "bfloat16", "float32", "float64")
+"""Those that `BitsAndBytesConfig` takes."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Footprint:
     by_key: Mapping[str, tuple[float, float]] = field(default_factory=dict, compare=False)
     """The bytes of each packed parameter, and of its scales."""
     is_prequantized: bool = False
+    float_stacks: tuple[tuple[int, float], ...] = ()
+    """For each stack of experts that stock leaves unquantized: the number of experts, and its bytes."""
 
     @property
     def patched_bytes(self) -> float:
@@ -45,21 +50,19 @@ class Footprint:
         return whole + self.experts_quantized - self.experts if self.experts_quantized else whole
 
 
-def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq: bool = False) -> Footprint:
-    from quantshard import core
-
-    model = empty_model(name, trust_remote_code)
-    quantization, weights, settings = _settings_in(model.config, quantization, eetq)
+def measure(model: Any, saved: dict[str, Any], quantization: Quantization, eetq: bool) -> Footprint:
+    """`model` is on the meta device, and `saved` is its checkpoint's quantization config."""
+    quantization, weights, settings = _settings_for(saved, quantization, eetq)
     footprint = functools.partial(weights.footprint, settings=settings)
     format_name = weights.name if isinstance(weights, core.LayerFormat) else ""
     if quantization.quantize_experts and not format_name and quantization.bits == 8:
-        raise PlanError("--quantize-experts needs --bits 4, or --eetq")
+        raise CommandError("--quantize-experts needs --bits 4, or --eetq")
     width = 4 if quantization.dtype == "float32" else 2
     if format_name:
         has_experts = quantization.quantize_experts or not weights.packs_while_loading
-        quantized = _packed_weights(model, weights, settings, has_experts)
+        quantized = quantized_layers.of_format(model, weights, settings, has_experts)
     else:
-        quantized = {weight: footprint(weight.shape) for weight in _quantized_weights(model)}
+        quantized = {weight: footprint(weight.shape) for weight in quantized_layers.of_bitsandbytes(model, settings)}
 
     sizes = dict.fromkeys(["packed", "scales", "floats", "experts", "experts_quantized", "largest_source"], 0.0)
     stacks = {module.get_parameter(own) for _, module, own in core.fused_experts(model)}
@@ -87,7 +90,7 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq
         layer = ".".join(parts[:depth])
         units[layer] = units.get(layer, 0) + size
     if not units:
-        raise PlanError(f"the config of {name} describes a model with no weights")
+        raise CommandError("the config describes a model with no weights")
     total = sum(parameter.numel() for parameter in model.parameters())
     return Footprint(
         quantization,
@@ -96,69 +99,20 @@ def measure(name: str, quantization: Quantization, trust_remote_code: bool, eetq
         format_name=format_name,
         largest_unit=max(units.values()),
         by_key=by_key,
-        is_prequantized=bool(_saved_settings(model.config)),
+        is_prequantized=bool(saved),
+        float_stacks=tuple((len(each), each.numel() * width) for each in stacks if each not in quantized),
     )
 
 
-def _saved_settings(config: Any) -> Any:
-    holders = config, getattr(config, "text_config", None)
-    return next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
-
-
-def _settings_in(config: Any, chosen: Quantization, eetq: bool) -> tuple[Quantization, Any, dict[str, Any]]:
+def _settings_for(saved: dict[str, Any], chosen: Quantization, eetq: bool) -> tuple[Quantization, Any, dict[str, Any]]:
     """A pre-quantized checkpoint's own settings win, as they do in `from_pretrained`. With the format."""
-    from quantshard import core, formats  # noqa: F401
-
-    saved = _saved_settings(config)
     asked = {f"load_in_{chosen.bits}bit": True, "bnb_4bit_use_double_quant": chosen.double_quant}
     settings = saved or ({"quant_method": "eetq"} if eetq else asked)
-    if (weights := core.format_for(settings)) is None:
-        names = core.format_names()
-        method = settings.get("quant_method", "a method that its config does not name")
-        raise PlanError(f"this model is quantized with {method}; only {names} weights are sharded")
-    if isinstance(weights, core.LayerFormat):
-        try:
-            weights.check(settings)
-        except core.NotCoveredError as error:
-            raise PlanError(f"{error} is not sharded") from error
-        except ValueError as error:
-            raise PlanError(str(error)) from error
+    if isinstance(weights := core.format_for(settings), core.LayerFormat):
         chosen = replace(chosen, bits=weights.bits(settings), double_quant=False, storage="uint8")
     elif saved:
         bits, double_quant = 8 if saved.get("load_in_8bit") else 4, bool(saved.get("bnb_4bit_use_double_quant"))
-        chosen = replace(
-            chosen, bits=bits, double_quant=double_quant, storage=saved.get("bnb_4bit_quant_storage", "uint8")
-        )
+        if (storage := saved.get("bnb_4bit_quant_storage") or "uint8") not in _STORAGE_DTYPES:
+            raise CommandError(f"the config has {storage!r} for bnb_4bit_quant_storage, which is not a storage dtype")
+        chosen = replace(chosen, bits=bits, double_quant=double_quant, storage=storage)
     return chosen, weights, settings
-
-
-def _packed_weights(
-    model: Any, weights: Any, settings: dict[str, Any], has_experts: bool
-) -> dict[Any, tuple[float, float]]:
-    """The bytes of each, and none for scales: those are among them."""
-    from quantshard import core
-
-    if not releases.satisfied("transformers>=5", releases.installed_versions()):
-        raise PlanError(f"sharding {weights.name} needs transformers 5")
-    sites = weights.expected(model, core.linear_sites(model, settings))
-    try:
-        found = {model.get_submodule(site.names[0]).weight: site for site in sites}
-        for path, module, name in core.fused_experts(model) if has_experts else ():
-            count, *shape = (stack := module.get_parameter(name)).shape
-            outputs, inputs = reversed(shape) if core.has_inputs_first(module) else shape
-            site = core.Site(core.stack_names(path, name), outputs, inputs, settings, count)
-            found |= {stack: site} if weights.packs_stack(model, site) else {}
-        return {weight: (weights.packing(site, None).nbytes, 0) for weight, site in found.items()}
-    except ValueError as error:
-        raise PlanError(str(error)) from error
-
-
-def _quantized_weights(model: Any) -> set[Any]:
-    """transformers quantizes the linear layers, except the head and those that the model keeps in float32."""
-    kept = set(list(model.parameters())[-1:])
-    kept.add(getattr(model.get_output_embeddings(), "weight", None))
-    in_float32 = set(model._keep_in_fp32_modules or ())
-    linear = [
-        (path, module) for path, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")
-    ]
-    return {module.weight for path, module in linear if not in_float32 & set(path.split("."))} - kept

@@ -41,7 +41,7 @@ def fsdp1(model: AdaptedModel) -> dict[Stage, Gathered]:
     return {stage: Gathered(root + size, 0, 0) for stage, size in own.items()}
 
 
-def fsdp2_padding(parameters: Iterable[nn.Parameter], model: AdaptedModel, gpus: int) -> float:
+def _fsdp2_padding(parameters: Iterable[nn.Parameter], model: AdaptedModel, gpus: int) -> float:
     """It shards by rows, and a stack that is not packed has only one for each expert."""
     stacks = (each for each in parameters if each.ndim == 3 and not model.is_packed(each))
     return sum(model.size(each).bytes * (-len(each) % gpus) / len(each) for each in stacks)
@@ -53,7 +53,7 @@ def fsdp2(model: AdaptedModel, gpus: int) -> dict[Stage, Gathered]:
     tied = parameters[EMBEDDING] & parameters[HEAD]
     root = model.bytes_of(_outside_layers(model) - parameters[EMBEDDING] - parameters[HEAD] | tied)
     by_place = {
-        place: model.bytes_of(own - tied) + fsdp2_padding(own, model, gpus) for place, own in parameters.items()
+        place: model.bytes_of(own - tied) + _fsdp2_padding(own, model, gpus) for place, own in parameters.items()
     }
     order = [stage for stage in stages(len(model.layers)) if stage.place != LOSS]
     sizes = [by_place[stage.place] for stage in order]

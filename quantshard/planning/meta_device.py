@@ -12,6 +12,8 @@ from torch.nn import functional
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from quantshard import limits
+
 
 def _storages(values: object) -> dict[int, Any]:
     tensors = (each for each in pytree.tree_leaves(values) if type(each) in (Tensor, torch.nn.Parameter))
@@ -23,11 +25,14 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, tokens: int) -> None:
         super().__init__()
-        self.alive = self.peak = 0
+        self.alive = self.peak = self._operations = 0
         self._tokens = self._routed = tokens
         self._made_by: dict[int, str] = {}
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        self._operations += 1
+        if self._operations > limits.OPERATIONS:
+            raise RuntimeError(f"it takes more than {limits.OPERATIONS:,} operations; try a shorter --seq-len")
         name = func.overloadpacket.__name__
         if name == "_local_scalar_dense" and args[0].is_meta:
             return self._maker(args[0]) == "all" if args[0].dtype == torch.bool else 0

@@ -1,10 +1,15 @@
 """Answers for one set-up, and keeps what the next set-up of the same model can use again."""
 
+import copy
 import functools
+import re
 from dataclasses import dataclass, replace
+from typing import Any
 
-from quantshard.empty_model import empty_model
-from quantshard.planning import PlanError, activations, estimate, footprint
+from quantshard import empty_model, model_config, saved_quantization
+from quantshard.errors import CommandError
+from quantshard.model_folder import ModelFolder
+from quantshard.planning import DEFAULT_SEQ_LEN, activations, estimate, footprint
 from quantshard.planning.adapted_model import AdaptedModel
 from quantshard.planning.estimate import GIB, Cluster
 from quantshard.planning.footprint import Footprint, Quantization
@@ -16,75 +21,107 @@ from quantshard.planning.step import CUDA_CONTEXT, Parts, Step
 class Setup:
     quantization: Quantization
     cluster: Cluster
-    job: Job | None
+    job: Job
 
     @property
     def group(self) -> int:
         """DeepSpeed needs the number of GPUs to be a multiple of it."""
-        return max(1, self.job.zero3.zero_hpz_partition_size) if self.job else 1
+        return max(1, self.job.zero3.zero_hpz_partition_size)
+
+    @property
+    def room(self) -> float:
+        """The bytes that a peak may take."""
+        return estimate.USABLE * self.cluster.gpu_memory * GIB
 
     def on(self, gpus: int) -> "Setup":
         return replace(self, cluster=replace(self.cluster, gpus=gpus))
 
 
 class Planner:
-    def __init__(self, name: str, trust_remote_code: bool, eetq: bool) -> None:
-        self.name, self._trust = name, trust_remote_code
-        self._measure = functools.cache(
-            functools.partial(footprint.measure, name, trust_remote_code=trust_remote_code, eetq=eetq)
-        )
+    def __init__(self, name: str, revision: str | None, trust_remote_code: bool, eetq: bool) -> None:
+        self.name, self._eetq = name, eetq
+        fields = model_config.read_fields(folder := ModelFolder.open(name, revision, model_config.FILES))
+        self._saved = saved_quantization.settings_of(folder, fields, way_out := "Use the 16-bit model.")
+        self._config = model_config.load(folder, fields, trust_remote_code)
+        self._text_config = getattr(self._config, "text_config", None) or self._config
+        seen = [getattr(each, "quantization_config", None) for each in (self._config, self._text_config)]
+        if self._saved and not any(seen):
+            raise CommandError(
+                f"{name} is quantized, but its config says so where transformers does not look. {way_out}"
+            )
+        self._measure = functools.cache(self._footprint)
         self._adapted = functools.cache(self._adapt)
         self._usages = functools.cache(activations.trace)
         self._step = functools.cache(self._prepare)
 
+    @property
+    def default_seq_len(self) -> int:
+        """A model with fewer positions than the default gets all of them."""
+        positions = getattr(self._text_config, "max_position_embeddings", None)
+        return positions if isinstance(positions, int) and 0 < positions < DEFAULT_SEQ_LEN else DEFAULT_SEQ_LEN
+
     def footprint(self, setup: Setup) -> Footprint:
         model = self._measure(setup.quantization)
         if setup.cluster.engine != "zero3" and model.quantization.bits == 8 and not model.format_name:
-            raise PlanError("FSDP cannot shard 8-bit weights; use --bits 4 or --engine zero3")
+            raise CommandError("FSDP cannot shard 8-bit weights; use --bits 4 or --engine zero3")
         return model
 
     def load(self, setup: Setup, way: str) -> estimate.Estimate | str:
         """`way` is stock or patched. A string says why it fails."""
-        return getattr(estimate, way)(self.footprint(setup), setup.cluster.engine, setup.cluster.gpus)
+        model, engine, gpus = self.footprint(setup), setup.cluster.engine, setup.cluster.gpus
+        if gpus % setup.group:
+            raise CommandError(f"DeepSpeed needs --gpus to be a multiple of zero_hpz_partition_size, {setup.group}")
+        if way == "stock":
+            return estimate.stock(model, engine, gpus)
+        return estimate.patched(model, engine, gpus, setup.job.zero3)
 
     def step(self, setup: Setup, way: str = "patched") -> tuple[str, Parts]:
-        model, (engine, gpus) = self.footprint(setup), (setup.cluster.engine, setup.cluster.gpus)
-        if gpus % setup.group:
-            raise PlanError(f"DeepSpeed needs --gpus to be a multiple of zero_hpz_partition_size, {setup.group}")
-        step = self._step(setup.quantization, setup.job, engine)
-        if way == "patched":
-            return step.peak(model.patched_bytes / gpus, gpus)
-        load = self.load(setup, way)
+        model, engine, load = self.footprint(setup), setup.cluster.engine, self.load(setup, way)
         assert isinstance(load, estimate.Estimate)
+        when, parts = self._step(setup.quantization, setup.job, engine).peak(load.share, setup.cluster.gpus)
+        if way == "patched":
+            return when, parts
         # Stock ZeRO-3 never frees a 4-bit weight that it has gathered.
         kept = model.packed if engine == "zero3" and model.quantization.bits == 4 and not model.format_name else 0
-        when, parts = step.peak(load.held, gpus)
         return when, replace(parts, gathered_layers=max(parts.gathered_layers, kept))
 
     def peak(self, setup: Setup, way: str = "patched") -> float:
-        """Of the load, and of the step if there is a job."""
+        """Of the load, or of the step if that is higher."""
         if isinstance(load := self.load(setup, way), str):
             return float("inf")
-        if setup.job is None:
-            return load.peak
-        is_offloaded = way == "patched" and setup.cluster.engine == "zero3" and setup.job.zero3.offload_param
-        return max(self.step(setup, way)[1].total, 0 if is_offloaded else load.peak + CUDA_CONTEXT)
+        return max(self.step(setup, way)[1].total, load.peak + CUDA_CONTEXT)
 
     def fits(self, setup: Setup, way: str = "patched") -> bool:
-        return self.peak(setup, way) <= setup.cluster.gpu_memory * GIB
+        return self.peak(setup, way) <= setup.room
 
     def fewest_gpus(self, setup: Setup, way: str = "patched") -> int | None:
         groups = estimate.fewest_gpus(lambda count: self.fits(setup.on(count * setup.group), way))
         return groups and groups * setup.group
 
+    def _build(self) -> Any:
+        return empty_model.build(copy.deepcopy(self._config), self.name)
+
+    def _footprint(self, quantization: Quantization) -> Footprint:
+        try:
+            return footprint.measure(self._build(), self._saved, quantization, self._eetq)
+        except (ValueError, TypeError, LookupError, ArithmeticError, re.error) as error:
+            raise CommandError(
+                f"cannot quantize {self.name} as its config says: {empty_model.one_line(error)}"
+            ) from error
+
     def _adapt(self, quantization: Quantization, job: Job) -> AdaptedModel:
-        return AdaptedModel(empty_model(self.name, self._trust), self._measure(quantization), job)
+        return AdaptedModel(self._build(), self._measure(quantization), job)
 
     def _prepare(self, quantization: Quantization, job: Job, engine: str) -> Step:
         traced = replace(job, zero3=Zero3())
-        model = self._adapted(quantization, replace(traced, seq_len=0, batch_size=0))
+        try:
+            model = self._adapted(quantization, replace(traced, seq_len=0, batch_size=0))
+        except ModuleNotFoundError as error:
+            raise CommandError(f"planning a step needs {error.name}, which is not installed") from error
+        except (AttributeError, NotImplementedError, RuntimeError) as error:  # As for a model that takes no text.
+            raise CommandError(f"cannot follow a step of {self.name}: {empty_model.one_line(error)}") from error
         if engine == "fsdp1" and model.adapts_parameters:
-            raise PlanError(
+            raise CommandError(
                 "FSDP1 cannot train adapters on experts; use another --engine, or --lora-targets attention"
             )
         return Step(model, job, engine, self._usages(model, traced))

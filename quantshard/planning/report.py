@@ -4,10 +4,12 @@ import dataclasses
 import textwrap
 from typing import Any
 
-from quantshard.planning import advice, estimate
-from quantshard.planning.estimate import GIB
+from quantshard.errors import CommandError
+from quantshard.planning import advice
+from quantshard.planning.estimate import GIB, USABLE
 from quantshard.planning.job import Job
 from quantshard.planning.planner import Planner, Setup
+from quantshard.planning.step import CUDA_CONTEXT
 
 _STEP_ROW = "step_peak_gib"
 _ROWS = {
@@ -18,12 +20,6 @@ _ROWS = {
     "fits": "Fits",
     "fewest_gpus": "Fewest GPUs that fit",
 }
-_NOT_COUNTED = (
-    "Activations are not counted, nor are adapters, gradients, optimizer state, the layers gathered during a step "
-    "or the CUDA context. Leave room for them."
-)
-
-
 _PARTS = {
     "share": "Share of the weights",
     "gathered_layers": "Gathered layers",
@@ -33,46 +29,52 @@ _PARTS = {
     "logits": "Logits",
     "cuda_context": "CUDA context",
 }
-_TIGHT, _TIGHT_IF_EXPANDABLE = 0.9, 0.97
+_USABLE_IF_EXPANDABLE = 0.97
 
 
 def _gib(size: float) -> float:
     return round(size / GIB, 2)
 
 
-def build(planner: Planner, setup: Setup) -> dict[str, Any]:
+def build(planner: Planner, setup: Setup, needs_step: bool) -> dict[str, Any]:
+    """A step that cannot be planned is an error if `needs_step`. Otherwise the plan has the load, and says why."""
     model, cluster = planner.footprint(setup), setup.cluster
     plan: dict[str, Any] = {"model": planner.name, "parameters": model.parameters}
     plan |= dataclasses.asdict(model.quantization) | dataclasses.asdict(cluster)
-    notes = [] if setup.job else [_NOT_COUNTED]
+    notes, has_step = [], True
+    try:
+        planner.step(setup)
+    except CommandError as error:
+        if needs_step:
+            raise
+        has_step = False
+        notes.append(f"Only the load is counted, and a step needs more. The step is unknown: {error}")
     if model.format_name:
         plan["format"] = model.format_name
         notes.append("The stock column is the packed model, whole. Stock may also decode it to 16 bits, or fail.")
     for way in ("stock", "patched"):
-        load = planner.load(setup, way)
-        if isinstance(load, str):
-            plan[way] = dict.fromkeys(key for key in _ROWS if setup.job or key != _STEP_ROW) | {"fits": False}
+        plan[way] = column = dict.fromkeys(_ROWS)
+        if isinstance(load := planner.load(setup, way), str):
+            column["fits"] = False
             notes.append(f"Stock fails: {load}.")
             continue
-        plan[way] = {
-            "gpu_peak_gib": _gib(load.peak),
-            "gpu_held_gib": _gib(load.held),
-            **({_STEP_ROW: _gib(planner.step(setup, way)[1].total)} if setup.job else {}),
-            "host_per_node_gib": _gib(estimate.HOST_PER_RANK * min(cluster.gpus, cluster.gpus_per_node)),
-            "fits": planner.fits(setup, way),
-            "fewest_gpus": planner.fewest_gpus(setup, way),
-        }
+        host = load.host * min(cluster.gpus, cluster.gpus_per_node)
+        column |= {"gpu_peak_gib": _gib(load.peak), "gpu_held_gib": _gib(load.held), "host_per_node_gib": _gib(host)}
+        if has_step:
+            column[_STEP_ROW] = _gib(planner.step(setup, way)[1].total)
+            column |= {"fits": planner.fits(setup, way), "fewest_gpus": planner.fewest_gpus(setup, way)}
+        elif load.peak + CUDA_CONTEXT > setup.room:
+            column["fits"] = False
     if model.experts and not (model.quantization.quantize_experts or model.format_name or model.is_prequantized):
         way_out = "--quantize-experts" if model.quantization.bits == 4 else "--bits 4 --quantize-experts"
         notes.append(f"{model.experts / GIB:.1f} GiB of fused experts stay unquantized; see {way_out}.")
-    if setup.job:
+    if has_step:
         plan |= _of_step(planner, setup)
         notes += _notes_on_step(plan, setup.job)
     return plan | {"notes": notes}
 
 
 def _of_step(planner: Planner, setup: Setup) -> dict[str, Any]:
-    assert setup.job
     job, (when, parts) = dataclasses.asdict(setup.job), planner.step(setup)
     if setup.cluster.engine != "zero3":
         del job["zero3"]
@@ -89,21 +91,22 @@ def _notes_on_step(plan: dict[str, Any], job: Job) -> list[str]:
     notes = ["The step is one of AdamW on texts without padding, with the model's own attention and loss."]
     if plan["engine"] != "zero3":
         notes.append("FSDP must have cpu_ram_efficient_loading on, or the load is not sharded.")
-    limit = plan["gpu_memory"]
-    if any(_TIGHT * limit < each[_STEP_ROW] <= limit for each in (plan["patched"], *plan["changes_that_fit"])):
+    memory = plan["gpu_memory"]
+    notes.append(f"A job fits if its peak is at most {USABLE * memory:.1f} GiB, since the allocator needs room.")
+    if USABLE * memory < plan["patched"][_STEP_ROW] <= _USABLE_IF_EXPANDABLE * memory:
         notes.append(
-            f"A peak above {_TIGHT * limit:.1f} GiB may still fail, since the allocator needs room. With "
-            f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, stay under {_TIGHT_IF_EXPANDABLE * limit:.1f} GiB."
+            f"With PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, up to {_USABLE_IF_EXPANDABLE * memory:.1f} GiB "
+            "may do."
         )
     if job.zero3.offload_param or job.zero3.offload_optimizer:
-        notes.append("What is offloaded is left out of the step. The other rows describe a load without offloading.")
+        notes.append("What is offloaded is left out of the step. The stock column's load is one without offloading.")
     return notes
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Any, absent: str = "none") -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "none" if value is None else f"{value:.2f} GiB" if isinstance(value, float) else str(value)
+    return absent if value is None else f"{value:.2f} GiB" if isinstance(value, float) else str(value)
 
 
 def _render_step(plan: dict[str, Any]) -> list[str]:
@@ -129,15 +132,15 @@ def _render_step(plan: dict[str, Any]) -> list[str]:
 
 def render(plan: dict[str, Any]) -> str:
     kind = f"{plan['bits']}-bit {plan.get('format', '')}".strip()
+    absent = "none" if "step" in plan else "unknown"
     lines = [
         f"{plan['model']}: {plan['parameters'] / 1e9:.3g}B parameters, {kind}, {plan['engine']} on "
         f"{plan['gpus']} GPUs of {plan['gpu_memory']:g} GiB",
         "",
         f"{'':<36}{'stock':>12}{'patched':>12}",
         *(
-            f"{label:<36}{_cell(plan['stock'][key]):>12}{_cell(plan['patched'][key]):>12}"
+            f"{label:<36}{_cell(plan['stock'][key], absent):>12}{_cell(plan['patched'][key], absent):>12}"
             for key, label in _ROWS.items()
-            if key in plan["patched"]
         ),
         "",
         *(_render_step(plan) if "step" in plan else ()),

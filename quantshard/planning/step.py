@@ -49,14 +49,11 @@ class Step:
 
     def _moments(self, share: float, gpus: int) -> Iterator[tuple[str, Parts]]:
         zero3, is_zero3, elements = self.job.zero3, self.engine == "zero3", self.model.adapter_elements
-        if self.engine == "fsdp2":
-            share += gathering.fsdp2_padding(self.model.model.parameters(), self.model, gpus) / gpus
         by_stage = gathering.fsdp2(self.model, gpus) if self.engine == "fsdp2" else self._gathered_on_any_number
         on_gpu = 0 if is_zero3 and zero3.offload_param else share
         # peft makes the adapter in float32, whole on every rank.
         yield "the start of the engine", Parts(on_gpu, adapter_and_optimizer=4 * elements)
-        if is_zero3 and zero3.zero_hpz_partition_size > 1:
-            on_gpu += (share * gpus + elements * self.model.width) / min(gpus, zero3.zero_hpz_partition_size)
+        on_gpu += zero3.secondary_partition(share * gpus + elements * self.model.width)
         state, gradient, update = (each * elements / gpus for each in self._bytes_per_element())
         rest = Parts(on_gpu, engine_buffers=_BLAS_WORKSPACES, adapter_and_optimizer=state)
         yield "the optimizer's update", replace(rest, adapter_and_optimizer=state + gradient + update)
