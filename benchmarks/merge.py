@@ -17,17 +17,18 @@ import time
 from pathlib import Path
 
 import torch
+import transformers as tf
 from safetensors.torch import save_file
 
 from benchmarks import meters
-from quantshard import cli
-from quantshard.empty_model import empty_model
+from quantshard import cli, empty_model
 
 
 def write_adapter(base: Path, folder: Path, rank: int = 16, layers: int | None = None) -> None:
     """Random factors for the linear layers, of all decoder layers or of the first few."""
     tensors = {}
-    for path, layer in empty_model(str(base), trust_remote_code=False).named_modules():
+    model = empty_model.build(tf.AutoConfig.from_pretrained(base), str(base))
+    for path, layer in model.named_modules():
         if path.endswith("_proj") and (layers is None or int(path.split(".")[2]) < layers):
             tensors[f"base_model.model.{path}.lora_A.weight"] = 0.01 * torch.randn(rank, layer.in_features)
             tensors[f"base_model.model.{path}.lora_B.weight"] = 0.01 * torch.randn(layer.out_features, rank)

@@ -1,38 +1,10 @@
 """Builds a model on the meta device, from its config alone."""
 
-import os
+import itertools
 from typing import Any
 
+from quantshard import limits
 from quantshard.errors import CommandError
-
-
-def empty_model(name: str, trust_remote_code: bool) -> Any:
-    return build(read_config(name, trust_remote_code), name)
-
-
-def is_folder(name: str) -> bool:
-    """Otherwise it is a hub name."""
-    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise CommandError(f"no such folder: {name}")
-    return os.path.isdir(name)
-
-
-def read_config(name: str, trust_remote_code: bool) -> Any:
-    import transformers
-
-    if is_folder(name) and not os.path.isfile(os.path.join(name, "config.json")):
-        raise CommandError(f"{name} has no config.json")
-    transformers.logging.set_verbosity_error()
-    try:
-        fields = transformers.PretrainedConfig.get_config_dict(name)[0]
-        has_own_code = trust_remote_code and "auto_map" in fields
-        if not (has_own_code or fields.get("model_type") in transformers.CONFIG_MAPPING) and (
-            known := known_class(fields.get("architectures"))
-        ):
-            return known.config_class.from_dict(fields)  # Kimi-K2 has a type of its own, and DeepSeek-V3's class.
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise CommandError(f"cannot read the config of {name}: {one_line(error)}") from error
 
 
 def known_class(names: list[str] | None) -> Any:
@@ -44,10 +16,17 @@ def known_class(names: list[str] | None) -> Any:
 def build(config: Any, name: str, model_class: Any = None) -> Any:
     """`model_class` may be an Auto class. Without it, the config decides."""
     import torch
+    from torch.nn.modules.module import register_module_module_registration_hook
+
+    made = itertools.count(1)
+
+    def count_module(*_: object) -> None:
+        if next(made) > limits.MODULES:
+            raise ValueError(f"it has more than the limit of {limits.MODULES:,} modules")
 
     try:
         model_class = model_class or _own_class(config)
-        with torch.device("meta"):
+        with torch.device("meta"), register_module_module_registration_hook(count_module):
             if hasattr(model_class, "_from_config"):
                 is_of_text = isinstance(getattr(config, "text_config", None), model_class.config_class)
                 model = model_class._from_config(config.text_config if is_of_text else config)

@@ -21,6 +21,7 @@ from tests.support.merging import (
     load,
     lora,
     merged,
+    refusal,
     tensors_in,
     trained,
 )
@@ -55,6 +56,15 @@ CASES = [
     case("dora", "llama", lambda: lora("all-linear", use_dora=True), FLOAT32),
     case("dora-16-bits", "biased", lambda: lora("all-linear", use_dora=True, use_rslora=True)),
     case("patterns", "llama", lambda: lora(rank_pattern={"1.self_attn.q_proj": 6}, alpha_pattern={"v_proj": 3})),
+    case(
+        "patterns-in-order",
+        "llama",
+        lambda: lora(
+            alpha_pattern={r"^model\.layers\.0\.self_attn\.q_proj": 2, "1.*v_proj": 3, "v.proj": 5, "v_proj": 9}
+        ),
+    ),
+    case("some-layers", "llama", lambda: lora(layers_to_transform=[1], layers_pattern="layers")),
+    case("biases-of-lora", "biased", lambda: lora(bias="lora_only"), needs=NEW),
     case("biases", "biased", lambda: lora(bias="all")),
     case("lora-bias", "biased", lambda: lora(lora_bias=True)),
     case("conv1d", "gpt2", lambda: lora(["c_attn", "c_proj"])),
@@ -79,8 +89,6 @@ CASES = [
     case("tied", "tied", lora),
     case("tied-resized", "tied", lora, MORE),
     case("tied-tokens", "tied", lambda: lora(trainable_token_indices=[103, 3]), MORE),
-    case("tied-lora-on-one", "tied", lambda: lora(["embed_tokens"])),
-    case("tied-lora-on-both", "tied", lambda: lora(ENDS)),
     case("tied-head-saved", "tied", lambda: lora(modules_to_save=["lm_head"])),
     case("tied-head-saved-resized", "tied", lambda: lora(modules_to_save=["lm_head"]), MORE),
     case("tied-both-saved", "tied", lambda: lora(modules_to_save=ENDS), MORE),
@@ -138,7 +146,7 @@ def test_the_result_has_the_keys_of_the_base(kind):
 @pytest.mark.parametrize("layout", ["sharded", "bin"])
 def test_other_files(layout):
     base = checkpoint("tied", layout)
-    adapter = trained(base, lora(ENDS), {"safe_serialization": layout != "bin"})
+    adapter = trained(base, lora(), {"safe_serialization": layout != "bin"})
     check_against_peft(base, adapter)
 
 
@@ -213,7 +221,9 @@ def by_expert(base, names, rank=4):
     [("small_mixtral", ["w1", "w2", "w3", "gate"]), ("small_qwen3_moe", ["gate_proj", "up_proj", "down_proj"])],
 )
 def test_an_adapter_from_when_experts_were_modules(kind, names):
-    check_against_peft(checkpoint(kind), by_expert(checkpoint(kind), names))
+    check_against_peft(checkpoint(kind), adapter := by_expert(checkpoint(kind), names))
+    edit_tensors(adapter, lambda t: {key: t[key] for key in t if f"experts.3.{names[0]}" not in key})
+    assert f"experts.3.{names[0]}.weight (and 1 more)" in refusal(checkpoint(kind), adapter)
 
 
 def test_an_adapter_from_before_its_model_was_renamed():

@@ -13,7 +13,6 @@ from pathlib import Path
 import filelock
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers as tf
 
@@ -23,7 +22,19 @@ from quantshard.cli import main
 from tests.support import formats
 from tests.support.checkpoints import VOCABULARY, checkpoint
 from tests.support.commands import environment
-from tests.support.merging import edit_json, edit_tensors, load, lora, merged, trained
+from tests.support.merging import (
+    contents,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    load,
+    lora,
+    merged,
+    refusal,
+    save_tokenizer,
+    tensors_in,
+    trained,
+)
 from tests.support.ranks import require, scratch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -31,44 +42,14 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
-def copy_of(path):
-    return shutil.copytree(path, Path(scratch(), "copy"))
-
-
 @pytest.fixture
 def adapter():
     return Path(trained(checkpoint(), lora()))
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def refusal(base, adapter, out=None):
-    """The message. Nothing has been written."""
-    out = out or Path(scratch(), "out")
-    before = out.exists() and contents(out)
-    with pytest.raises(SystemExit) as exit_info:
-        main(["merge", str(base), str(adapter), str(out)])
-    assert (out.exists() and contents(out)) == before
-    assert "\n" not in exit_info.value.code
-    return exit_info.value.code
-
-
-def save_tokenizer(folder, template=None, added=(), as_file=True):
-    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w0")
-    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
-    tokenizer.add_special_tokens({"eos_token": added[0]} if added else {})
-    tokenizer.save_pretrained(folder)
-    if template and as_file:
-        Path(folder, "chat_template.jinja").write_text(template)
-    elif template:
-        edit_json(Path(folder, "tokenizer_config.json"), chat_template=template)
-
-
 @pytest.mark.parametrize("in_base", [True, False], ids=["file", "field"])
 @pytest.mark.parametrize("in_adapter", [True, False, None], ids=["file", "field", "none"])
-def test_the_adapters_tokenizer_and_template_win(capsys, in_base, in_adapter):
+def test_the_adapters_tokenizer_and_template_win(in_base, in_adapter):
     require("transformers>=4.47")
     save_tokenizer(base := copy_of(checkpoint()), "base", as_file=in_base)
     (base / "added_tokens.json").write_text('{"<stale>": 101}')
@@ -78,7 +59,6 @@ def test_the_adapters_tokenizer_and_template_win(capsys, in_base, in_adapter):
     assert tokenizer.chat_template == ("base" if in_adapter is None else "adapter")
     assert len(tokenizer) == load(out).config.vocab_size == VOCABULARY + 1
     assert tokenizer.convert_ids_to_tokens(VOCABULARY) == "<end>"
-    assert "token 101. Add it to eos_token_id" in capsys.readouterr().err
 
 
 def test_the_bases_files_come_along(capsys, adapter):
@@ -113,11 +93,8 @@ def test_a_new_classifier_gets_the_tokenizers_padding():
     assert load(merged(base, adapter)).config.pad_token_id == 7
 
 
-def test_what_the_config_promises_and_the_tensors_lack(capsys, adapter):
-    merged(checkpoint(), adapter)
-    assert "warning" not in capsys.readouterr().err
-    merged(checkpoint("tall"), adapter)
-    assert "no LoRA for model.layers.2.self_attn.q_proj.weight (and 11 more)" in capsys.readouterr().err
+def test_what_the_config_promises_and_the_tensors_lack(adapter):
+    assert "no LoRA for model.layers.2.self_attn.q_proj.weight (and 11 more)" in refusal(checkpoint("tall"), adapter)
     edit_json(adapter / "adapter_config.json", trainable_token_indices=[1])
     assert "no trainable_tokens_delta" in refusal(checkpoint(), adapter)
     edit_json(adapter / "adapter_config.json", modules_to_save=["lm_head"])
@@ -125,22 +102,33 @@ def test_what_the_config_promises_and_the_tensors_lack(capsys, adapter):
 
 
 @pytest.mark.parametrize(
-    ("fields", "message"), [({"lora_alpha": "16"}, "'16' for lora_alpha"), ({"rank_pattern": {"(": 4}}, "no regular")]
+    ("fields", "message"),
+    [
+        ({"lora_alpha": "16"}, "'16' for lora_alpha"),
+        ({"lora_alpha": float("nan")}, "nan for lora_alpha"),
+        ({"r": 10**9}, "from 1 to 65,536"),
+        ({"rank_pattern": {"(": 4}}, "no regular"),
+        ({"rank_pattern": ["q_proj"]}, "for rank_pattern, which must be an object"),
+        ({"use_rslora": "false"}, "must be true or false"),
+        ({"modules_to_save": "lm_head"}, "must be a list of names"),
+        ({"trainable_token_indices": [10**12]}, "for trainable_token_indices"),
+        ({"target_modules": 7}, "for target_modules"),
+    ],
 )
 def test_a_config_that_was_edited_wrongly(adapter, fields, message):
     edit_json(adapter / "adapter_config.json", **fields)
     assert message in refusal(checkpoint(), adapter)
 
 
-def test_tokens_without_embeddings_are_warned_of(capsys, adapter):
+def test_a_rank_may_be_written_with_a_point(adapter):
+    expected = contents(merged(checkpoint(), adapter)).values()
+    edit_json(adapter / "adapter_config.json", r=4.0)
+    assert sorted(contents(merged(checkpoint(), adapter)).values()) == sorted(expected)
+
+
+def test_tokens_without_embeddings_are_refused(adapter):
     save_tokenizer(adapter, added=["<new>"])
-    merged(checkpoint(), adapter)
-    assert "adds <new>, but the embeddings have only 101 rows" in capsys.readouterr().err
-
-
-def test_lora_on_one_of_two_tied_layers_is_warned_of(capsys):
-    merged(checkpoint("tied"), trained(checkpoint("tied"), lora(["lm_head"])))
-    assert "are tied" in capsys.readouterr().err
+    assert "adds '<new>', but the embeddings have only 101 rows" in refusal(checkpoint(), adapter)
 
 
 @pytest.mark.parametrize(
@@ -191,15 +179,41 @@ def test_a_base_that_is_not_whole_is_refused(adapter):
     edit_json((base := copy_of(checkpoint())) / "config.json", intermediate_size=128)
     assert "but its config says" in refusal(base, adapter)
     edit_json((base := copy_of(checkpoint())) / "config.json", num_hidden_layers=3)
-    assert "has no model.layers.2." in refusal(base, adapter)
+    edit_json(adapter / "adapter_config.json", layers_to_transform=[0, 1])
+    assert "base has no model.layers.2." in refusal(base, adapter)
+    edit_tensors(
+        base := copy_of(checkpoint()), lambda t: {k: t[k] for k in t if "lm_head" not in k}, "model.safetensors"
+    )
+    assert "base has no lm_head.weight" in refusal(base, adapter)
 
 
 def test_a_base_that_cannot_be_decoded_is_refused():
     adapter, base = trained(checkpoint("biased"), lora()), formats.published("gptq")
     assert "3-bit GPTQ cannot be decoded" in refusal(formats.edited(base, bits=3), adapter)
+    assert "quantshard: " in refusal(formats.edited(formats.published("fp8"), weight_block_size=[0, 0]), adapter)
     assert "is in hqq" in refusal(formats.edited(base, quant_method="hqq"), adapter)
     edit_json(Path(base := formats.edited(formats.published("fp8")), "config.json"), quantization_config=None)
     assert "does not say how to decode" in refusal(base, adapter)
+
+
+@pytest.mark.parametrize(
+    ("key", "tensor"),
+    [
+        ("model.layers.0.mlp.up_proj.pre_quant_scale", torch.ones(64)),
+        ("model.layers.0.mlp.up_proj.weight_scale", torch.ones(1)),
+        ("model.layers.2.mlp.up_proj.qweight", torch.ones(8, 160, dtype=torch.int32)),
+        ("mtp.proj.weight", torch.ones(8, 8).to(torch.float8_e4m3fn)),
+    ],
+)
+def test_no_tensor_of_a_quantized_layer_is_written_undecoded(adapter, key, tensor):
+    edit_tensors(base := copy_of(checkpoint()), lambda tensors: tensors | {key: tensor}, "model.safetensors")
+    assert f"{key} is of a quantized layer" in refusal(base, adapter)
+
+
+def test_an_old_checkpoints_masks_are_not_taken_for_codes(adapter):
+    old = {"model.layers.0.self_attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.uint8), "logit_scale": torch.ones(1)}
+    edit_tensors(base := copy_of(checkpoint()), lambda tensors: tensors | old, "model.safetensors")
+    assert tensors_in(merged(base, adapter)).keys() >= old.keys()
 
 
 def test_arguments_in_the_wrong_order(adapter):
@@ -215,6 +229,68 @@ def test_it_never_writes_into_its_inputs_or_over_files(adapter):
         assert "never writes into" in refusal(base, adapter, out)
     assert "has files in it" in refusal(base, adapter, full)
     assert "is a file" in refusal(base, adapter, full / ".hidden")
+
+
+def test_a_folder_with_only_the_systems_files_counts_as_empty(adapter):
+    ((out := Path(scratch())) / "lost+found").mkdir()
+    (out / ".DS_Store").touch()
+    main(["merge", checkpoint(), str(adapter), str(out)])
+    assert load(out).config.vocab_size == VOCABULARY
+    assert (out / "lost+found").is_dir()
+
+
+def test_nobody_gains_access_to_a_file(adapter):
+    (base := copy_of(checkpoint())).chmod(0o750)
+    (base / "LICENSE").write_text("Free.")
+    adapter.chmod(0o755)
+    for path in (*base.iterdir(), *adapter.iterdir()):
+        path.chmod(0o444)
+    (base / "generation_config.json").chmod(0o600)
+    (adapter / "adapter_model.safetensors").chmod(0o640)
+    before = os.umask(0o022)
+    try:
+        out = merged(base, adapter)
+    finally:
+        os.umask(before)
+    names = ".", "LICENSE", "config.json", "generation_config.json", "model-00001-of-00001.safetensors"
+    assert [(out / name).stat().st_mode & 0o777 for name in names] == [0o750, 0o644, 0o644, 0o600, 0o640]
+
+
+def test_only_the_code_that_is_named_or_imported_comes_along(adapter):
+    base = copy_of(checkpoint())
+    edit_json(base / "config.json", auto_map={"AutoModel": "modeling.Model", "AutoConfig": "a/b--absent.Config"})
+    (base / "preprocessor_config.json").write_text('{"auto_map": {"AutoProcessor": "processing.Processor"}}')
+    code = {"modeling": "from .layers import Layer", "layers": "from .modeling import Model", "processing": ""}
+    for name, text in (code | {"train": "TOKEN = 1"}).items():
+        (base / f"{name}.py").write_text(text)
+    save_tokenizer(adapter)
+    edit_json(adapter / "tokenizer_config.json", auto_map={"AutoTokenizer": ["words.Words", None]})
+    for name in ("words.py", "zero_to_fp32.py"):
+        (adapter / name).touch()
+    assert {path.stem for path in merged(base, adapter).glob("*.py")} == {*code, "words"}
+
+
+@pytest.mark.parametrize("stray", ["label_vocab.json", "best.model", "._tokenizer.model", "vocab.json"])
+def test_a_stray_file_is_not_taken_for_a_tokenizer(adapter, stray):
+    save_tokenizer(base := copy_of(checkpoint()))
+    (adapter / stray).write_text("{}")
+    if stray != "vocab.json":
+        shutil.copy(base / "tokenizer_config.json", adapter)
+    assert tf.AutoTokenizer.from_pretrained(out := merged(base, adapter))("w7").input_ids == [7]
+    assert not (out / stray).exists()
+
+
+@pytest.mark.parametrize("how", ["added", "in the vocabulary", "no generation config"])
+def test_the_merged_model_stops_at_the_tokenizers_end(adapter, how):
+    base, prompt = copy_of(checkpoint()), torch.tensor([[5, 6]])
+    first = load(merged(base, adapter)).generate(prompt, max_new_tokens=1)[0, -1].item()
+    save_tokenizer(adapter, added=[f"w{first}"] if how == "added" else ())
+    edit_json(adapter / "tokenizer_config.json", eos_token=f"w{first}")
+    if how == "no generation config":
+        (base / "generation_config.json").unlink()
+    model = load(merged(base, adapter))
+    assert model.generate(prompt, max_new_tokens=8).tolist() == [[5, 6, first]]
+    assert model.generation_config.eos_token_id == [2, first]
 
 
 def test_two_merges_do_not_share_a_folder(adapter):

@@ -2,9 +2,10 @@
 
 import signal
 from argparse import Namespace
+from pathlib import Path
 
 from quantshard.commands import fail
-from quantshard.errors import CommandError
+from quantshard.errors import CommandError, UnsupportedSetupError
 from quantshard.merging.read_ahead import reading_ahead
 
 
@@ -13,14 +14,16 @@ def main(options: Namespace) -> None:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with reading_ahead(options.base):
-            from quantshard.merging.merge import prepare
+            from quantshard.merging.merge import Options, prepare
 
-            settings = options.dtype, int(options.shard_size * 2**30), options.trust_remote_code
-            merge = prepare(options.base, options.adapter, options.out, *settings)
+            chosen = Options(
+                options.revision, options.dtype, int(options.shard_size * 2**30), options.trust_remote_code
+            )
+            merge = prepare(options.base, options.adapter, Path(options.out), chosen)
         print(merge.write())
     except ModuleNotFoundError as error:
         fail(f"this merge needs {error.name}, which is not installed")
-    except (CommandError, OSError) as error:
+    except (CommandError, UnsupportedSetupError, OSError) as error:
         fail(str(error))
     except KeyboardInterrupt:
         fail("the merge was interrupted")

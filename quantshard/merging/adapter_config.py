@@ -1,71 +1,66 @@
-"""An adapter's settings, and the refusal of those whose merge is not a plain LoRA's."""
+"""What an adapter's settings say about one module or parameter, by peft's rules."""
 
 import math
 import re
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from quantshard.errors import CommandError
-from quantshard.json_file import read_json
+from quantshard.merging.patterns import Patterns, endings, parents
 
-_UNDERSTOOD = """
-    alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config exclude_modules
-    fan_in_fan_out inference_mode init_lora_weights init_weights layers_pattern layers_to_transform loftq_config
-    lora_alpha lora_bias lora_dropout megatron_core merge_weights modules_to_save modules_to_tie peft_type peft_version
-    qalora_group_size r rank_pattern revision runtime_config target_modules target_modules_to_tie target_parameters
-    task_type token_indices trainable_token_indices use_dora use_rslora
-""".split()  # noqa: SIM905
-"""Any other setting that is on names a variant, perhaps of a later peft."""
-_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-_WAY_OUT = "Use peft's merge_and_unload, if it has one for that."
+_LISTS_OF_NAMES = ("target_modules", "exclude_modules", "target_parameters", "modules_to_save")
 
 
 class AdapterConfig:
-    def __init__(self, folder: Path, name: str) -> None:
-        if not (path := folder / "adapter_config.json").is_file():
-            raise CommandError(f"{name} has no adapter_config.json")
-        self.fields = fields = read_json(path)
-        if (kind := fields.get("peft_type")) not in ("LORA", "TRAINABLE_TOKENS"):
-            raise CommandError(f"{name} is a {kind} adapter, and only LoRA and its kin can be merged. {_WAY_OUT}")
-        for setting in sorted(fields.keys() - _UNDERSTOOD):
-            if fields[setting] and not setting.startswith(("_", "unsloth_")):
-                raise CommandError(f"{name} has {setting}, which cannot be merged. {_WAY_OUT}")
-        start = fields.get("init_lora_weights", True)
-        if (start.lower() if isinstance(start, str) else start) not in _KEEP_THE_BASE:
-            raise CommandError(
-                f"{name} has init_lora_weights={start!r}, so it may belong to a changed base. Save it as a plain "
-                "LoRA, with path_initial_model_for_weight_conversion, or use peft's merge_and_unload."
-            )
-
-        for setting, value in self._numbers():
-            if not isinstance(value, int | float) or ("alpha" not in setting and value < 1):
-                raise CommandError(f"{path} has {value!r} for {setting}, which must be a positive number")
-
-    def _numbers(self) -> list[tuple[str, Any]]:
-        plain = [(name, self.fields[name]) for name in ("r", "lora_alpha") if name in self.fields]
-        return plain + [
-            (name, each) for name in ("rank_pattern", "alpha_pattern") for each in (self.get(name) or {}).values()
-        ]
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields = fields
+        self._ranks = Patterns(fields.get("rank_pattern") or {}, fields.get("r", 8))
+        self._alphas = Patterns(fields.get("alpha_pattern") or {}, fields.get("lora_alpha", 8))
+        self._names = {setting: set(fields.get(setting) or ()) for setting in _LISTS_OF_NAMES}
 
     def get(self, setting: str) -> Any:
-        return self.fields.get(setting)
+        return self._fields.get(setting)
 
     def rank(self, path: str) -> int:
-        return _by_pattern(self.get("rank_pattern"), path, self.fields.get("r", 8))
+        return int(self._ranks.value_for(path))
 
     def scaling(self, path: str) -> float:
-        alpha, rank = _by_pattern(self.get("alpha_pattern"), path, self.fields.get("lora_alpha", 8)), self.rank(path)
+        alpha, rank = self._alphas.value_for(path), self.rank(path)
         return alpha / (math.sqrt(rank) if self.get("use_rslora") else rank)
 
+    def _lists(self, setting: str, path: str) -> bool:
+        """Whether the setting names this path. A string is a regular expression, and a list has ends of paths."""
+        if isinstance(pattern := self.get(setting), str):
+            return bool(re.fullmatch(pattern, path))
+        return not self._names[setting].isdisjoint(endings(path))
+
     def targets_parameter(self, key: str) -> bool:
-        return any(f".{key}".endswith(f".{target}") for target in self.get("target_parameters") or ())
+        return self._lists("target_parameters", key)
+
+    def targets_module(self, path: str) -> bool:
+        """Whether peft puts a LoRA on this module."""
+        if not self._lists("target_modules", path) or self._lists("exclude_modules", path):
+            return False
+        is_named_in_full = isinstance(self.get("target_modules"), str) or path in self._names["target_modules"]
+        return is_named_in_full or self._transforms_layer_of(path)
+
+    def _transforms_layer_of(self, path: str) -> bool:
+        if (layers := self.get("layers_to_transform")) in (None, []):
+            return True
+        names = self.get("layers_pattern") or r"[^.]*"
+        for name in [names] if isinstance(names, str) else names:
+            # In a path with two numbers, such as an expert's, releases of peft differ on which is the layer's.
+            if numbers := [int(each["number"]) for each in re.finditer(rf"\.{name}\.(?P<number>\d+)(?=\.)", path)]:
+                return set(numbers) <= set(layers if isinstance(layers, list) else [layers])
+        return False
+
+    def lists_module_of(self, key: str) -> bool:
+        """Whether `modules_to_save` names a module that has this parameter."""
+        return any(self._lists("modules_to_save", path) for path in parents(key))
 
     def saves_module_of(self, key: str) -> bool:
-        """Whether peft trained a copy of the module that has this parameter."""
-        return any(f"{name}." in key for name in self.get("modules_to_save") or ())
+        """Whether peft trained a copy of a module that has this parameter. It also takes `head` for `lm_head`."""
+        return any(f"{name}." in key for name in self._names["modules_to_save"])
 
     def token_indices(self, path: str) -> list[int] | None:
         indices = self.get("trainable_token_indices") or self.get("token_indices")
@@ -77,8 +72,3 @@ class AdapterConfig:
         """`is_transposed` is that attribute of the experts. peft has changed its mind twice about what it means."""
         release = Version((self.get("peft_version") or "0").partition("@")[0]).release
         return True if release < (0, 19) else not is_transposed if release == (0, 19, 0) else is_transposed
-
-
-def _by_pattern(patterns: Mapping[str, Any] | None, path: str, default: Any) -> Any:
-    matches = (value for pattern, value in (patterns or {}).items() if re.match(rf"(.*\.)?({pattern})$", path))
-    return next(matches, (patterns or {}).get(path, default))

@@ -86,6 +86,15 @@ class Edits:
             for key, _ in layer.tensors.values():
                 _no_match(names, key)
 
+    def lacks_expert(self, key: str) -> bool:
+        """Whether the adapter has LoRAs for single experts, but none for the expert with this key in the base."""
+        match = expert_keys.PER_EXPERT.fullmatch(key) if self._by_expert else None
+        place = match and self._place_of(match[1], match[3])
+        if not (match and place and place[0] in self._names.empty):
+            return False
+        stack = self._by_expert.get(place[0])
+        return stack is None or (int(match[2]), place[1]) not in stack.edits
+
     def _add(self, layer: _Layer) -> None:
         names = self._names
         path = names.module_path(layer.path) or names.module_path(

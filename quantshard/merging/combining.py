@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from quantshard import core
 from quantshard.errors import CommandError
-from quantshard.merging import edits, layouts, lazy, target, warn
+from quantshard.merging import layouts, lazy, target, tying, values
 from quantshard.merging.adapter_config import AdapterConfig
 from quantshard.merging.layouts import Values
 from quantshard.merging.lazy import Value
@@ -26,7 +25,7 @@ class Combination:
             *(model.names.model._keep_in_fp32_modules or () if dtype == torch.float16 else ()),
         ]
         self._changed: Values = {}
-        self._is_untied = False
+        self._untied: list[tying.Groups] = []
         self.missing: list[str] = []
         """The parameters that neither the base nor the adapter has."""
         self._check_base()
@@ -35,10 +34,12 @@ class Combination:
             tied[id(parameter)].append(key)
         for keys in tied.values():
             self._combine_tied(keys)
-        for keys in tied.values() if self._is_untied else ():  # The config's flag unties them all.
-            values = [self._changed.get(key, self._base.get(key)) for key in keys]
-            if (value := next((each for each in values if each is not None), None)) is not None:
-                self._changed |= {key: value for key, own in zip(keys, values, strict=True) if own is None}
+        if self._untied:
+            tying.untie(model, self._untied)
+            for keys in tied.values():  # The config's flag unties them all.
+                found = [self._changed.get(key, self._base.get(key)) for key in keys]
+                if (value := next((each for each in found if each is not None), None)) is not None:
+                    self._changed |= {key: value for key, own in zip(keys, found, strict=True) if own is None}
 
     def entries(self, casts_all: bool) -> dict[str, Entry]:
         """What is not changed keeps its stored dtype, unless `casts_all`."""
@@ -50,8 +51,10 @@ class Combination:
             is_changed = not self._changed.keys().isdisjoint(layout.parameters)
             current = {key: self._changed.get(key, value) for key, value in layout.parameters.items()}
             dtype = self._dtype(next(iter(current))) if current and (is_changed or casts_all) else None
+            is_buffer = any(not isinstance(self._empty[key], nn.Parameter) for key in current)
             for key, value in (layout.store(current) if is_changed else layout.stored).items():
-                result[key] = Entry(value, dtype or value.dtype)
+                is_computed = is_changed or isinstance(value, lazy.Lazy) or dtype not in (None, value.dtype)
+                result[key] = Entry(value, dtype or value.dtype, is_computed and not is_buffer)
         return result
 
     def _dtype(self, key: str) -> torch.dtype:
@@ -60,13 +63,10 @@ class Combination:
         return torch.float32 if is_kept and self._empty[key].is_floating_point() else self._empty[key].dtype
 
     def _check_base(self) -> None:
+        others = {key: value for each in self._layouts if not each.parameters for key, value in each.stored.items()}
+        values.check_decoded(self._model.names, self._base, others)
         for key, value in self._base.items():
-            if self._empty[key].is_floating_point() and (core.is_narrow(value) or not value.dtype.is_floating_point):
-                if isinstance(self._empty[key], nn.Parameter):
-                    raise CommandError(
-                        f"the base's {key} is {value.dtype}, and its config does not say how to decode it"
-                    )
-            elif key not in self._model.saved and tuple(value.shape) != (shape := self._model.shapes_before[key]):
+            if key not in self._model.saved and tuple(value.shape) != (shape := self._model.shapes_before[key]):
                 raise CommandError(
                     f"the base's {key} has shape {tuple(value.shape)}, but its config says {tuple(shape)}"
                 )
@@ -77,47 +77,26 @@ class Combination:
             if self._base.keys().isdisjoint(keys) and isinstance(self._empty[keys[0]], nn.Parameter):
                 self.missing.append(keys[0])
             return
-        groups = self._still_tied(keys)
+        groups = tying.groups_of(model, self._config, self._base, keys)
         for group in groups:
             value = self._combine(group, keys)
             # Untied, each key needs a tensor of its own.
             stored = group if len(groups) > 1 else [key for key in group if key in self._base] or group[:1]
             self._changed |= dict.fromkeys(stored, value)
         if len(groups) > 1:
-            self._untie()
-
-    def _still_tied(self, keys: list[str]) -> list[list[str]]:
-        """peft copies each module that it saves. transformers unties what differs in the checkpoint."""
-        if len(keys) == 1:
-            return [keys]
-        copies = [key for key in keys if key in self._model.saved and self._config.saves_module_of(key)]
-        if copies and self._config.get("ensure_weight_tying"):
-            return [keys]
-        stored = [key for key in keys if key in self._base]
-        differing = [key for key in stored[1:] if not lazy.equal(self._base[stored[0]], self._base[key])]
-        shared = [key for key in keys if key not in (*copies, *differing)]
-        return [group for group in (shared, *([key] for key in keys if key not in shared)) if group]
+            self._untied.append(groups)
 
     def _combine(self, group: list[str], tied: list[str]) -> Value:
         model = self._model
         saved = [model.saved[key] for key in group if key in model.saved]
         saved += [model.originals[key] for key in tied if key in model.originals]
-        edited = [key for key in group if key in model.edits.by_key]
+        if self._is_resized(group[0]):  # peft saves the frozen weight under only one of its tied keys.
+            saved += [model.saved[key] for key in tied if key in model.saved and not self._config.saves_module_of(key)]
         value: Value = saved[0] if saved else self._from_base(group, tied)
-        is_one_lora = len(edited) == len(group) == 2 and edits.are_transposes(
-            *(model.edits.by_key[key] for key in group)
-        )
-        if is_one_lora:  # ensure_weight_tying. peft would add it twice, which is not the model that was trained.
-            edited = edited[:1]
-        for key in edited:
-            for edit in model.edits.by_key[key]:
+        # peft would add a shared LoRA twice, which is not the model that was trained.
+        for key in group[:1] if tying.share_one_lora(model, group) else group:
+            for edit in model.edits.by_key.get(key, ()):
                 value = edit(value, self._dtype(key))
-        low_rank = [key for key in edited if key not in model.edits.tokens]
-        if len(group) > 1 and low_rank and not is_one_lora:
-            warn(
-                f"{' and '.join(group)} are tied, so the LoRA of {' and '.join(low_rank)} is added to all of them, as "
-                "in peft. In training it acted on its own layer alone, so the merged model's outputs will differ."
-            )
         return value
 
     def _is_resized(self, key: str) -> bool:
@@ -131,23 +110,13 @@ class Combination:
         trained = {index for each in group for index in self._model.edits.tokens.get(each, ())}
         return _resized(key, self._base[key], self._empty[key], trained) if self._is_resized(key) else self._base[key]
 
-    def _untie(self) -> None:
-        config, self._is_untied = self._model.names.model.config, True
-        # T5 reads the flag as whether to scale its outputs. transformers 5 keeps differing tensors apart without it.
-        if hasattr(config, "scale_decoder_outputs"):
-            return
-        if config.is_encoder_decoder and hasattr(config, "d_kv") and config.tie_word_embeddings:
-            raise CommandError("this adapter unties embeddings, which would change this model's scaling")
-        for fields in target.holders(self._model.fields):
-            fields["tie_word_embeddings"] = False
-
 
 def _resized(key: str, value: Value, wanted: torch.Tensor, trained: set[int]) -> Value:
     """New rows were random in training, so each must be a trained token. A buffer's are zeros."""
     if not isinstance(wanted, nn.Parameter):
         return nn.functional.pad(lazy.whole(value), _padding(value.shape, wanted.shape))
     rows = wanted.shape[0]
-    if wanted.shape[1:] != tuple(value.shape[1:]) or not trained.issuperset(range(value.shape[0], rows)):
+    if wanted.shape[1:] != tuple(value.shape[1:]) or not all(row in trained for row in range(value.shape[0], rows)):
         raise CommandError(
             f"the adapter was trained with {rows} rows of {key}, but the base has {value.shape[0]}, and the new ones "
             "were not saved. Save it with save_embedding_layers=True, or with that layer in modules_to_save."

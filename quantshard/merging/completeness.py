@@ -1,40 +1,59 @@
-"""Looks for what an adapter's config promises and its tensors lack, as when it is for a smaller base."""
+"""Looks for what an adapter's config promises and its tensors lack, as when a save was cut short."""
 
-import re
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
 from quantshard.errors import CommandError
-from quantshard.merging import warn
 from quantshard.merging.adapter_config import AdapterConfig
 from quantshard.merging.target import Adapted
 
 
-def check(model: Adapted, config: AdapterConfig) -> None:
-    """peft also fails on the first two, and warns of the third."""
-    parameters = {key: each for key, each in model.names.empty.items() if isinstance(each, nn.Parameter)}
-    saved = {id(model.names.empty[key]) for key in model.saved}
-    copies = [
-        key for key in parameters if any(f".{name}." in f".{key}" for name in config.get("modules_to_save") or ())
-    ]
-    for key in (key for key in copies if id(parameters[key]) not in saved):
-        raise CommandError(f"the adapter has no {key}, though that is in its modules_to_save")
-    if (config.get("trainable_token_indices") or config.get("token_indices")) and not model.edits.tokens:
-        raise CommandError("the adapter has no trainable_tokens_delta, though its config names trainable tokens")
-    if not (config.get("layers_to_transform") is None and config.get("peft_type") == "LORA"):
+def first_complete(models: Iterator[Adapted], config: AdapterConfig, base_keys: Iterable[str]) -> Adapted:
+    """The first of `models`, provided that the adapter is complete for one of them.
+
+    An adapter that was trained on a part of the base, such as its text model, has nothing for the other parts.
+    """
+    first = next(models)
+    gap = next(_gaps(first, config, base_keys), None)
+    if gap and all(any(_gaps(other, config, base_keys)) for other in models):
+        raise CommandError(f"the adapter has no {gap}")
+    return first
+
+
+def _gaps(model: Adapted, config: AdapterConfig, base_keys: Iterable[str]) -> Iterator[str]:
+    empty, edits = model.names.empty, model.edits
+    parameters = {key: each for key, each in empty.items() if isinstance(each, nn.Parameter)}
+    saved = {id(empty[key]) for key in model.saved}
+    unsaved = [key for key, each in parameters.items() if id(each) not in saved]
+    copies = set(filter(config.lists_module_of, parameters))
+    yield from (f"{key}, though that is in its modules_to_save" for key in unsaved if key in copies)
+    if (config.get("trainable_token_indices") or config.get("token_indices")) and not edits.tokens:
+        yield "trainable_tokens_delta, though its config names trainable tokens"
+    if config.get("peft_type") != "LORA":
         return
-    untouched = {key for key, each in parameters.items() if each.ndim > 1} - {*model.edits.by_key, *copies}
-    if absent := sorted(key for key in untouched if config.targets_parameter(key) or _is_targeted(config, key)):
+
+    untouched = {key for key, each in parameters.items() if each.ndim > 1} - {*edits.by_key, *copies}
+    absent = [key for key in untouched if _is_targeted(model, config, key)]
+    absent += [key for key in base_keys if edits.lacks_expert(key) and config.targets_module(key.rpartition(".")[0])]
+    if absent:
         more = f" (and {len(absent) - 1} more)" if absent[1:] else ""
-        warn(f"the adapter has no LoRA for {absent[0]}{more}, which its config targets. Is this its base?")
+        yield (
+            f"LoRA for {min(absent)}{more}, which its config targets. Is this its base, and was it saved whole? If "
+            "it was trained without those layers, add them to exclude_modules in its adapter_config.json."
+        )
+
+    for key in (key for key in parameters if key.endswith(".bias")):
+        has_lora = f"{key.removesuffix('bias')}weight" in edits.by_key
+        if config.get("lora_bias") and has_lora and key not in edits.by_key:
+            yield f"lora_B.bias for {key}, though its config has lora_bias"
+        is_trained = config.get("bias") == "all" or (config.get("bias") == "lora_only" and has_lora)
+        if is_trained and id(parameters[key]) not in saved:
+            yield f"{key}, though its config has bias={config.get('bias')!r}. If no bias was trained, set 'none'."
 
 
-def _is_targeted(config: AdapterConfig, key: str) -> bool:
-    path = key.removesuffix(".weight")
-
-    def is_in(names: str | list[str] | None) -> bool:
-        if isinstance(names, str):
-            return bool(re.fullmatch(names, path))
-        return any(f".{path}".endswith(f".{name}") for name in names or ())
-
-    return path != key and is_in(config.get("target_modules")) and not is_in(config.get("exclude_modules"))
+def _is_targeted(model: Adapted, config: AdapterConfig, key: str) -> bool:
+    path, _, name = key.rpartition(".")
+    if path not in model.names.modules:  # A second name of a shared module. peft sees only the first.
+        return False
+    return config.targets_parameter(key) or (name == "weight" and config.targets_module(path))

@@ -7,30 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantshard import core, formats  # noqa: F401
+from quantshard import core
 from quantshard.errors import CommandError
 from quantshard.loading import expert_keys, packed_experts
 from quantshard.loading.model_keys import ModelKeys
 from quantshard.merging import lazy
 
 
-def format_of(settings: core.Settings) -> core.Format:
-    way_out = "Merge into the 16-bit base."
-    if (weights := core.format_for(settings)) is None:
-        names, method = core.format_names(), settings.get("quant_method", "a format that its config does not name")
-        raise CommandError(f"the base is in {method}, and only {names} can be decoded. {way_out}")
-    try:
-        if isinstance(weights, core.LayerFormat):
-            weights.check(settings)
-    except core.NotCoveredError as error:
-        raise CommandError(f"{error} cannot be decoded. {way_out}") from error
-    return weights
-
-
 def decoded(
     names: ModelKeys, tensors: core.Stored, settings: core.Settings, dtype: torch.dtype
 ) -> dict[str, lazy.Value]:
-    weights, rest, result = format_of(settings), dict(tensors), dict[str, lazy.Value]()
+    weights = core.format_for(settings)
+    assert weights is not None
+    try:
+        return _decoded(names, weights, tensors, settings, dtype)
+    except (TypeError, LookupError, ArithmeticError) as error:  # As for a block size of 0.
+        raise CommandError(f"the base's quantization config does not describe its tensors: {error!r}") from error
+
+
+def _decoded(
+    names: ModelKeys, weights: core.Format, tensors: core.Stored, settings: core.Settings, dtype: torch.dtype
+) -> dict[str, lazy.Value]:
+    rest, result = dict(tensors), dict[str, lazy.Value]()
     if isinstance(weights, core.LayerFormat):
         result |= _take_stacks(names, weights, settings, rest, dtype)
     layers: dict[str, dict[str, Any]] = defaultdict(dict)

@@ -69,6 +69,11 @@ def of(value: Value, dtype: torch.dtype | None = None) -> Lazy:
     return Lazy(tuple(value.shape), dtype, read)
 
 
+def flat(tensor: Saved, span: range) -> Tensor:
+    """Some values, counted in the order of a file. They must not be changed."""
+    return tensor.read(span) if isinstance(tensor, core.StoredTensor) else tensor.reshape(-1)[ranges.within(span, 0)]
+
+
 def cut(matrix: Tensor, rows: range, columns: range) -> Tensor:
     return matrix[ranges.within(rows, 0), ranges.within(columns, 0)]
 

@@ -1,6 +1,5 @@
 """A merge from end to end. Everything that can be checked is, before the first byte is written."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,94 +7,128 @@ from typing import Any
 
 import torch
 
-from quantshard import core, empty_model, log
+from quantshard import core, log, model_config, saved_quantization
 from quantshard.errors import CommandError
-from quantshard.json_file import read_json
-from quantshard.merging import completeness, decoding, out_folder, side_files, sources, target, warn
+from quantshard.merging import adapter_fields, completeness, decoding, out_folder, side_files, sources, target, tokens
 from quantshard.merging.adapter_config import AdapterConfig
 from quantshard.merging.combining import Combination
 from quantshard.merging.shards import Shards
+from quantshard.merging.side_files import SideFile
+from quantshard.merging.values import check_adapter
+from quantshard.model_folder import ModelFolder, is_folder
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
 @dataclass(frozen=True)
+class Options:
+    revision: str | None
+    dtype: str | None
+    shard_bytes: int
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
 class Merge:
     out: Path
+    folders: list[Path]
+    """The base's and the adapter's."""
     shards: Shards
-    files: dict[str, bytes]
-    config: bytes
+    weight_files: list[Path]
+    files: side_files.Files
+    config: SideFile
     description: str
 
     def write(self) -> str:
         """Returns a line for the user."""
-        size = self.shards.nbytes + sum(map(len, self.files.values())) + len(self.config)
-        with out_folder.filling(self.out, size, self.config) as folder:
-            for name, data in self.files.items():
-                out_folder.write_file(folder / name, data)
-            self.shards.write(folder)
+        contents = {name: each.read() for name, each in self.files.items()}
+        size = self.shards.nbytes + sum(map(len, contents.values())) + len(self.config.read())
+        with out_folder.filling(self.out, size, out_folder.mode_for(self.folders)) as folder:
+            out_folder.write_config(folder, self.config.read(), out_folder.mode_for([self.config.source]))
+            for name, data in contents.items():
+                out_folder.write_file(folder / name, data, out_folder.mode_for([self.files[name].source]))
+            self.shards.write(folder, out_folder.mode_for(self.weight_files))
         return f"{self.out}: {self.description}, {log.format_bytes(size)}"
 
 
-def prepare(base: str, adapter: str, out: str, dtype: str | None, shard_bytes: int, trust_remote_code: bool) -> Merge:
-    out_folder.check(Path(out), [Path(name) for name in (base, adapter) if empty_model.is_folder(name)])
-    adapter_folder = sources.folder_of(adapter)
-    config = AdapterConfig(adapter_folder, adapter)
-    base_folder = sources.folder_of(
-        base, config.get("revision") if config.get("base_model_name_or_path") == base else None
-    )
-    out_folder.check(Path(out), [base_folder, adapter_folder])
-    base_config = empty_model.read_config(str(base_folder), trust_remote_code)
-    changes = sources.tensors_of(adapter, adapter_folder, sources.ADAPTER_FILES)
-    if not changes:
-        raise CommandError(f"{adapter} has no tensors")
+def prepare(base_name: str, adapter_name: str, out: Path, options: Options) -> Merge:
+    out_folder.check(out, [Path(name) for name in (base_name, adapter_name) if is_folder(name)])
+    adapter = sources.open_adapter(adapter_name)
+    config = AdapterConfig(adapter_fields.read(adapter))
+    base = sources.open_base(base_name, options.revision, config)
+    out_folder.check(out, folders := [base.path, adapter.path])
+    fields = model_config.read_fields(base)
+    settings = _take_quantization(base, fields)
+    base_config = model_config.load(base, fields, options.trust_remote_code)
+    files = side_files.collect(base, adapter, fields)
+    changes = sources.weights_of(adapter, sources.ADAPTER_FILES)
+    if not changes.tensors:
+        raise CommandError(f"{adapter_name} has no tensors")
+    named = fields.pop("transformers_weights", None)
+    stored = sources.weights_of(base, [str(named)] if named else sources.MODEL_FILES)
     try:
-        settings = _take_quantization(fields := read_json(base_folder / "config.json"))
-        named = fields.pop("transformers_weights", None)
-        stored = sources.tensors_of(base, base_folder, [named] if named else sources.MODEL_FILES)
-        chosen = _settle_dtype(fields, dtype, stored, is_quantized=bool(settings))
-        model = target.adapt(target.Base(base, base_config, fields, chosen), config, changes)
-        completeness.check(model, config)
-        tensors: Any = decoding.decoded(model.names, stored, settings, chosen) if settings else stored
-        combination = Combination(model, config, tensors, chosen)
+        dtype = _settle_dtype(fields, options.dtype, stored.tensors, is_quantized=bool(settings))
+        candidates = target.adapt(target.Base(base_name, base_config, fields, dtype), config, changes.tensors)
+        model = completeness.first_complete(candidates, config, stored.tensors)
+        check_adapter(model, changes.tensors)
+        tensors: Any = decoding.decoded(model.names, stored.tensors, settings, dtype) if settings else stored.tensors
+        combination = Combination(model, config, tensors, dtype)
     except re.error as error:
-        raise CommandError(f"{adapter} has a pattern that is no regular expression: {error.pattern!r}") from error
+        raise CommandError(f"a config has a pattern that is no regular expression: {error.pattern!r}") from error
     except ValueError as error:
         raise CommandError(str(error)) from error
-    if missing := combination.missing:
-        absence = f"the base has no {missing[0]}" + (f" (and {len(missing) - 1} more)" if missing[1:] else "")
-        if settings or any(part.isdigit() for key in missing for part in key.split(".")):
-            raise CommandError(f"{absence}, so the merged model would be incomplete")
-        warn(f"{absence}, so neither has the merged model")
-    side_files.check_tokenizer(base_folder, adapter_folder, target.vocabulary_of(model.names.model.config))
+    _refuse_missing(model, combination.missing)
+    files |= _follow_tokenizer(model, base, adapter, files)
 
+    shards = Shards(combination.entries(casts_all=options.dtype is not None), options.shard_bytes)
+    description = f"{type(model.names.model).__name__} in {_name(dtype)}"
+    if model.fields.get("id2label") != fields.get("id2label"):
+        description += ", with labels named LABEL_0 and so on"
+    config_file = SideFile(base.file("config.json")).with_fields(model.fields)
+    return Merge(out, folders, shards, [*stored.files, *changes.files], files, config_file, description)
+
+
+def _refuse_missing(model: target.Adapted, missing: list[str]) -> None:
+    """transformers would fill them with random values, unless the model computes them, as it does some positions."""
+    computed = getattr(model.names.model, "_keys_to_ignore_on_save", None) or ()
+    if missing := [key for key in missing if key not in computed]:
+        more = f" (and {len(missing) - 1} more)" if missing[1:] else ""
+        raise CommandError(
+            f"the base has no {missing[0]}{more}, so the merged {type(model.names.model).__name__} would have random "
+            "weights. Check the architectures in the base's config, or save those layers with modules_to_save."
+        )
+
+
+def _follow_tokenizer(
+    model: target.Adapted, base: ModelFolder, adapter: ModelFolder, files: side_files.Files
+) -> side_files.Files:
+    """If the adapter brings a tokenizer, this adjusts the config's fields to it, and returns the files that change."""
+    if not any(files.get(name) == each for name, each in side_files.tokenizer_of(adapter).items()):
+        return {}
+    own, inherited = tokens.Tokens(files), tokens.Tokens(side_files.tokenizer_of(base))
+    tokens.check_size(own, inherited, model.names.model.config)
     if model.has_new_head and model.fields.get("pad_token_id") is None:  # A classifier needs it to take a batch.
-        model.fields["pad_token_id"] = side_files.special_token(adapter_folder, "pad_token")
-
-    shards = Shards(combination.entries(casts_all=dtype is not None), shard_bytes)
-    files, text = side_files.collect(base_folder, adapter_folder), json.dumps(model.fields, indent=2) + "\n"
-    return Merge(Path(out), shards, files, text.encode(), f"{type(model.names.model).__name__} in {_name(chosen)}")
+        model.fields["pad_token_id"] = own.id_of("pad_token")
+    return tokens.stopping_at_the_end(own, inherited, model.names.model, files, SideFile(base.file("config.json")))
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _take_quantization(fields: dict[str, Any]) -> core.Settings:
-    holders = target.holders(fields)
-    found = [each.pop(name, None) for each in holders for name in ("quantization_config", "compression_config")]
-    for each in holders:
-        each.pop("_pre_quantization_dtype", None)
-    settings: core.Settings = next(filter(None, found), {})
-    if settings:
-        decoding.format_of(settings)  # Refuses before the weights are fetched.
+def _take_quantization(base: ModelFolder, fields: dict[str, Any]) -> core.Settings:
+    """Returns the base's quantization config, and removes it from `fields`."""
+    settings = saved_quantization.settings_of(base, fields, "Merge into the 16-bit base.")
+    for each in model_config.holders(fields):
+        for name in (*saved_quantization.KEYS, "_pre_quantization_dtype"):
+            each.pop(name, None)
     return settings
 
 
 def _settle_dtype(fields: dict[str, Any], asked: str | None, stored: core.Stored, is_quantized: bool) -> torch.dtype:
     """As transformers' "auto" does, but a quantized base gets 16 bits. It is written into `fields`."""
     floats = (each.dtype for each in stored.values() if each.dtype in core.FLOATS and len(each.shape) > 1)
-    stated = (str(each.get(name)) for each in target.holders(fields) for name in _DTYPE_FIELDS)
+    stated = (str(each.get(name)) for each in model_config.holders(fields) for name in _DTYPE_FIELDS)
     name = asked or next(
         (each for each in stated if each in list(map(_name, core.FLOATS))), _name(next(floats, torch.bfloat16))
     )

@@ -1,5 +1,6 @@
 """The result appears in its folder when it is whole, and its config.json last: without that, nothing opens it."""
 
+import fnmatch
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,9 @@ from quantshard.errors import CommandError
 
 _UNFINISHED = "unfinished-merge"
 _LOCK = "lock"
+_PENDING_CONFIG = "pending-config"
+_LEFT_BY_THE_SYSTEM = ("lost+found", ".DS_Store", "._*", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".gitkeep")
+"""A folder with only these in it counts as empty."""
 
 
 def check(out: Path, inputs: Iterable[Path]) -> None:
@@ -21,8 +25,22 @@ def check(out: Path, inputs: Iterable[Path]) -> None:
             raise CommandError(f"{out} is inside {folder}, which a merge never writes into. Name another folder.")
     if out.exists() and not out.is_dir():
         raise CommandError(f"{out} is a file. Name a new or empty folder.")
-    if out.exists() and any(not _is_ours(each) for each in out.iterdir()):
-        raise CommandError(f"{out} has files in it. Name a new or empty folder.")
+    if out.exists() and (found := [each.name for each in out.iterdir() if not (_is_ours(each) or _is_litter(each))]):
+        raise CommandError(f"{out} has files in it, such as {min(found)}. Name a new or empty folder.")
+
+
+def mode_for(sources: Iterable[Path]) -> int:
+    """The permissions for a file or folder that is made from these: nobody gains access, and its owner keeps it."""
+    mode = 0o777
+    for status in map(os.stat, sources):
+        mode &= status.st_mode | 0o700
+        if hasattr(os, "getegid") and status.st_gid != os.getegid():  # To the source, our group are others.
+            mode &= 0o707 | (status.st_mode & 0o007) << 3
+    return mode
+
+
+def _is_litter(path: Path) -> bool:
+    return any(fnmatch.fnmatchcase(path.name, pattern) for pattern in _LEFT_BY_THE_SYSTEM)
 
 
 def _is_ours(path: Path) -> bool:
@@ -34,10 +52,14 @@ def _is_empty(path: Path) -> bool:
 
 
 @contextmanager
-def filling(out: Path, size: int, config: bytes) -> Iterator[Path]:
-    """Yields the folder to write into. It is inside `out`, which may be a mount point. A killed merge's is reused."""
+def filling(out: Path, size: int, mode: int) -> Iterator[Path]:
+    """Yields the folder to write into. It is inside `out`, which may be a mount point. A killed merge's is reused.
+
+    `mode` has the permissions of `out`, if that is new. The block must call `write_config`.
+    """
     unfinished, is_new = out / _UNFINISHED, not out.exists()
-    unfinished.mkdir(parents=True, exist_ok=True)
+    out.mkdir(mode, parents=True, exist_ok=True)
+    unfinished.mkdir(exist_ok=True)
     try:
         held = filelock.FileLock(unfinished / _LOCK).acquire(timeout=0)
     except filelock.Timeout:
@@ -49,13 +71,13 @@ def filling(out: Path, size: int, config: bytes) -> Iterator[Path]:
                 sizes = f"needs {log.format_bytes(size)}, but {out} has {log.format_bytes(free)} free"
                 raise CommandError(f"the merged model {sizes}")
             files.mkdir()
-            write_file(unfinished / "pending-config", config)
             yield files
             check(out, ())
-            for path in sorted(files.iterdir(), key=lambda each: each.name.endswith(".index.json")):
+            written = [each for each in files.iterdir() if each.name != _PENDING_CONFIG]
+            for path in sorted(written, key=lambda each: each.name.endswith(".index.json")):
                 path.rename(out / path.name)
             _sync(out)
-            (unfinished / "pending-config").rename(out / "config.json")
+            (files / _PENDING_CONFIG).rename(out / "config.json")
             _sync(out)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -63,9 +85,14 @@ def filling(out: Path, size: int, config: bytes) -> Iterator[Path]:
             out.rmdir()
 
 
-def write_file(path: Path, data: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with path.open("wb") as file:
+def write_config(folder: Path, data: bytes, mode: int) -> None:
+    write_file(folder / _PENDING_CONFIG, data, mode)
+
+
+def write_file(path: Path, data: bytes, mode: int) -> None:
+    """The umask narrows `mode`, as it does for any new file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode & 0o666)) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

@@ -5,17 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from quantshard.errors import CommandError
+from quantshard.model_folder import ModelFolder
+
 
 @contextmanager
-def reading_ahead(folder: str) -> Iterator[None]:
+def reading_ahead(name: str) -> Iterator[None]:
     """During the block, the first of a folder's shards come into the page cache."""
     has_ended = threading.Event()
 
     def read() -> None:
-        buffer = bytearray(2**25)
-        with suppress(OSError):  # The merge reports that.
-            for path in sorted(Path(folder).glob("*.safetensors")):
-                with path.open("rb", buffering=0) as file:
+        buffer, folder = bytearray(2**25), ModelFolder(name, Path(name))
+        with suppress(OSError, CommandError):  # The merge reports those.
+            for shard in folder.find(["*.safetensors"]):
+                with folder.file(shard).open("rb", buffering=0) as file:
                     while not has_ended.is_set() and file.readinto(buffer):
                         pass
 

@@ -17,7 +17,8 @@ from tqdm.auto import tqdm
 from quantshard import core
 from quantshard.core import ranges
 from quantshard.core.checkpoint import dtype_name
-from quantshard.merging import lazy, out_folder
+from quantshard.errors import CommandError
+from quantshard.merging import lazy, out_folder, values
 
 _MOST_THREADS = 8
 """Each holds a block, so this bounds the memory."""
@@ -30,6 +31,8 @@ Block = tuple[int, Callable[[], Tensor]]
 class Entry(NamedTuple):
     value: lazy.Value
     dtype: torch.dtype
+    must_be_finite: bool
+    """Set for a weight that is merged, decoded or cast. One that is only copied is not looked at."""
 
     @property
     def nbytes(self) -> int:
@@ -58,12 +61,13 @@ class Shards:
         self._index = json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
         self.nbytes = self.tensor_bytes + len(self._index) + sum(len(_header(each)) for each in self.files.values())
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, mode: int) -> None:
+        """`mode` has the files' permissions."""
         threads = min(_MOST_THREADS, os.cpu_count() or 1)
         with tqdm(desc="Merging", total=self.tensor_bytes, unit="iB", unit_scale=True, unit_divisor=1024) as bar:
             for name, entries in self.files.items():
-                _write_shard(folder / name, entries, threads, bar.update)
-        out_folder.write_file(folder / "model.safetensors.index.json", self._index)
+                _write_shard(folder / name, mode, entries, threads, bar.update)
+        out_folder.write_file(folder / "model.safetensors.index.json", self._index, mode)
 
 
 def _header(entries: Mapping[str, Entry]) -> bytes:
@@ -77,29 +81,31 @@ def _header(entries: Mapping[str, Entry]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _blocks(entry: Entry, start: int) -> Iterator[Block]:
-    value, dtype = entry
+def _blocks(key: str, entry: Entry, start: int) -> Iterator[Block]:
+    value, dtype, must_be_finite = entry
+
+    def make(read: Callable[..., Tensor], *window: object) -> Tensor:
+        block = read(*window).to(dtype).contiguous()
+        if must_be_finite and not values.is_finite(block):
+            way_out = "Use --dtype bfloat16." if dtype == torch.float16 else "The base or the adapter is damaged."
+            raise CommandError(f"the merged {key} has values that are NaN, or too large for {dtype}. {way_out}")
+        return block
+
     if isinstance(value, lazy.Lazy):
-        read = lazy.of(value, dtype).read
         for matrix, rows, columns in lazy.blocks(value.shape):
             first = (matrix * value.shape[-2] + rows.start) * len(columns)
-            yield start + first * dtype.itemsize, functools.partial(read, matrix, rows, columns)
+            yield start + first * dtype.itemsize, functools.partial(make, value.read, matrix, rows, columns)
     else:
         for span in ranges.pieces(range(math.prod(value.shape)), lazy.BLOCK_VALUES):
-            yield start + span.start * dtype.itemsize, functools.partial(_values, value, span, dtype)
+            yield start + span.start * dtype.itemsize, functools.partial(make, lazy.flat, value, span)
 
 
-def _values(tensor: lazy.Saved, span: range, dtype: torch.dtype) -> Tensor:
-    if isinstance(tensor, core.StoredTensor):
-        return tensor.read(span).to(dtype)
-    return tensor.reshape(-1)[ranges.within(span, 0)].to(dtype)
-
-
-def _write_shard(path: Path, entries: Mapping[str, Entry], threads: int, count: Callable[[int], object]) -> None:
-    header = _header(entries)
-    path.write_bytes(header)
+def _write_shard(
+    path: Path, mode: int, entries: Mapping[str, Entry], threads: int, count: Callable[[int], object]
+) -> None:
+    out_folder.write_file(path, header := _header(entries), mode)
     starts = itertools.accumulate((entry.nbytes for entry in entries.values()), initial=len(header))
-    blocks = [block for entry, start in zip(entries.values(), starts, strict=False) for block in _blocks(entry, start)]
+    blocks = [block for item, start in zip(entries.items(), starts, strict=False) for block in _blocks(*item, start)]
     jobs = [blocks[start : start + _BLOCKS_IN_A_JOB] for start in range(0, len(blocks), _BLOCKS_IN_A_JOB)]
     pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
     try:
@@ -115,7 +121,7 @@ def _write_blocks(path: Path, blocks: list[Block]) -> int:
     """They are neighbours."""
     with path.open("r+b") as file:
         start = file.seek(blocks[0][0])
-        size = sum(file.write(core.as_bytes(make().contiguous()).numpy()) for _, make in blocks)
+        size = sum(file.write(core.as_bytes(make()).numpy()) for _, make in blocks)
         if hasattr(os, "posix_fadvise"):  # The disk starts on them now, and not all at once at the shard's end.
             os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
     return size

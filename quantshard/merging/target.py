@@ -1,10 +1,11 @@
 """The model that an adapter was trained on, without weights: the base, perhaps with more tokens or another head."""
 
 import copy
+import functools
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ from typing import Any
 import torch
 import transformers
 
-from quantshard import empty_model
+from quantshard import empty_model, limits
 from quantshard.errors import CommandError
 from quantshard.loading.model_keys import ModelKeys, Target
 from quantshard.merging import changes
 from quantshard.merging.adapter_config import AdapterConfig
 from quantshard.merging.lazy import Saved
+from quantshard.model_config import holders
 
 _HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
 _GENERATORS = {"CAUSAL_LM": "CausalLM", "SEQ_2_SEQ_LM": "Seq2SeqLM"}
@@ -45,11 +47,6 @@ def _keys_of(model: Any) -> ModelKeys:
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     return ModelKeys(model, get_model_conversion_mapping(model))
-
-
-def holders(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """A config's fields, and those of its text model."""
-    return [fields, *filter(None, (fields.get(name) for name in ("text_config", "llm_config", "language_config")))]
 
 
 @dataclass(frozen=True)
@@ -86,22 +83,25 @@ class Adapted:
     shapes_before: Mapping[str, torch.Size]
     """Of the parameters in the base's config."""
     has_new_head: bool
+    rebuild: Callable[[dict[str, Any]], ModelKeys]
+    """Builds the same class from other fields."""
 
 
-def adapt(base: Base, config: AdapterConfig, tensors: Mapping[str, Saved]) -> Adapted:
-    """On the first class in which all of the adapter's tensors have a place."""
-    errors = []
-    for model_class in _classes(config):
+def adapt(base: Base, config: AdapterConfig, tensors: Mapping[str, Saved]) -> Iterator[Adapted]:
+    """The adapter on each class in which all of its tensors have a place, the base's own first. It raises if none."""
+    errors, classes = [], list(_classes(config))
+    for model_class in classes:
         try:
             names = base.build(base.fields, model_class)
         except CommandError as error:
             errors.append(error)
             continue
         try:
-            return _adapt(base, names, model_class, config, tensors)
+            yield _adapt(base, names, model_class, config, tensors)
         except changes.NoMatchError as error:
             errors.append(error)
-    raise errors[0]
+    if len(errors) == len(classes):
+        raise errors[0]
 
 
 def _classes(config: AdapterConfig) -> Iterator[Any]:
@@ -111,7 +111,7 @@ def _classes(config: AdapterConfig) -> Iterator[Any]:
         yield getattr(transformers, f"AutoModelFor{_HEADS[task]}")
         return
     yield None
-    if named := empty_model.known_class([(config.get("auto_mapping") or {}).get("base_model_class", "")]):
+    if named := empty_model.known_class([str((config.get("auto_mapping") or {}).get("base_model_class"))]):
         yield named
     if task in _GENERATORS:
         yield getattr(transformers, f"AutoModelFor{_GENERATORS[task]}")
@@ -134,7 +134,13 @@ def _adapt(
         names = base.build(fields, model_class)
     for key, tensor in (*saved.items(), *originals.items()):
         changes.check_shape(key, tensor, names.empty[key].shape)
-    return Adapted(names, fields, saved, originals, changes.Edits(names, config, tensors), before, has_new_head)
+    edits, rebuild = changes.Edits(names, config, tensors), functools.partial(base.build, model_class=model_class)
+    count = names.model.config.num_labels
+    # A detector has one more output, for "no object".
+    is_head_trained = any(names.empty[key].shape[:1] in ((count,), (count + 1,)) for key in (*saved, *edits.by_key))
+    if "id2label" in fields and (has_new_head or is_head_trained):
+        _number_labels(fields, count)
+    return Adapted(names, fields, saved, originals, edits, before, has_new_head, rebuild)
 
 
 def _resize(fields: dict[str, Any], names: ModelKeys, config: AdapterConfig, saved: Mapping[str, Saved]) -> None:
@@ -149,9 +155,16 @@ def _resize(fields: dict[str, Any], names: ModelKeys, config: AdapterConfig, sav
                 if "vocab_size" in each or each is holders(fields)[-1]:
                     each["vocab_size"] = size
     if labels := grown.get(names.model.config.num_labels):
-        fields.pop("num_labels", None)
-        fields["id2label"] = {str(number): f"LABEL_{number}" for number in range(labels)}
-        fields["label2id"] = {label: int(number) for number, label in fields["id2label"].items()}
+        if labels > limits.LABELS:
+            raise CommandError(f"the adapter's head has {labels:,} labels; the limit is {limits.LABELS:,}")
+        _number_labels(fields, labels)
+
+
+def _number_labels(fields: dict[str, Any], count: int) -> None:
+    """peft saves no names, and the base's may be those of another task."""
+    fields.pop("num_labels", None)
+    fields["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
+    fields["label2id"] = {label: int(number) for number, label in fields["id2label"].items()}
 
 
 def vocabulary_of(config: Any) -> int | None:

@@ -1,14 +1,18 @@
 """Adapters that peft saves, and what peft makes of them, to compare `quantshard merge` with."""
 
 import json
+import shutil
 from pathlib import Path
 
 import peft
+import pytest
+import tokenizers
 import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from quantshard.cli import main
+from tests.support.checkpoints import VOCABULARY
 from tests.support.ranks import scratch
 
 
@@ -69,6 +73,36 @@ def edit_json(path, **fields):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | fields))
 
 
-def edit_tensors(adapter, edit):
-    tensors = {key: each.clone() for key, each in tensors_in(adapter).items()}
-    save_file(edit(tensors), Path(adapter, "adapter_model.safetensors"), {"format": "pt"})
+def edit_tensors(folder, edit, name="adapter_model.safetensors"):
+    tensors = {key: each.clone() for key, each in tensors_in(folder).items()}
+    save_file(edit(tensors), Path(folder, name), {"format": "pt"})
+
+
+def copy_of(path):
+    return shutil.copytree(path, Path(scratch(), "copy"))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def refusal(base, adapter, out=None, options=()):
+    """The message. Nothing has been written."""
+    out = out or Path(scratch(), "out")
+    before = out.exists() and contents(out)
+    with pytest.raises(SystemExit) as exit_info:
+        main(["merge", str(base), str(adapter), str(out), *options])
+    assert (out.exists() and contents(out)) == before
+    assert "\n" not in exit_info.value.code
+    return exit_info.value.code
+
+
+def save_tokenizer(folder, template=None, added=(), as_file=True):
+    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w0")
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.add_special_tokens({"eos_token": added[0]} if added else {})
+    tokenizer.save_pretrained(folder)
+    if template and as_file:
+        Path(folder, "chat_template.jinja").write_text(template)
+    elif template:
+        edit_json(Path(folder, "tokenizer_config.json"), chat_template=template)
