@@ -17,6 +17,7 @@ from tests.support.ranks import ROOT, require, scratch
 SMALL = {"num_hidden_layers": 4, "hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
 LLAMA, MIXTRAL = {"model_type": "llama", **SMALL}, {"model_type": "mixtral", **SMALL}
 HUGE_BATCH = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": 10**9}
+AUTOTP = {"zero_optimization": {"stage": 3}, "tensor_parallel": {"autotp_size": 2}}
 
 
 def saved(fields, name="config.json"):
@@ -242,6 +243,7 @@ def test_a_type_that_transformers_lacks_is_planned_by_its_class(plan):
     ("options", "message"),
     [
         (lambda: ["--deepspeed", zero3(use_all_reduce_for_fetch_params=True)], "would corrupt packed weights"),
+        (lambda: ["--deepspeed", saved(AUTOTP, "zero3.json")], "has tensor_parallel"),
         (lambda: ["--deepspeed", zero3(stage="3")], '"stage": 3'),
         (lambda: ["--deepspeed", zero3(offload_param={"device": "None"})], '"none", "cpu" or "nvme"'),
         (lambda: ["--deepspeed", zero3(stage3_max_live_parameters=-1)], "must be a number from 0"),

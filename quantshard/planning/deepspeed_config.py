@@ -31,6 +31,8 @@ def read(path: Path) -> tuple[Zero3, int | None]:
         raise CommandError(
             f"{path} has mics_shard_size, under which a load is not sharded. Use zero_hpz_partition_size."
         )
+    if isinstance(split := config.get("tensor_parallel"), dict) and _number(path, split, "autotp_size", 0) > 1:
+        raise CommandError(f"{path} has tensor_parallel, which cannot split quantized weights. Take it out.")
     settings: dict[str, Any] = {}
     for name in (field.name for field in fields(Zero3)):
         key = name if name in zero else name.removeprefix("stage3_")  # DeepSpeed takes both.
