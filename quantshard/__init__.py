@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from quantshard.scope import disabled
     from quantshard.zero_init import skip_zero_init
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "IncompatiblePatchError",

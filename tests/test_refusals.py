@@ -198,3 +198,12 @@ def test_a_merge_that_would_round_the_adapter_away(bits, is_sharded, method):
     require_8bit(bits)
     for error, is_unchanged in ranks().run(merge_a_small_adapter, checkpoint(), bits, is_sharded, method):
         assert "would keep only" in error and "quantshard merge" in error and is_unchanged
+
+
+def merge_vera(path):
+    peft.get_peft_model(jobs.load(path), ADAPTERS["vera"]()).merge_and_unload()
+
+
+def test_a_merge_whose_rounding_cannot_be_checked():
+    for error in ranks().errors(merge_vera, checkpoint()):
+        assert error.startswith("UnsupportedSetupError") and "16-bit base" in error

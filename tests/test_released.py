@@ -1,4 +1,4 @@
-"""Programs written for the released commit keep working, and what it stored still opens."""
+"""Programs written for a released commit keep working, and what it stored still opens."""
 
 import json
 import os
@@ -12,8 +12,8 @@ from tests.released import jobs as released
 from tests.support import jobs
 from tests.support.ranks import fresh_cpu_ranks, require, scratch
 
-FOLDER = Path(released.__file__).parent / "a9bdec3"
-RESULTS = json.loads((FOLDER / "results.json").read_text())
+FOLDER = Path(released.__file__).parent
+RESULTS = {name: json.loads((FOLDER / name / "results.json").read_text()) for name in ("a9bdec3", "17bc2bb")}
 
 
 @pytest.fixture(autouse=True)
@@ -27,28 +27,30 @@ def group():
         yield ranks
 
 
-def test_names_arguments_flags_keys_and_patch_ids_stay():
+@pytest.mark.parametrize("release", RESULTS)
+def test_names_arguments_flags_keys_and_patch_ids_stay(release):
     try:
-        present = released.surface(FOLDER)
+        present = released.surface(FOLDER / release)
     finally:
         quantshard.remove_patches()
-    assert len(RESULTS["surface"]["patch ids"]) == 23
-    for kind, entries in RESULTS["surface"].items():
+    assert len(RESULTS[release]["surface"]["patch ids"]) >= 23
+    for kind, entries in RESULTS[release]["surface"].items():
         assert set(entries) <= set(present[kind]), kind
 
 
-@pytest.mark.parametrize("engine", released.ENGINES)
-def test_a_checkpoint_resumes(group, engine):
-    losses = group.run(released.train, FOLDER, engine, scratch(), f"{engine}/checkpoint-2")[0]
-    assert losses == pytest.approx(RESULTS["losses"][engine], abs=1e-4)
+@pytest.mark.parametrize(("release", "run"), [(name, run) for name in RESULTS for run in RESULTS[name]["losses"]])
+def test_a_checkpoint_resumes(group, release, run):
+    losses = group.run(released.train, FOLDER / release, run, scratch(), f"{run}/checkpoint-2")[0]
+    assert losses == pytest.approx(RESULTS[release]["losses"][run], abs=1e-4)
     assert losses[3] < losses[2] - 0.01
 
 
-def losses_of_the_pickled_model():
-    os.chdir(FOLDER)
+def losses_of_the_pickled_model(folder):
+    os.chdir(folder)
     return [jobs.loss_of(model).item() for model in (torch.load("model.pt", weights_only=False), released.load())]
 
 
-def test_a_pickled_model_opens(group):
-    for pickled, loaded in group.run(losses_of_the_pickled_model):
+@pytest.mark.parametrize("release", RESULTS)
+def test_a_pickled_model_opens(group, release):
+    for pickled, loaded in group.run(losses_of_the_pickled_model, FOLDER / release):
         assert pickled == pytest.approx(loaded, abs=1e-5)

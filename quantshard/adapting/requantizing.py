@@ -21,7 +21,14 @@ _SAMPLED_LAYERS = 8
 @torch.no_grad()
 def refuse_lossy_merge(layers: list[Any], adapter_names: list[str] | None) -> None:
     """Tries the merge on a few LoRA layers, and changes none. If they are sharded, it takes all ranks."""
-    layers = [each for each in layers if hasattr(each, "lora_A") and core.is_packed(each.get_base_layer())]
+    from peft.tuners.lora import LoraLayer
+
+    layers = [each for each in layers if core.is_packed(each.get_base_layer())]
+    if not all(isinstance(each, LoraLayer) for each in layers):
+        raise UnsupportedSetupError(
+            "Quantizing the merged weights again may round this adapter away, and only a LoRA can be checked. "
+            "Nothing has been merged: save the adapter, load it onto the 16-bit base, and merge it there."
+        )
     kept = wanted = 0.0
     for layer in layers[:: len(layers) // _SAMPLED_LAYERS | 1]:
         names = (set(adapter_names or layer.active_adapters) & set(layer.lora_A)) - set(layer.merged_adapters)

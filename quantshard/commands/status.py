@@ -23,8 +23,9 @@ def main(options: Namespace) -> None:
         print(json.dumps({"versions": versions, "patches": patches, "engines": rows}, indent=2))
         return
     print(", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items()), end="\n\n")
+    width = max(map(len, states)) + 2
     for patch in states.values():
-        print(f"{patch.id:<28}{patch.state:<14}{patch.reason}")
+        print(f"{patch.id:<{width}}{patch.state:<14}{patch.reason}")
     print()
     for name, (sharded, note) in engines.items():
         print(f"{name}: a load would {'be' if sharded else 'not be'} sharded{note and f' ({note})'}")
