@@ -134,14 +134,20 @@ def test_routed_experts_train_in_a_model_that_names_no_layers():
 
 
 def train_everything(path, engine):
+    """A forward pass is allowed, as for a reference model."""
     with engines.under(engine, "bfloat16", **{"use_orig_params": True} if engine == "fsdp1" else {}) as take:
-        take(experts.load(path, "bfloat16"))
+        model, backward = take(experts.load(path, "bfloat16"))
+        loss = model(**jobs.batch()).loss
+        with pytest.raises(ValueError) as caught:
+            backward(loss)
+    return loss.item(), str(caught.value)
 
 
 @pytest.mark.parametrize("engine", ["zero3", "fsdp1", "fsdp2"])
 def test_full_fine_tuning_beside_packed_experts(engine):
     require_engine(engine)
-    assert_refused("dequantize=True", train_everything, experts.source("mxfp4", "gpt_oss"), engine)
+    for loss, error in ranks().run(train_everything, experts.source("mxfp4", "gpt_oss"), engine):
+        assert loss < 10 and "stay packed in MXFP4" in error and "dequantize=True" in error
 
 
 def load_tensor_parallel(path, way):

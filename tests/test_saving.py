@@ -86,14 +86,18 @@ def start_of(kind):
 def unsharded(kind, path=None):
     folder = scratch()
     _, losses, _ = ranks("stock", 1).run(
-        train_and_save, path or checkpoint(), folder, None, kind, start_of(kind), ["trainer"]
+        train_and_save, path or checkpoint("whole_blocks"), folder, None, kind, start_of(kind), ["trainer"]
     )[0]
     assert losses[1] < losses[0]
     return f"{folder}/trainer"
 
 
 def assert_saves_alike(engine, kind, ways, path=None, **options):
-    folder, expected, path = scratch(), load_file(f"{unsharded(kind, path)}/{ADAPTER}"), path or checkpoint()
+    folder, expected, path = (
+        scratch(),
+        load_file(f"{unsharded(kind, path)}/{ADAPTER}"),
+        path or checkpoint("whole_blocks"),
+    )
     outcomes = ranks().run(train_and_save, path, folder, engine, kind, start_of(kind), ways, seconds=60, **options)
     refused = {"own"} & set(ways) if engine == "zero3" else set()  # ZeRO-3's own state dict has empty tensors.
     for refusals, _, _ in outcomes:

@@ -39,8 +39,10 @@ def adapter(folder):
 def test_accumulation_follows_the_unsharded_curve(engine):
     require_engine(engine)
     options = {"gradient_accumulation_steps": 2}
-    losses = ranks().run(train, checkpoint(), scratch(), engine, **options)[0]
-    assert losses == pytest.approx(ranks("stock").run(train, checkpoint(), scratch(), None, **options)[0], abs=0.05)
+    losses = ranks().run(train, checkpoint("whole_blocks"), scratch(), engine, **options)[0]
+    assert losses == pytest.approx(
+        ranks("stock").run(train, checkpoint("whole_blocks"), scratch(), None, **options)[0], abs=0.05
+    )
     assert losses[-1] < losses[0] - 0.2
 
 
@@ -53,8 +55,10 @@ def test_a_checkpoint_resumes_exactly(engine, ways):
         pytest.skip("stock FSDP2 trains on corrupted weights here")
     first, second = scratch(), scratch()
     options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
-    straight = ranks(ways[0]).run(train, checkpoint(), first, engine, **options)[0]
-    resumed = ranks(ways[1]).run(train, checkpoint(), second, engine, f"{first}/checkpoint-2", **options)[0]
+    straight = ranks(ways[0]).run(train, checkpoint("whole_blocks"), first, engine, **options)[0]
+    resumed = ranks(ways[1]).run(
+        train, checkpoint("whole_blocks"), second, engine, f"{first}/checkpoint-2", **options
+    )[0]
     assert resumed == straight
     assert adapter(f"{second}/final") == adapter(f"{first}/final")
 
@@ -160,9 +164,9 @@ def train_with_trl(path, folder, engine, method, precompute=False):
 def test_trl(engine, method, precompute):
     pytest.importorskip("trl")
     require_engine(engine)
-    losses = ranks().run(train_with_trl, checkpoint(), scratch(), engine, method, precompute)[0]
+    losses = ranks().run(train_with_trl, checkpoint("whole_blocks"), scratch(), engine, method, precompute)[0]
     assert losses == pytest.approx(
-        ranks("stock").run(train_with_trl, checkpoint(), scratch(), None, method)[0], abs=0.03
+        ranks("stock").run(train_with_trl, checkpoint("whole_blocks"), scratch(), None, method)[0], abs=0.03
     )
     assert losses[-1] < losses[0]
 

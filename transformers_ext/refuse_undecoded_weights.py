@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core, releases, scope
+from quantshard import core, scope
 from quantshard.loading import undecoded
 from quantshard.loading.load import sharded_load
 from quantshard.loading.model_keys import ModelKeys, Target
@@ -29,7 +29,7 @@ def _check_tensors(proceed: Proceed, model: nn.Module, state_dict: Any, **option
     config: Any = options.get("load_config")
     quantizer = config.hf_quantizer if config else options.get("hf_quantizer")
     has_decoder = bool(quantizer and quantizer.pre_quantized)
-    is_v5 = releases.satisfied("transformers>=5", releases.installed_versions())
+    is_v5 = config is not None
     # Packed layers check their own tensors. In transformers 4, nothing tells which keys a quantizer takes.
     if not (scope.is_disabled() or (has_decoder and (hasattr(quantizer, "packs_layers") or not is_v5))):
         files = options.get("checkpoint_files") or options.get("resolved_archive_file") or ()

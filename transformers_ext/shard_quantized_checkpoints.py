@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from quantshard import core, errors
 from quantshard.adapting import experts, linears
@@ -28,19 +28,28 @@ def _refuse_cast(engine: str, way_out: str) -> None:
 
 
 def _refuse_full_fine_tuning(*roots: nn.Module) -> None:
-    """Without its kernels, stock decodes MXFP4 by itself, and a script that freezes nothing trains the experts too."""
+    """Without its kernels, stock decodes MXFP4 by itself, and a script that freezes nothing trains the experts too.
+
+    The error waits for the first backward pass, since a reference model is often left unfrozen too.
+    """
     for root in roots:
-        stacks = [each for module in root.modules() if core.stacks_of(module) for each in core.packed_in(module, "")]
         has_adapter = any(map(units.is_adapted, root.modules()))
-        if (
-            stacks
-            and not has_adapter
-            and all(each.requires_grad or core.is_packed(each) for each in root.parameters())
-        ):
-            raise errors.UnsupportedSetupError(
-                f"Nothing in this model is frozen, but its experts stay packed in {stacks[0].packing.format_name}, "
-                "and would not be trained. Add a LoRA, or load it with dequantize=True in the quantization config."
-            )
+        if not has_adapter and all(each.requires_grad or core.is_packed(each) for each in root.parameters()):
+            for module in filter(core.stacks_of, root.modules()):
+                if _refuse_backward not in module._forward_hooks.values() and core.packed_in(module, ""):
+                    module.register_forward_hook(_refuse_backward)
+
+
+def _refuse_backward(module: nn.Module, args: object, output: Tensor) -> None:
+    def refuse(gradient: Tensor) -> None:
+        name = core.packed_in(module, "")[0].packing.format_name
+        raise errors.UnsupportedSetupError(
+            f"Nothing in this model is frozen, but its experts stay packed in {name}, and would not be trained. Add "
+            "a LoRA, or load it with dequantize=True in the quantization config."
+        )
+
+    if output.requires_grad:
+        output.register_hook(refuse)
 
 
 def _wrap_fsdp1(proceed: Proceed, module: nn.Module, auto_wrap_policy: object) -> object:

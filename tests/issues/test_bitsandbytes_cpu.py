@@ -33,6 +33,32 @@ def test_4bit_rows_that_end_inside_a_block(way):
         assert min(errors) > 1 if shows_fault(way, "cpu_partial_blocks") else max(errors) < 1e-4
 
 
+def after_an_evaluation():
+    """Whether the input's gradient, and what a save would write, are as they were before it."""
+    torch.manual_seed(0)
+    modules = bnb.nn.modules
+    for_tests, modules.has_avx512bf16 = modules.has_avx512bf16, bnb.functional.has_avx512bf16
+    layer = bnb.nn.Linear4bit(128, 64, False, torch.float32, compress_statistics=False, quant_type="nf4").to("cpu")
+    modules.has_avx512bf16 = for_tests
+    inputs = torch.randn(2, 128, requires_grad=True)
+
+    def gradient_and_scales():
+        (gradient,) = torch.autograd.grad(layer.train()(inputs).sum() + inputs.sum(), inputs)
+        return gradient, layer.state_dict()["weight.absmax"].flatten()
+
+    before = gradient_and_scales()
+    layer.eval()(inputs.detach())
+    return list(map(torch.equal, before, gradient_and_scales()))
+
+
+@parameterized.expand(each_way())
+def test_a_layer_trains_and_saves_after_an_evaluation(way):
+    require("bitsandbytes>=0.49")
+    if not bnb.functional.has_avx512bf16():
+        pytest.skip("only this CPU's kernel has the fault")
+    assert ranks(way).run(after_an_evaluation) == [[not shows_fault(way, "cpu_restore_layout")] * 2] * 2
+
+
 def scales_before_and_after_a_move():
     layer = bnb.nn.Linear8bitLt(64, 8, bias=False, has_fp16_weights=False).to("cpu")
     return layer.weight.SCB.tolist(), layer.to(jobs.DEVICE).weight.SCB.tolist()

@@ -66,7 +66,7 @@ def test_a_model_that_no_engine_takes_runs_all_the_same(way):
 def copy_with_other_half_erased(path, rank):
     """A copy of the checkpoint that is only good for the half of each matrix that `rank` owns.
 
-    The ends stay, as the ranks compare those.
+    The ranks take it for the same file, as it has the same name in a hub cache and each tensor's ends stay.
     """
     folder = shutil.copytree(path, Path(scratch()) / "copy")
     data = bytearray((folder / "model.safetensors").read_bytes())
@@ -78,7 +78,10 @@ def copy_with_other_half_erased(path, rank):
             half = (last - first) // 2
             erased = first + half if rank == 0 else first
             data[erased : erased + half] = bytes(half)
-    (folder / "model.safetensors").write_bytes(data)
+    (blob := folder / "blobs" / ("0" * 64)).parent.mkdir()
+    blob.write_bytes(data)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").symlink_to(blob)
     return str(folder)
 
 

@@ -145,6 +145,7 @@ _MODELS = {
     "odd": lambda: _llama(hidden_size=34, intermediate_size=67, num_attention_heads=1, num_key_value_heads=1),
     # EETQ wants multiples of 64.
     "plain": lambda: _llama(intermediate_size=192),
+    "whole_blocks": lambda: _llama(intermediate_size=192),  # With AVX-512, stock decodes other widths wrongly.
     "biased": lambda: _llama(intermediate_size=192, attention_bias=True),
     "tall": lambda: _llama(num_hidden_layers=8),
     "deep": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=8, initializer_range=0.02),
