@@ -14,7 +14,7 @@ from quantshard import core
 from quantshard.engines import access, fsdp1, fsdp2
 from quantshard.patch import Proceed
 from quantshard.saving import gathering
-from quantshard.saving.adapter_keys import filtering_in_linear_time
+from quantshard.saving.other_adapters import filtering_in_linear_time
 from quantshard.saving.stand_ins import plain_modules
 
 
