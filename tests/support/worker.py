@@ -43,6 +43,7 @@ def allow_cpu():
 
 def _copy_when_offloading():
     """For a full state dict FSDP1 moves a unit to the CPU and frees the source. On the CPU the two are one."""
+    from torch.distributed.fsdp import _optim_utils
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
     move, offload = FlatParamHandle.flat_param_to, FlatParamHandle.to_cpu
@@ -52,6 +53,9 @@ def _copy_when_offloading():
         return offload(handle)
 
     FlatParamHandle.to_cpu = to_cpu
+    # With `use_orig_params`, it also gathers each of Adam's moments into one buffer, and counts on offloading to copy.
+    unflatten = _optim_utils._unflatten_orig_param_states
+    _optim_utils._unflatten_orig_param_states = lambda *args: unflatten(*args[:-1], False)
 
 
 def _average_on_gloo():
