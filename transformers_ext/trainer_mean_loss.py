@@ -1,0 +1,121 @@
+"""Trainer scales the loss of a model that ignores `num_items_in_batch` as it scales one that uses it.
+
+Trainer assumes that a model whose `forward` takes `**kwargs` divides its summed loss by that count, which covers all
+ranks and accumulation steps. Most heads return the mean over their own batch instead. Their loss and gradients are
+then too large by the number of ranks times the number of accumulation steps.
+
+A signature cannot tell the two apart, so the first batch gets the count as a tensor that records whether it is used.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from quantshard.patch import Hook, Patch, Proceed
+
+_COPIES = ("to", "detach", "clone", "contiguous")
+_METADATA = ("__get__", "dim", "size", "numel", "is_floating_point", "is_complex")
+
+
+class _WatchedCount(torch.Tensor):
+    """Appends to `uses` whenever its value, or that of a copy, is read. DDP and FSDP only move and inspect it."""
+
+    uses: list[str]
+
+    @classmethod
+    def of(cls, count: torch.Tensor, uses: list[str]) -> "_WatchedCount":
+        watched = count.as_subclass(cls)
+        watched.uses = uses
+        return watched
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> object:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        if func.__name__ in _COPIES and isinstance(args[0], cls):
+            return cls.of(result, args[0].uses)
+        if func.__name__ not in _METADATA or isinstance(result, torch.Tensor):
+            for argument in tree_leaves((args, kwargs)):
+                if isinstance(argument, cls):
+                    argument.uses.append(func.__name__)
+        return result
+
+
+def _compute_loss(
+    proceed: Proceed,
+    self: Any,
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    return_outputs: bool,
+    num_items_in_batch: Any,
+) -> object:
+    is_passed_on = num_items_in_batch is not None and self.model_accepts_loss_kwargs and "labels" in inputs
+    # DataParallel copies the count to its replicas in C++, where a use would go unseen.
+    if not is_passed_on or self.compute_loss_func is not None or self.args.n_gpu > 1:
+        return proceed()
+    labels = _counted_labels(self, inputs)
+    uses_count = vars(self).setdefault("_uses_count_by_mode", {})  # By whether the model is training.
+    if model.training in uses_count:
+        result = proceed()
+    else:
+        count = _WatchedCount.of(torch.as_tensor(num_items_in_batch), [])
+        result = _watch(proceed, self, model, inputs, count)
+        uses_count[model.training] = bool(count.uses) and not _replaces_the_loss(self.model)
+    if uses_count[model.training]:
+        return result
+
+    loss = result[0] if return_outputs else result
+    own = labels.ne(-100).sum().to(loss.device)
+    loss = torch.where(own > 0, loss * (own / num_items_in_batch), 0)  # The mean over no labels is NaN.
+    if getattr(self, "loss_is_scaled_for_ga", None) is False and model.training:
+        loss = loss * self.current_gradient_accumulation_steps  # `training_step` will divide by it.
+    return (loss, result[1]) if return_outputs else loss
+
+
+def _watch(proceed: Proceed, trainer: Any, model: nn.Module, inputs: Mapping[str, Any], count: _WatchedCount) -> Any:
+    """Computes the loss. The watched count must stay out of compiled code, so that gets an eager trial first."""
+    compiled = [
+        (module, name, original)
+        for module in model.modules()
+        for name in ("forward", "_compiled_call_impl")
+        if (original := getattr(vars(module).get(name), "_torchdynamo_orig_callable", None))
+    ]
+    if not compiled:
+        return proceed(num_items_in_batch=count)
+    device = trainer.args.device
+    same_seed = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with ExitStack() as stack, torch.no_grad(), same_seed, trainer.accelerator.autocast():
+        for module, name, original in compiled:
+            stack.callback(vars(module).__setitem__, name, vars(module)[name])
+            vars(module)[name] = original
+        proceed(inputs=dict(inputs), num_items_in_batch=count)
+    torch.clear_autocast_cache()  # It may hold weights that were cast without a gradient.
+    return proceed()
+
+
+def _counted_labels(trainer: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
+    """This batch's part of the labels that Trainer has counted. Older releases count all of `labels`."""
+    if not hasattr(trainer, "_loss_shifts_labels"):
+        return inputs["labels"]
+    return inputs.get("shift_labels", inputs["labels"][..., 1:] if trainer._loss_shifts_labels else inputs["labels"])
+
+
+def _replaces_the_loss(model: nn.Module) -> bool:
+    """peft's CPT lets the base model use the count, then returns a mean of its own."""
+    return getattr(getattr(model, "active_peft_config", None), "peft_type", None) == "CPT"
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="Trainer multiplies a classifier's loss and gradients by the number of ranks and of accumulation steps",
+    fixed_in="transformers<4.47",
+    landed=("transformers.trainer_pt_utils:WatchedCount",),
+    hooks=(Hook("transformers.trainer:Trainer.compute_loss", _compute_loss),),
+)
