@@ -1,0 +1,180 @@
+"""With `auto_find_batch_size`, a retry is the run that would have started at the smaller batch size.
+
+Trainer retries with whatever the failed attempt left behind: FSDP in the middle of a step, and the weights and
+optimizer state of the steps so far. Under FSDP1 it also strips the wrappers, which own the weights. Each rank retries
+by itself, whether or not the others have run out of memory too.
+"""
+
+import copy
+import random
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+from quantshard import core, errors, ledger
+from quantshard.core.rendezvous import chosen_patience
+from quantshard.engines.fsdp_reset import reset_interrupted_step
+from quantshard.patch import Hook, Patch, Proceed
+
+_WAIT_SECONDS = 60.0
+
+
+def _train(proceed: Proceed, self: Any) -> object:
+    from transformers import trainer
+
+    if not self.args.auto_find_batch_size:
+        return proceed()
+    attempts = _Attempts(self)
+    with ExitStack() as stack:
+        stack.enter_context(ledger.wrapping(self, "_inner_training_loop", attempts.run))
+        stack.enter_context(ledger.wrapping(self.callback_handler, "on_train_begin", attempts.begin))
+        stack.enter_context(ledger.wrapping(trainer, "unwrap_model", _keep_fsdp1))
+        return proceed()
+
+
+def _keep_fsdp1(unwrap: Proceed, model: torch.nn.Module, **options: object) -> object:
+    is_wrapped = any("_fsdp_wrapped_module" in module._modules for module in model.modules())
+    return model if is_wrapped and options.get("recursive") else unwrap(model, **options)
+
+
+class _Attempts:
+    """The attempts of one `train` call. The first records its starting state, and a failed one goes back to it."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._restore_optimizer: Callable[[], None] | None = None
+        self._restore_weights: Callable[[], None] | None = None
+        self._restore_generators: Callable[[], None] | None = None
+
+    def run(self, training_loop: Proceed, *args: object, **kwargs: object) -> object:
+        from accelerate.utils.memory import should_reduce_batch_size
+
+        self._restore_optimizer = self._restore_optimizer or _record_optimizer(self._trainer)
+        try:
+            return training_loop(*args, **kwargs)
+        except RuntimeError as error:
+            if not should_reduce_batch_size(error):
+                raise
+            _require_all_ranks()
+            if self._restore_weights:
+                reset_interrupted_step(self._trainer.model)
+                self._restore_weights()
+            elif self._trainer.is_fsdp_enabled:
+                raise errors.UnsupportedSetupError(
+                    "Memory ran out while FSDP was sharding the model or loading the checkpoint, so a smaller batch "
+                    "cannot help. Use more GPUs, or offload parameters to the CPU."
+                ) from error
+            self._restore_optimizer()
+            raise
+
+    def begin(self, on_train_begin: Proceed, *args: object, **kwargs: object) -> object:
+        """By now the engine has sharded the weights, and any checkpoint is loaded."""
+        if self._restore_generators:
+            self._restore_generators()
+        else:
+            self._restore_weights = _record_weights(self._trainer.model)
+            self._restore_generators = _record_generators(self._trainer.args.device)
+        return on_train_begin(*args, **kwargs)
+
+
+def _require_all_ranks() -> None:
+    """Raise unless every rank has run out of memory, and no collective was started by only some of them."""
+
+    def are_in_step(counts: list[dict[str, int]]) -> bool:
+        first: dict[str, int] = {}
+        return all(first.setdefault(group, count) == count for own in counts for group, count in own.items())
+
+    if core.is_alone():
+        return
+    counts = {
+        f"{name} {dist.get_process_group_ranks(group)}": group._get_sequence_number_for_group()
+        for group, name in dist.distributed_c10d._world.pg_names.items()
+    }
+    task, seconds = "retry with a smaller batch", chosen_patience() or _WAIT_SECONDS
+    in_step = core.Agreement(task).exchange(task, counts, are_in_step, seconds)
+    if not in_step:
+        others = f"did not within {seconds:.0f} s" if in_step is None else "did so at another point of the step"
+        raise errors.RankError(
+            f"rank {dist.get_rank()} ran out of memory, but other ranks {others}. auto_find_batch_size can only retry "
+            "if all ranks stop between the same two collectives. Start the job again with a smaller "
+            "per_device_train_batch_size."
+        )
+
+
+def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _record_weights(model: torch.nn.Module) -> Callable[[], None]:
+    """Copies this rank's shards of the trainable parameters, and batch norm's statistics, to the CPU."""
+
+    def shard(tensor: torch.Tensor) -> torch.Tensor:
+        return getattr(tensor, "_local_tensor", tensor).data
+
+    def tensors() -> list[torch.Tensor]:
+        norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+        statistics = [buffer for norm in norms for buffer in norm.buffers()]
+        return [shard(each) for each in model.parameters() if each.requires_grad] + statistics
+
+    def restore() -> None:
+        for tensor, value in zip(tensors(), values, strict=True):
+            tensor.copy_(value)
+
+    values = [_to_cpu(tensor) for tensor in tensors()]
+    return restore
+
+
+def _record_optimizer(trainer: Any) -> Callable[[], None]:
+    """With the scheduler, the loss scale and the callbacks' state. Trainer creates again what is None here."""
+    optimizer, scheduler, scaler = trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler
+    owners = [] if trainer.is_deepspeed_enabled else filter(None, (optimizer, scheduler, scaler))
+    states = [(each, copy.deepcopy(tree_map_only(torch.Tensor, _to_cpu, each.state_dict()))) for each in owners]
+    callbacks = [each for each in trainer.callback_handler.callbacks if callable(getattr(each, "from_state", None))]
+    attributes = [copy.deepcopy(each.state()["attributes"]) for each in callbacks]
+
+    def restore() -> None:
+        trainer.optimizer, trainer.lr_scheduler = optimizer, scheduler
+        for owner, state in states:
+            owner.load_state_dict(copy.deepcopy(state))
+        for callback, values in zip(callbacks, attributes, strict=True):
+            vars(callback).update(copy.deepcopy(values))
+        if scaler and scaler.is_enabled():
+            scaler._per_optimizer_states.clear()  # It may have unscaled the failed step's gradients.
+
+    return restore
+
+
+def _record_generators(device: torch.device) -> Callable[[], None]:
+    import numpy
+
+    backend: Any = getattr(torch, device.type, None)
+    generators: list[Any] = [(random.getstate, random.setstate), (numpy.random.get_state, numpy.random.set_state)]
+    generators += [
+        (each.get_rng_state, each.set_rng_state) for each in (torch, backend) if hasattr(each, "get_rng_state")
+    ]
+    states = [(set_state, get_state()) for get_state, set_state in generators]
+
+    def restore() -> None:
+        for set_state, state in states:
+            set_state(state)
+
+    return restore
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="After auto_find_batch_size retries, FSDP2 silently trains nothing and FSDP1 crashes",
+    links=("huggingface/transformers#34113",),
+    needs=("accelerate",),
+    uses=(
+        "transformers.trainer:Trainer._inner_training_loop",
+        "transformers.trainer:unwrap_model",
+        "torch.distributed.fsdp._runtime_utils:_post_backward_final_callback",
+    ),
+    landed=("transformers.trainer:Trainer._clean_retries",),
+    hooks=(Hook("transformers.trainer:Trainer.train", _train),),
+)
