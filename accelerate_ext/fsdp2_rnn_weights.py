@@ -1,0 +1,32 @@
+"""Under FSDP2, an RNN such as p-tuning's LSTM computes with its current weights on a GPU.
+
+FSDP2 makes each unsharded parameter once, as a view of the buffer that every all-gather fills. On its first forward
+pass, an RNN calls `flatten_parameters`, which moves those parameters into a buffer of cuDNN's. Later all-gathers no
+longer reach them: the shards are trained, but every forward pass uses the first step's weights.
+"""
+
+from torch import nn
+
+from quantshard.engines import fsdp2
+from quantshard.patch import Hook, Patch, Proceed
+from quantshard.releases import FSDP2_TORCH
+
+
+def _leave_in_place() -> None:
+    """Replaces `flatten_parameters`. cuDNN then copies the weights on each call."""
+
+
+def _make_unit(proceed: Proceed, params: list[nn.Parameter], modules: list[nn.Module]) -> None:
+    for owner, _, _ in fsdp2.own_slots(params, modules):
+        if isinstance(owner, nn.RNNBase):
+            owner.flatten_parameters = _leave_in_place
+    proceed()
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="Under FSDP2 on a GPU, an LSTM silently keeps computing with the first step's weights",
+    needs=(FSDP2_TORCH,),
+    landed=("torch.distributed.fsdp._fully_shard._fsdp_param_group:_skip_flatten_parameters",),
+    hooks=(Hook(fsdp2.UNIT, _make_unit),),
+)
