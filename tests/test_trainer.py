@@ -44,21 +44,6 @@ def test_accumulation_follows_the_unsharded_curve(engine):
     assert losses[-1] < losses[0] - 0.2
 
 
-@parameterized.expand(itertools.product(ENGINES, [("patched", "patched"), ("stock", "patched"), ("patched", "stock")]))
-@pytest.mark.thinned(2)
-def test_a_checkpoint_resumes_exactly(engine, ways):
-    require("torch>=2.6")  # Before that, transformers refuses to unpickle the scheduler.
-    require_engine(engine)
-    if engine == "fsdp2" and "stock" in ways and torch.cuda.is_available():
-        pytest.skip("stock FSDP2 trains on corrupted weights here")
-    first, second = scratch(), scratch()
-    options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
-    straight = ranks(ways[0]).run(train, checkpoint(), first, engine, **options)[0]
-    resumed = ranks(ways[1]).run(train, checkpoint(), second, engine, f"{first}/checkpoint-2", **options)[0]
-    assert resumed == straight
-    assert adapter(f"{second}/final") == adapter(f"{first}/final")
-
-
 @pytest.mark.parametrize(("name", "engine"), [*itertools.product(formats.FORMATS, [*ENGINES, "fsdp1"])])
 @pytest.mark.thinned(7)
 def test_each_format_follows_its_twins_curve_and_resumes_exactly(name, engine):
@@ -105,17 +90,6 @@ def test_zero3_checkpoints_have_the_same_tensors_as_unpatched():
             {key: jobs.digest(value) for key, value in torch.load(path, weights_only=False)["module"].items()}
         )
     assert saved[0] == saved[1]
-
-
-@parameterized.expand(ENGINES)
-def test_the_best_model_is_loaded_at_the_end(engine):
-    require_engine(engine)
-    folder = scratch()
-    options = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
-    # The highest loss counts as best, so that the best is not the last.
-    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
-    ranks().run(train, checkpoint(), folder, engine, **options)
-    assert adapter(f"{folder}/final") == adapter(f"{folder}/checkpoint-1") != adapter(f"{folder}/checkpoint-3")
 
 
 def train_with_trl(path, folder, engine, method, precompute=False):

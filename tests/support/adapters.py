@@ -24,14 +24,16 @@ CONFIGS = {
     "prefix": lambda: peft.PrefixTuningConfig(**PROMPT, **CAUSAL, prefix_projection=True, encoder_hidden_size=16),
     "prefix_and_head": lambda: peft.PrefixTuningConfig(**PROMPT, task_type="SEQ_CLS"),
     "p_tuning": lambda: peft.PromptEncoderConfig(**PROMPT, **CAUSAL, encoder_reparameterization_type="LSTM"),
+    "p_tuning_mlp": lambda: peft.PromptEncoderConfig(**PROMPT, **CAUSAL, encoder_hidden_size=16),
 }
 # These start from a folder that holds an adapter of another kind.
 LOADED = {"loaded_by_peft": "added_tokens", "loaded_by_transformers": "lora"}
 CLASSIFIERS = ("new_head", "prefix_and_head")
+NEED_ORIGINAL_PARAMETERS = ("trainable_tokens", "loaded_by_transformers")  # FSDP1 refuses them otherwise.
 
 
-def base(path, kind):
-    torch.manual_seed(0)
+def base(path, kind, seed=0):
+    torch.manual_seed(seed)
     auto = "AutoModelForSequenceClassification" if kind in CLASSIFIERS else "AutoModelForCausalLM"
     model = jobs.load(path, dtype="float32", storage="uint8", auto=auto)
     if kind in ("added_tokens", "loaded_by_peft"):
@@ -39,8 +41,9 @@ def base(path, kind):
     return model
 
 
-def build(path, kind, start=None):
-    model = base(path, kind)
+def build(path, kind, start=None, seed=0):
+    """`seed` decides every value that is not in the base's checkpoint, or in the adapter at `start`."""
+    model = base(path, kind, seed)
     if kind == "loaded_by_peft":
         return peft.PeftModel.from_pretrained(model, start, is_trainable=True)
     if kind == "loaded_by_transformers":
@@ -48,9 +51,19 @@ def build(path, kind, start=None):
         return model
     if kind == "added_tokens":
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            layer.weight.data[-4:] = 0.5  # A reload cannot guess these.
-    torch.manual_seed(0)
+            layer.weight.data[-4:] = 0.5 + seed  # A reload cannot guess these.
+    torch.manual_seed(seed)
     return peft.get_peft_model(model, CONFIGS[kind]())
+
+
+def trainer(path, folder, engine, kind, start=None, seed=0, **options):
+    """A Trainer for an adapter of this kind. `options` are its arguments."""
+    if engine == "fsdp1" and kind in NEED_ORIGINAL_PARAMETERS:
+        options["fsdp_config"] = {"use_orig_params": True, **options.get("fsdp_config", {})}
+    # Once ZeRO-3 is configured, peft sets trainable tokens up on CUDA only.
+    early = (engine, kind, jobs.DEVICE) == ("zero3", "trainable_tokens", "cpu") and build(path, kind, seed=seed)
+    args = trainers.arguments(engine, folder, **{"bf16": False, **options})
+    return trainers.trainer(early or build(path, kind, start, seed), args, rows(kind))
 
 
 def rows(kind):

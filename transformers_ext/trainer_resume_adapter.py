@@ -1,0 +1,104 @@
+"""Trainer reads a checkpoint's adapter file in the two cases in which it overlooks it.
+
+DeepSpeed's checkpoint and FSDP2's full state dict leave out frozen parameters, so resized embeddings and frozen
+adapter weights silently keep the values that they were just initialised with. And without an engine, Trainer looks for
+a whole model's weights if the adapter came from transformers' own `load_adapter` or `add_adapter`.
+"""
+
+import operator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from quantshard import core, saving
+from quantshard.patch import Hook, Patch, Proceed
+from quantshard.saving import adapter_keys
+
+
+def _read_adapter(folder: Path) -> dict[str, torch.Tensor]:
+    """Empty if the folder has none."""
+    from peft import load_peft_weights
+
+    return load_peft_weights(str(folder), device="cpu") if any(folder.glob("adapter_model.*")) else {}
+
+
+def _load_built_in_adapter(trainer: Any, checkpoint: str) -> bool:
+    """Whether the model holds its adapter itself, without an engine, and the checkpoint had one to load."""
+    from peft import set_peft_model_state_dict
+
+    model = saving.unwrapped(trainer.model)
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or not vars(model).get("_hf_peft_config_loaded"):
+        return False
+    saved = {key.removeprefix("base_model.model."): value for key, value in _read_adapter(Path(checkpoint)).items()}
+    if saved:
+        set_peft_model_state_dict(model, saved, model.active_adapters()[0])
+    return bool(saved)
+
+
+def _load_from_checkpoint(proceed: Proceed, self: Any, resume_from_checkpoint: str) -> None:
+    if not _load_built_in_adapter(self, resume_from_checkpoint):
+        proceed()
+
+
+def _load_best_model(proceed: Proceed, self: Any) -> None:
+    if not _load_built_in_adapter(self, self.state.best_model_checkpoint):
+        proceed()
+
+
+def _load_frozen_weights(proceed: Proceed, self: Any, checkpoint: str | None) -> None:
+    """By now the engine has loaded its own checkpoint. The adapter file may exist on rank 0's host only."""
+    model = saving.unwrapped(self.model)
+    is_fsdp2 = self.is_fsdp_enabled and getattr(self.accelerator, "is_fsdp2", False)
+    if checkpoint and (self.is_deepspeed_enabled or is_fsdp2) and saving.is_peft_model(model):
+        frozen = {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
+        saved = _saved_values(frozen, model.peft_config, checkpoint) if dist.get_rank() == 0 else {}
+        for name in core.meet("resume from a checkpoint", list(saved), operator.itemgetter(0)):
+            _broadcast_into(frozen[name], saved.get(name), self.args.device)
+    proceed()
+
+
+def _saved_values(parameters: dict[str, Any], adapters: list[str], checkpoint: str) -> dict[str, torch.Tensor]:
+    values = {}
+    for adapter in adapters:
+        saved = _read_adapter(Path(checkpoint, "" if adapter == "default" else adapter))
+        for name, parameter in parameters.items():
+            value = saved.get(adapter_keys.saved_key(core.key_prefix(name).removesuffix("."), adapter))
+            if value is not None and value.shape == _whole_shape(parameter):
+                values[name] = value
+    return values
+
+
+def _whole_shape(parameter: torch.Tensor) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+@torch.no_grad()
+def _broadcast_into(parameter: Any, value: torch.Tensor | None, device: torch.device) -> None:
+    whole = torch.empty(_whole_shape(parameter), dtype=parameter.dtype, device=device)
+    dist.broadcast(whole if value is None else whole.copy_(value), src=0)
+    if hasattr(parameter, "placements"):
+        from torch.distributed.tensor import distribute_tensor
+
+        parameter.to_local().copy_(distribute_tensor(whole, parameter.device_mesh, parameter.placements).to_local())
+    elif hasattr(parameter, "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+            parameter.copy_(whole)
+    else:
+        parameter.copy_(whole)
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="Under ZeRO-3 and FSDP2, resuming silently loses resized embeddings; `load_adapter` models cannot resume",
+    needs=("peft", "accelerate"),
+    landed=("transformers.trainer:Trainer._load_frozen_adapter_weights",),
+    hooks=(
+        Hook("transformers.trainer:Trainer._load_from_checkpoint", _load_from_checkpoint),
+        Hook("transformers.trainer:Trainer._load_best_model", _load_best_model),
+        Hook("transformers.trainer:Trainer._load_optimizer_and_scheduler", _load_frozen_weights),
+    ),
+)
