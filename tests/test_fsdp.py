@@ -306,8 +306,6 @@ def save_and_load_state(path, folder, version, **options):
 )
 @pytest.mark.parametrize("name", [None, "gptq"])
 def test_accelerate_resumes_from_its_own_state(name, version, options):
-    if options.get("state_dict_type") == "SHARDED_STATE_DICT":
-        require("accelerate>=1.15")  # 1.12 loads the optimizer under other keys than it saves.
     path = formats.published(name) if name else checkpoint()
     assert ranks().run(save_and_load_state, path, scratch(), version, **options) == [True] * 2
 

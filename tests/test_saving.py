@@ -57,15 +57,8 @@ WAYS = {
 def train_and_save(path, folder, engine, kind, start, ways, **options):
     options = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "bf16": False, **options}
     options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2, **options}
-    torch.backends.cudnn.enabled = False  # Its LSTM trains differently under FSDP2, unpatched too.
-    if kind in adapters.CLASSIFIERS:
-        options["average_tokens_across_devices"] = False  # It doubles such a loss, unpatched too.
-    if engine == "fsdp1" and kind in ("trainable_tokens", "loaded_by_transformers"):
-        options["fsdp_config"] = {"use_orig_params": True}  # Else FSDP1 refuses these, unpatched too.
-    # Once ZeRO-3 is configured, peft sets trainable tokens up on CUDA only.
-    early = (engine, kind, jobs.DEVICE) == ("zero3", "trainable_tokens", "cpu") and adapters.build(path, kind)
-    args = trainers.arguments(engine, folder, **options)
-    trainer = trainers.trainer(early or adapters.build(path, kind, start), args, adapters.rows(kind))
+    torch.backends.cudnn.allow_tf32 = False  # For the LSTM, as all is float32.
+    trainer = adapters.trainer(path, folder, engine, kind, start, **options)
     trainer.train()
     trainers.assert_engine(trainer, engine)
     refusals = {}
