@@ -24,7 +24,7 @@ _WAIT_SECONDS = 60.0
 
 
 def _train(proceed: Proceed, self: Any) -> object:
-    from transformers import trainer
+    from transformers import modeling_utils
 
     if not self.args.auto_find_batch_size:
         return proceed()
@@ -32,11 +32,12 @@ def _train(proceed: Proceed, self: Any) -> object:
     with ExitStack() as stack:
         stack.enter_context(ledger.wrapping(self, "_inner_training_loop", attempts.run))
         stack.enter_context(ledger.wrapping(self.callback_handler, "on_train_begin", attempts.begin))
-        stack.enter_context(ledger.wrapping(trainer, "unwrap_model", _keep_fsdp1))
+        stack.enter_context(ledger.wrapping(modeling_utils, "extract_model_from_parallel", _keep_fsdp1))
         return proceed()
 
 
 def _keep_fsdp1(unwrap: Proceed, model: torch.nn.Module, **options: object) -> object:
+    """Trainer unwraps recursively so as to wrap again, but the unwrapped model would have no weights."""
     is_wrapped = any("_fsdp_wrapped_module" in module._modules for module in model.modules())
     return model if is_wrapped and options.get("recursive") else unwrap(model, **options)
 
@@ -172,9 +173,9 @@ PATCH = Patch(
     needs=("accelerate",),
     uses=(
         "transformers.trainer:Trainer._inner_training_loop",
-        "transformers.trainer:unwrap_model",
+        "transformers.modeling_utils:extract_model_from_parallel",
         "torch.distributed.fsdp._runtime_utils:_post_backward_final_callback",
     ),
-    landed=("transformers.trainer:Trainer._clean_retries",),
+    landed=("transformers.trainer:CleanRetries",),
     hooks=(Hook("transformers.trainer:Trainer.train", _train),),
 )

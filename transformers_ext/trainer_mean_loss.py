@@ -28,9 +28,13 @@ class _WatchedCount(torch.Tensor):
 
     @classmethod
     def of(cls, count: torch.Tensor, uses: list[str]) -> "_WatchedCount":
-        watched = count.as_subclass(cls)
+        watched = torch.Tensor.as_subclass(count, cls)
         watched.uses = uses
         return watched
+
+    def as_subclass(self, cls: type) -> torch.Tensor:
+        self.uses.append("as_subclass")  # It bypasses `__torch_function__`, and the result is not watched.
+        return super().as_subclass(cls)
 
     @classmethod
     @torch.compiler.disable
@@ -116,6 +120,6 @@ PATCH = Patch(
     module=__name__,
     symptom="Trainer multiplies a classifier's loss and gradients by the number of ranks and of accumulation steps",
     fixed_in="transformers<4.47",
-    landed=("transformers.trainer_pt_utils:WatchedCount",),
+    landed=("transformers.trainer:WatchedCount",),
     hooks=(Hook("transformers.trainer:Trainer.compute_loss", _compute_loss),),
 )
