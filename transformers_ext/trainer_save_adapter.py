@@ -9,7 +9,7 @@ from typing import Any
 
 from quantshard import ledger, saving
 from quantshard.engines import fsdp1
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patch import Hook, Patch, Proceed, for_saving
 
 
 def _save_model(proceed: Proceed, self: Any) -> None:
@@ -52,5 +52,5 @@ PATCH = Patch(
     links=("huggingface/peft#2415", "huggingface/peft#869"),
     needs=("peft", "accelerate"),
     landed=("transformers.trainer:Trainer._has_sharded_adapter",),
-    hooks=(fsdp1.REMEMBER_WRAPPER, Hook("transformers.trainer:Trainer.save_model", _save_model)),
+    hooks=for_saving(fsdp1.REMEMBER_WRAPPER, Hook("transformers.trainer:Trainer.save_model", _save_model)),
 )
