@@ -123,5 +123,7 @@ def test_an_earlier_checkpoint_resumes_if_it_has_the_weights(setup, kind):
 )
 def test_an_earlier_checkpoint_without_the_prompt_encoder_is_refused(setup, kind):
     folder, _ = written_without_the_encoder(setup, kind)
-    for error in ranks().errors(resuming.train, checkpoint(), scratch(), setup, kind, resume=f"{folder}/checkpoint-2"):
+    for error in ranks().errors(
+        resuming.train, checkpoint("whole_blocks"), scratch(), setup, kind, resume=f"{folder}/checkpoint-2"
+    ):
         assert "the prompt encoder's output but not its weights" in error and "PeftModel.from_pretrained" in error

@@ -42,7 +42,9 @@ def run(setup, kind, way="patched", world=2, **options):
         world = 1  # Under DDP, it cannot load an optimizer onto the CPU.
     folder = scratch()
     start = f"{saved_adapter(adapters.LOADED[kind])}/final" if kind in adapters.LOADED else None
-    return folder, ranks(way, world).run(train, checkpoint(), folder, setup, kind, start, seconds=90, **options)[0]
+    return folder, ranks(way, world).run(
+        train, checkpoint("whole_blocks"), folder, setup, kind, start, seconds=90, **options
+    )[0]
 
 
 @functools.cache
