@@ -59,16 +59,17 @@ def test_fsdp1_resumes_from_a_full_state_dict_on_a_gpu(setup, kind):
     ("setup", "kind", "options"),
     [
         ("fsdp1_sharded", "lora", {"world": 3}),
-        rest("fsdp1_orig_params_sharded", "p_tuning", {"world": 3}),
-        rest("fsdp1_orig_params_full", "new_head", {"world": 3}),
-        rest("fsdp2_sharded", "prefix", {"world": 3}),
-        rest("fsdp1_sharded", "lora", {"optim": "sgd"}),
-        rest("fsdp1_sharded", "p_tuning_mlp", {"bf16": True}),
-        rest("fsdp2_sharded", "p_tuning_mlp", {"bf16": True}),
-        rest("zero3", "added_tokens", {"bf16": True}),
-        rest("no_engine", "p_tuning", {"world": 1}),
+        ("fsdp1_orig_params_sharded", "p_tuning", {"world": 3}),
+        ("fsdp1_orig_params_full", "new_head", {"world": 3}),
+        ("fsdp2_sharded", "prefix", {"world": 3}),
+        ("fsdp1_sharded", "lora", {"optim": "sgd"}),
+        ("fsdp1_sharded", "p_tuning_mlp", {"bf16": True}),
+        ("fsdp2_sharded", "p_tuning_mlp", {"bf16": True}),
+        ("zero3", "added_tokens", {"bf16": True}),
+        ("no_engine", "p_tuning", {"world": 1}),
     ],
 )
+@pytest.mark.rest
 def test_other_settings(setup, kind, options):
     straight, resumed = straight_and_resumed(setup, kind, **options)
     assert resumed == straight
@@ -125,3 +126,14 @@ def test_an_earlier_checkpoint_without_the_prompt_encoder_is_refused(setup, kind
     folder, _ = written_without_the_encoder(setup, kind)
     for error in ranks().errors(resuming.train, checkpoint(), scratch(), setup, kind, resume=f"{folder}/checkpoint-2"):
         assert "the prompt encoder's output but not its weights" in error and "PeftModel.from_pretrained" in error
+
+
+@pytest.mark.rest
+def test_an_earlier_full_state_dict_of_fsdp1_without_the_prompt_encoder_is_refused():
+    resuming.require_resuming()
+    job = "fsdp1_full", "p_tuning_mlp"
+    folder = f"{run(*job)[0]}/checkpoint-2"
+    path = f"{folder}/pytorch_model_fsdp.bin"
+    torch.save({"prompt_embeddings": torch.load(path)["prompt_embeddings"]}, path)  # All that earlier releases saved.
+    for error in ranks().errors(resuming.train, checkpoint(), scratch(), *job, resume=folder):
+        assert "the prompt encoder's output but not its weights" in error

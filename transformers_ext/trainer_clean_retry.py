@@ -135,7 +135,7 @@ def _record_optimizer(trainer: Any) -> Callable[[], None]:
     owners = [] if trainer.is_deepspeed_enabled else filter(None, (optimizer, scheduler, scaler))
     states = [(each, copy.deepcopy(tree_map_only(torch.Tensor, _to_cpu, each.state_dict()))) for each in owners]
     callbacks = [each for each in trainer.callback_handler.callbacks if callable(getattr(each, "from_state", None))]
-    attributes = [copy.deepcopy(each.state()["attributes"]) for each in callbacks]
+    attributes = [copy.deepcopy(each.state().get("attributes", {})) for each in callbacks]
 
     def restore() -> None:
         trainer.optimizer, trainer.lr_scheduler = optimizer, scheduler
