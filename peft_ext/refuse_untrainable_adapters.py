@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from quantshard.engines import adapter_limits, fsdp1, zero3
+from quantshard.engines import adapter_limits, fsdp1, fsdp2, zero3
 from quantshard.patch import Hook, Patch, Proceed
+from quantshard.releases import FSDP2_TORCH
 
 _ADALORA = "peft.tuners.adalora.model:AdaLoraModel"
 
@@ -16,7 +17,13 @@ def _inject_adapter(proceed: Proceed, self: Any, model: nn.Module, adapter_name:
 
 
 def _make_fsdp1_unit(proceed: Proceed, state: nn.Module, fully_sharded_module: nn.Module) -> object:
+    adapter_limits.check_fsdp_unit([fully_sharded_module])
     adapter_limits.check_fsdp1_unit(state, fully_sharded_module)
+    return proceed()
+
+
+def _make_fsdp2_unit(proceed: Proceed, modules: list[nn.Module]) -> object:
+    adapter_limits.check_fsdp_unit(modules)
     return proceed()
 
 
@@ -53,6 +60,7 @@ PATCH = Patch(
         Hook(f"{_ADALORA}.update_and_allocate", _adalora_prune),
         Hook(fsdp1.UNIT, _make_fsdp1_unit),
         Hook(fsdp1.START_UNIT, _start_fsdp1_unit),
+        Hook(fsdp2.UNIT, _make_fsdp2_unit, FSDP2_TORCH),
         Hook(zero3.CONFIGURE_MODEL, _configure_model, beside="keep_packed_bytes"),
     ),
 )

@@ -11,6 +11,7 @@ from tests.support.ranks import fresh_cpu_ranks, ranks, require, require_8bit, r
 QV = {"target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"}
 ADAPTERS = {
     "adalora": lambda: peft.AdaLoraConfig(total_step=10, **QV),
+    "cpt": lambda: peft.CPTConfig(task_type="CAUSAL_LM", cpt_token_ids=[5], cpt_mask=[1], cpt_tokens_type_mask=[1]),
     "dora": lambda: peft.LoraConfig(use_dora=True, init_lora_weights=False, **QV),
     "embedding": lambda: peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False),
     "quantized_module": lambda: peft.LoraConfig(modules_to_save=["mlp"], **QV),
@@ -48,6 +49,8 @@ def take_a_step(path, kind, engine, settings, **options):
         ("vera", "fsdp1", {}, "use_orig_params=True"),
         ("adalora", "fsdp1", {}, "Use LoRA, or ZeRO-3"),
         ("adalora", "fsdp2", {}, "Use LoRA, or ZeRO-3"),
+        ("cpt", "fsdp1", {}, "Use ZeRO-3"),
+        ("cpt", "fsdp2", {}, "Use ZeRO-3"),
         ("quantized_module", "fsdp2", {}, "llm_int8_skip_modules"),
     ],
 )

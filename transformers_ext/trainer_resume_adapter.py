@@ -63,6 +63,8 @@ def _saved_values(parameters: dict[str, Any], adapters: list[str], checkpoint: s
     values = {}
     for adapter in adapters:
         saved = _read_adapter(Path(checkpoint, "" if adapter == "default" else adapter))
+        if (name := f"prompt_encoder.{adapter}.frozen_embedding") in parameters and "prompt_embeddings" in saved:
+            values[name] = saved["prompt_embeddings"][: _whole_shape(parameters[name])[0]]  # A cartridge's first rows.
         for name, parameter in parameters.items():
             value = saved.get(adapter_keys.saved_key(core.key_prefix(name).removesuffix("."), adapter))
             if value is not None and value.shape == _whole_shape(parameter):

@@ -17,6 +17,13 @@ def _refuse_adalora_under_fsdp() -> NoReturn:
     raise UnsupportedSetupError("AdaLoRA reads whole adapters, which FSDP has sharded. Use LoRA, or ZeRO-3.")
 
 
+def check_fsdp_unit(modules: list[nn.Module]) -> None:
+    """For either version. CPT replaces its weight in each forward pass, which cuts it off from FSDP's buffer."""
+    encoders = (each for module in modules for each in module.modules() if _is_a(each, "CPTEmbedding"))
+    if not all(each.config.inference_mode for each in encoders):
+        raise UnsupportedSetupError("CPT rewrites its own weights, so under FSDP it would train nothing. Use ZeRO-3.")
+
+
 def check_fsdp1_unit(unit: Any, module: nn.Module) -> None:
     """For the parameters that are about to be flattened together."""
     own = {parameter for _, _, parameter in fsdp1.own_slots(unit, module)}

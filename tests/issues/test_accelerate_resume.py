@@ -94,3 +94,20 @@ def test_fsdp2_trains_an_lstm(way):
         assert losses == pytest.approx([expected[0]] * 3, abs=1e-4)
     else:
         assert losses == pytest.approx(expected, abs=5e-3)
+
+
+def weight_after_an_offloaded_state_dict():
+    """Its device, and the bytes that it keeps alive."""
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+    layer = torch.nn.Embedding(8, 8)
+    model = FSDP(layer, device_id=torch.device(jobs.DEVICE))
+    with FSDP.summon_full_params(model, writeback=False, offload_to_cpu=True):
+        pass
+    return layer.weight.device.type, layer.weight.untyped_storage().nbytes()
+
+
+@parameterized.expand(each_way())
+def test_fsdp1_drops_its_cpu_copy(way):
+    expected = ("cpu", 256) if shows_fault(way, "fsdp1_views_after_offload") else (jobs.DEVICE, 0)
+    assert ranks(way).run(weight_after_an_offloaded_state_dict) == [expected] * 2

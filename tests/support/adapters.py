@@ -1,5 +1,7 @@
 """The kinds of thing that people train on a quantized model. All is float32, so that engines agree closely."""
 
+import unittest
+
 import peft
 import torch
 
@@ -23,13 +25,14 @@ CONFIGS = {
     "prompt": lambda: peft.PromptTuningConfig(**PROMPT, **CAUSAL),
     "prefix": lambda: peft.PrefixTuningConfig(**PROMPT, **CAUSAL, prefix_projection=True, encoder_hidden_size=16),
     "prefix_and_head": lambda: peft.PrefixTuningConfig(**PROMPT, task_type="SEQ_CLS"),
+    "cartridge": lambda: peft.CartridgeConfig(**PROMPT, **CAUSAL, num_frozen_tokens=1),
     "p_tuning": lambda: peft.PromptEncoderConfig(**PROMPT, **CAUSAL, encoder_reparameterization_type="LSTM"),
     "p_tuning_mlp": lambda: peft.PromptEncoderConfig(**PROMPT, **CAUSAL, encoder_hidden_size=16),
 }
 # These start from a folder that holds an adapter of another kind.
 LOADED = {"loaded_by_peft": "added_tokens", "loaded_by_transformers": "lora"}
 CLASSIFIERS = ("new_head", "prefix_and_head")
-NEED_ORIGINAL_PARAMETERS = ("trainable_tokens", "loaded_by_transformers")  # FSDP1 refuses them otherwise.
+NEED_ORIGINAL_PARAMETERS = ("trainable_tokens", "cartridge", "loaded_by_transformers")  # Else FSDP1 refuses.
 
 
 def base(path, kind, seed=0):
@@ -43,6 +46,8 @@ def base(path, kind, seed=0):
 
 def build(path, kind, start=None, seed=0):
     """`seed` decides every value that is not in the base's checkpoint, or in the adapter at `start`."""
+    if kind == "cartridge" and not hasattr(peft, "CartridgeConfig"):
+        raise unittest.SkipTest("this peft has no cartridges")
     model = base(path, kind, seed)
     if kind == "loaded_by_peft":
         return peft.PeftModel.from_pretrained(model, start, is_trainable=True)

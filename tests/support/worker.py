@@ -45,9 +45,9 @@ def _copy_when_offloading():
 
     move, offload = FlatParamHandle.flat_param_to, FlatParamHandle.to_cpu
 
-    def to_cpu(handle):
-        handle.flat_param_to = lambda device: (vars(handle).pop("flat_param_to"), move(handle, device, copy=True))
-        return offload(handle)
+    def to_cpu(self):
+        self.flat_param_to = lambda device: (vars(self).pop("flat_param_to"), move(self, device, copy=True))
+        return offload(self)
 
     FlatParamHandle.to_cpu = to_cpu
     # With `use_orig_params`, it also gathers each of Adam's moments into one buffer, and counts on offloading to copy.

@@ -1,0 +1,30 @@
+"""After a full state dict that was offloaded to the CPU, FSDP1's modules have their weights on the GPU again.
+
+Without `use_orig_params`, they keep views of the CPU copy until their next forward pass. peft moves a prompt's tokens
+to that weight's device, so rank 0 fails in the step after a checkpoint, and the other ranks wait for it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from quantshard.patch import Hook, Patch, Proceed
+
+
+def _to_cpu(proceed: Proceed, self: Any) -> object:
+    @contextmanager
+    def offloaded() -> Iterator[None]:
+        with proceed():
+            yield
+        if not self._use_orig_params:
+            self._use_unsharded_views(as_params=False)
+
+    return offloaded()
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="Under FSDP1 on a GPU, prompt learning fails on rank 0 in the step after a checkpoint",
+    landed=("torch.distributed.fsdp._flat_param:FlatParamHandle._refresh_tensor_views",),
+    hooks=(Hook("torch.distributed.fsdp._flat_param:FlatParamHandle.to_cpu", _to_cpu),),
+)
