@@ -27,8 +27,7 @@ def _dequantize(proceed: Proceed, self: Any, quantized: Tensor, scales: Tensor) 
 PATCH = Patch(
     module=__name__,
     symptom="Dequantizing FP8 gives wrong weights, or fails, where a weight ends in a partial block",
-    needs=("transformers>=5.17",),
-    fixed_in="transformers<5",
+    fixed_in="transformers<5.8",  # Those raise.
     landed=("transformers.integrations.finegrained_fp8:Fp8Dequantize._padding_to_whole_blocks",),
     hooks=(Hook("transformers.integrations.finegrained_fp8:Fp8Dequantize._dequantize_one", _dequantize),),
 )

@@ -58,7 +58,8 @@ def _restore_new_layers(proceed: Proceed, model: nn.Module, load_config: Any, lo
 PATCH = Patch(
     module=__name__,
     symptom="A classifier's head is quantized if it has a bias, and then fails or never trains",
-    needs=("bitsandbytes", "transformers>=5"),
+    needs=("bitsandbytes",),
+    fixed_in="transformers<5",
     landed=("transformers.quantizers.base:get_task_head_layers",),
     hooks=(
         Hook(PREPROCESS, _skip_the_head),

@@ -14,7 +14,6 @@ from quantshard import core
 from quantshard.engines import access, fsdp1, fsdp2
 from quantshard.patch import Proceed
 from quantshard.saving import gathering
-from quantshard.saving.other_adapters import filtering_in_linear_time
 from quantshard.saving.stand_ins import plain_modules
 
 
@@ -50,7 +49,7 @@ class AdapterState:
 
         stand_ins = {key: _stand_in(tensor) for key, tensor in tensors.items()}
         picked: list[torch.Tensor] = []
-        with warnings.catch_warnings(), plain_modules(self.model, stand_ins), filtering_in_linear_time():
+        with warnings.catch_warnings(), plain_modules(self.model, stand_ins):
             warnings.simplefilter("ignore")  # The real save repeats them.
             for name in self.names:
                 options = {"save_embedding_layers": self.save_embedding_layers}
@@ -67,7 +66,7 @@ class AdapterState:
         given: Any = as_called.get("state_dict")
 
         def write_plainly(whole: Mapping[str, torch.Tensor]) -> None:
-            with plain_modules(self.model, whole), filtering_in_linear_time():
+            with plain_modules(self.model, whole):
                 write(state_dict=whole)
 
         if self._needs_all_ranks(given):

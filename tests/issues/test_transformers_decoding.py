@@ -31,6 +31,6 @@ def error_of_dequantizing(path):
 
 @parameterized.expand(each_way())
 def test_fp8_with_a_partial_block_is_dequantized(way):
-    require("transformers>=5")
+    require("transformers>=5.8")
     for error in ranks(way).run(error_of_dequantizing, formats.published("fp8-128")):  # It has 192 rows.
         assert error > 0.01 if shows_fault(way, "fp8_partial_blocks") else error == 0
