@@ -52,6 +52,13 @@ def _trainer_checkpoint(proceed: Proceed, self: Any, trial: object) -> None:
         upload()
 
 
+def _last_checkpoint(proceed: Proceed, folder: Folder) -> object:
+    """One that failed under a new name lacks the state, which Trainer writes last."""
+    names = [file.parent.name for file in Path(folder).glob("checkpoint-*/trainer_state.json")]
+    steps = {int(step): name for name in names if (step := name.removeprefix("checkpoint-")).isdecimal()}
+    return os.path.join(folder, steps[max(steps)]) if steps else proceed()
+
+
 def _save_state(proceed: Proceed, self: Any, output_dir: Folder | None) -> object:
     project = self.project_configuration
     if _writes_in_background(*self._models):
@@ -109,6 +116,8 @@ PATCH = Patch(
     hooks=(
         Hook("transformers.trainer:Trainer._save", _trainer_save),
         Hook("transformers.trainer:Trainer._save_checkpoint", _trainer_checkpoint),
+        Hook("transformers.trainer_utils:get_last_checkpoint", _last_checkpoint),
+        Hook("transformers.trainer:get_last_checkpoint", _last_checkpoint),
         Hook("accelerate.accelerator:Accelerator.save_state", _save_state),
         Hook("accelerate.accelerator:Accelerator.save_model", _accelerate_save_model),
         Hook(f"{_ENGINE}.save_checkpoint", _engine_checkpoint, beside="keep_packed_bytes"),

@@ -184,3 +184,32 @@ def keep_one_state(folder):
 
 def test_accelerates_only_checkpoint_is_deleted_after_the_next_is_written():
     assert ranks(world=1).run(keep_one_state, scratch()) == [["checkpoint_1"]]
+
+
+def resume_after_a_failed_checkpoint(path, folder):
+    def trainer():
+        args = trainers.arguments(None, folder, max_steps=2, save_strategy="steps", save_steps=1)
+        return trainers.trainer(jobs.add_lora(jobs.load(path)), args)
+
+    with failing_at(1, f"{folder}/checkpoint-2"), pytest.raises(OSError):
+        trainer().train()
+    assert os.listdir(f"{folder}/checkpoint-2")
+    return trainer().train(resume_from_checkpoint=True).global_step
+
+
+def test_trainer_resumes_from_the_last_checkpoint_that_is_whole():
+    require("torch>=2.6")
+    assert ranks(world=1).run(resume_after_a_failed_checkpoint, checkpoint(), scratch()) == [2]
+
+
+def save_in_both_kinds_of_file(path, folder, is_changed):
+    model = jobs.add_lora(jobs.load(path))
+    model.save_pretrained(folder)
+    (changed(model) if is_changed else model).save_pretrained(folder, safe_serialization=False)
+    return sorted(name for name in os.listdir(folder) if name.startswith("adapter_model"))
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_earlier_safetensors_stay_beside_a_bin_only_if_they_have_its_values(is_changed):
+    expected = ["adapter_model.bin", *([] if is_changed else ["adapter_model.safetensors"])]
+    assert ranks(world=1).run(save_in_both_kinds_of_file, checkpoint(), scratch(), is_changed) == [expected]

@@ -1,5 +1,7 @@
 """A classifier's head trains in 16 bits beside a quantized body."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers as tf
@@ -67,3 +69,31 @@ def save_or_run(path, folder=None):
 def test_a_saved_classifier_opens_with_and_without_the_patches(writer, reader):
     saved = ranks(writer, 1).run(save_or_run, fine_tuned("bert"), folder := scratch())
     assert ranks(reader, 1).run(save_or_run, folder) == saved
+
+
+def save_quantized(path, folder, auto, storage):
+    settings = {"bnb_4bit_quant_storage": storage, "llm_int8_skip_modules": ["lm_head"]}
+    config = tf.BitsAndBytesConfig(load_in_4bit=True, **settings)
+    getattr(tf, auto).from_pretrained(path, quantization_config=config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def gradient_of_a_new_head(path, head, is_sharded):
+    with engines.under("zero3", "bfloat16") if is_sharded else contextlib.nullcontext():
+        model = jobs.load(path, bits=None, auto=CLASSIFIER)
+        loss_of(model).backward()
+    layer = model.get_submodule(head)
+    return type(layer).__name__, layer.weight.dtype, bool(layer.weight.grad.any())
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto", "storage", "head", "is_sharded"),
+    [
+        ("bert", "AutoModelForMaskedLM", "bfloat16", "classifier", False),
+        ("llama", "AutoModelForCausalLM", "uint8", "score", False),
+        ("llama", "AutoModelForCausalLM", "uint8", "score", True),
+    ],
+)
+def test_a_new_head_on_a_checkpoint_that_comes_quantized(kind, auto, storage, head, is_sharded):
+    require_engine("zero3" if is_sharded else None)
+    ranks("stock", 1).run(save_quantized, checkpoint(kind), path := scratch(), auto, storage)
+    assert ranks().run(gradient_of_a_new_head, path, head, is_sharded) == [("Linear", torch.bfloat16, True)] * 2

@@ -18,7 +18,7 @@ def assert_as_in_one_batch(kind, engine=None, world=2, **options):
 
 @pytest.mark.parametrize("kind", heads.KINDS)
 def test_each_kind_of_loss_under_ddp(kind):
-    if kind in ("masked_lm", "encoder_decoder", "cpt"):
+    if kind in ("masked_lm", "encoder_decoder", "cpt", "mixture"):
         require("transformers>=5")  # Before, these take no keywords, or other inputs.
     assert_as_in_one_batch(kind)
 
@@ -33,7 +33,12 @@ def test_a_4_bit_classifier_under_each_engine(engine):
     require_engine(engine)
     if engine == "zero3":
         require_modules_to_save()
-    assert_as_in_one_batch("classifier", engine, path=checkpoint())
+    assert_as_in_one_batch("classifier", engine, path=checkpoint("whole_blocks"))
+
+
+def test_a_router_loss_under_zero3():
+    require("transformers>=5", "deepspeed")
+    assert_as_in_one_batch("mixture", "zero3")
 
 
 def test_without_averaging_across_devices():
@@ -44,11 +49,21 @@ def test_label_smoothing():
     assert_as_in_one_batch("classifier", label_smoothing_factor=0.1)
 
 
-@pytest.mark.parametrize(("kind", "loss_function"), [("causal_lm", None), ("classifier", heads.summed_loss)])
-def test_a_loss_that_uses_the_count_stays_as_it_is(kind, loss_function):
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("causal_lm", {}),
+        ("classifier", {"loss_function": heads.summed_loss}),
+        ("own_sum", {}),
+        ("own_sum", {"engine": "zero3"}),
+    ],
+)
+def test_a_sum_or_a_loss_that_uses_the_count_stays_as_it_is(kind, options):
     require("transformers>=4.46")
-    options = {"accumulation": 2, "loss_function": loss_function}
-    stock, patched = (ranks(way).run(heads.step, scratch(), kind, **options) for way in ("stock", "patched"))
+    require_engine(options.get("engine"))
+    stock, patched = (
+        ranks(way).run(heads.step, scratch(), kind, accumulation=2, **options) for way in ("stock", "patched")
+    )
     assert patched == stock
 
 

@@ -41,6 +41,14 @@ def test_modelopt_is_refused(engine, with_bitsandbytes):
     assert_refused(undeclared("modelopt"), engine, "weight_scale would be ignored", **options)
 
 
+def test_a_scale_in_a_child_of_the_layer_is_found():
+    def nest(tensors):
+        for key in [key for key in tensors if key.endswith("_scale")]:
+            tensors[key.removesuffix("_scale") + "_quantizer._scale"] = tensors.pop(key)
+
+    assert_refused(edited(undeclared("modelopt"), nest), None, "weight_quantizer._scale would be ignored")
+
+
 def test_a_method_that_transformers_skips_is_refused():
     require("transformers>=5")
     assert_refused(edited(undeclared("modelopt"), quant_method="modelopt"), "zero3", "weight_scale would be ignored")

@@ -16,9 +16,8 @@ from quantshard.patch import Hook, Patch, Proceed
 _LAYERS = ("Linear4bit", "Linear8bitLt")
 
 
-def _quantizes_with_bitsandbytes(quantizer: Any) -> bool:
-    is_bitsandbytes = quantizer and quantizer.quantization_config.quant_method == "bitsandbytes"
-    return bool(is_bitsandbytes and not quantizer.pre_quantized and not scope.is_disabled())
+def _is_bitsandbytes(quantizer: Any) -> bool:
+    return bool(quantizer and quantizer.quantization_config.quant_method == "bitsandbytes" and not scope.is_disabled())
 
 
 def _skip(quantizer: Any, model: nn.Module, layers: list[str]) -> None:
@@ -31,8 +30,8 @@ def _skip(quantizer: Any, model: nn.Module, layers: list[str]) -> None:
 
 def _skip_the_head(proceed: Proceed, self: Any, model: nn.Module) -> object:
     """A model with output embeddings is a language model, which may have large parts beside its base model."""
-    is_default = _quantizes_with_bitsandbytes(self) and self.quantization_config.llm_int8_skip_modules is None
-    if is_default and model.get_output_embeddings() is None:
+    quantizes = _is_bitsandbytes(self) and not self.pre_quantized
+    if quantizes and self.quantization_config.llm_int8_skip_modules is None and model.get_output_embeddings() is None:
         body = set(model.base_model.modules())
         head = [path for path, each in model.named_modules() if isinstance(each, nn.Linear) and each not in body]
         if not set(head) <= set(self.get_modules_to_not_convert(model)):
@@ -41,8 +40,8 @@ def _skip_the_head(proceed: Proceed, self: Any, model: nn.Module) -> object:
 
 
 def _restore_new_layers(proceed: Proceed, model: nn.Module, load_config: Any, loading_info: Any) -> object:
-    """transformers gives such a layer a weight of floats, on which it then fails."""
-    if _quantizes_with_bitsandbytes(load_config.hf_quantizer):
+    """transformers gives such a layer a weight of floats, or tries to initialise its bytes, and then fails."""
+    if _is_bitsandbytes(load_config.hf_quantizer):
         keys = loading_info.missing_and_mismatched() - model.all_tied_weights_keys.keys()
         layers = [key.removesuffix(".weight") for key in keys if key.endswith(".weight")]
         new = {path: each for path in layers if type(each := model.get_submodule(path)).__name__ in _LAYERS}

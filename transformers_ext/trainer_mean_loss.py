@@ -2,23 +2,27 @@
 
 Trainer assumes that a model whose `forward` takes `**kwargs` divides its summed loss by that count, which covers all
 ranks and accumulation steps. Most heads return the mean over their own batch instead. Their loss and gradients are
-then too large by the number of ranks times the number of accumulation steps.
+then too large by the number of ranks times the number of accumulation steps. So is a mixture's router loss.
 
 A signature cannot tell the two apart, so the first batch gets the count as a tensor that records whether it is used.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
 from quantshard.patch import Hook, Patch, Proceed
 
 _COPIES = ("to", "detach", "clone", "contiguous")
 _METADATA = ("__get__", "dim", "size", "numel", "is_floating_point", "is_complex")
+_PASSED_THROUGH = ("ToCopyBackward0", "MulBackward0")  # accelerate's cast, and Trainer's factor for the ranks.
+_SUM = 2  # `reduction="sum"`, as autograd saves it.
 
 
 class _WatchedCount(torch.Tensor):
@@ -64,23 +68,53 @@ def _compute_loss(
     # DataParallel copies the count to its replicas in C++, where a use would go unseen.
     if not is_passed_on or self.compute_loss_func is not None or self.args.n_gpu > 1:
         return proceed()
-    labels = _counted_labels(self, inputs)
-    uses_count = vars(self).setdefault("_uses_count_by_mode", {})  # By whether the model is training.
-    if model.training in uses_count:
-        result = proceed()
+    labels, proceed = _counted_labels(self, inputs), functools.partial(proceed, return_outputs=True)
+    kinds = vars(self).setdefault("_loss_kinds", {})  # By whether the model is training.
+    if model.training in kinds:
+        loss, outputs = proceed()
     else:
         count = _WatchedCount.of(torch.as_tensor(num_items_in_batch), [])
-        result = _watch(proceed, self, model, inputs, count)
-        uses_count[model.training] = bool(count.uses) and not _replaces_the_loss(self.model)
-    if uses_count[model.training]:
-        return result
+        loss, outputs = _watch(proceed, self, model, inputs, count)
+        if count.uses and not _replaces_the_loss(self.model):
+            kinds[model.training] = "uses the count"
+        else:  # An evaluation has no graph.
+            kinds[model.training] = "sum" if kinds.get(True) == "sum" or _is_a_sum(loss, self.model) else "mean"
 
-    loss = result[0] if return_outputs else result
-    own = labels.ne(-100).sum().to(loss.device)
-    loss = torch.where(own > 0, loss * (own / num_items_in_batch), 0)  # The mean over no labels is NaN.
-    if getattr(self, "loss_is_scaled_for_ga", None) is False and model.training:
-        loss = loss * self.current_gradient_accumulation_steps  # `training_step` will divide by it.
-    return (loss, result[1]) if return_outputs else loss
+    def share() -> torch.Tensor:
+        return (labels.ne(-100).sum().to(loss.device) / num_items_in_batch).nan_to_num(0)
+
+    if kinds[model.training] == "mean":
+        loss = torch.where(share() > 0, loss * share(), 0)  # The mean over no labels is NaN.
+        if getattr(self, "loss_is_scaled_for_ga", None) is False and model.training:
+            loss = loss * self.current_gradient_accumulation_steps  # `training_step` will divide by it.
+    elif (router_loss := _router_loss(self, outputs)) is not None:
+        loss = loss + router_loss.to(loss.device) * (share() - 1)
+    return (loss, outputs) if return_outputs else loss
+
+
+def _is_a_sum(loss: torch.Tensor, model: nn.Module) -> bool:
+    """Sums already add up to the loss of the whole batch. Its last operation shows one, behind the engines' own."""
+    node, index = loss.grad_fn, loss.output_nr
+    while node and (isinstance(node, BackwardCFunction) or node.name() in _PASSED_THROUGH):
+        node, index = node.next_functions[index] if index < len(node.next_functions) else (None, 0)
+    is_reduced_by_sum = node and (node.name() == "SumBackward0" or getattr(node, "_saved_reduction", None) == _SUM)
+    return bool(is_reduced_by_sum) or _is_summed_ctc(model)
+
+
+def _is_summed_ctc(model: nn.Module) -> bool:
+    """Without a graph to look at. Other heads share these configs."""
+    heads = (each for each in model.modules() if type(each).__name__.endswith("ForCTC"))
+    return any(getattr(each.config, "ctc_loss_reduction", None) == "sum" for each in heads)
+
+
+def _router_loss(trainer: Any, outputs: Any) -> torch.Tensor | None:
+    """The part of Trainer's loss that balances the experts. It is a mean, even if the rest has used the count."""
+    if not isinstance(getattr(outputs, "aux_loss", None), torch.Tensor) or trainer.label_smoother is not None:
+        return None
+    config = trainer.accelerator.unwrap_model(trainer.model).config.get_text_config()
+    ranks = trainer.accelerator.num_processes // getattr(trainer, "get_tp_size", lambda: 1)()
+    coefficient = getattr(config, "router_aux_loss_coef", 0.0)
+    return outputs.aux_loss * coefficient * (ranks if trainer.args.average_tokens_across_devices else 1)
 
 
 def _watch(proceed: Proceed, trainer: Any, model: nn.Module, inputs: Mapping[str, Any], count: _WatchedCount) -> Any:

@@ -67,7 +67,9 @@ def _quantized_layers(tensors: core.Stored) -> Iterator[dict[str, Any]]:
     """The tensors of each layer that has codes. Of experts that are stored alike, only the first."""
     layers, seen = defaultdict[str, dict[str, Any]](dict), set()
     for key, tensor in tensors.items():
-        layers[key.rpartition(".weight.")[0] or key.rpartition(".")[0]][key] = tensor
+        path = key.rpartition(".")[0]
+        parent = path.rpartition(".")[0]  # For `weight.absmax`, or ModelOpt's `weight_quantizer._scale`.
+        layers[parent if f"{parent}.weight" in tensors else path][key] = tensor
     for layer in layers.values():
         if any(_holds_codes(key, layer) for key in layer):
             kind = frozenset((re.sub(r"experts\.\d+", "experts", key), each.dtype) for key, each in layer.items())
@@ -87,6 +89,8 @@ def _holds_codes(key: str, layer: Mapping[str, Any]) -> bool:
 
 def _affects_the_weight(key: str, tensor: Any) -> bool:
     name = key.rpartition(".")[2]
+    if re.search(r"\.(input|output|[qkv]_bmm)_quantizer\.", key):
+        return False
     if name in ("bias", "weight_zero_point"):  # Some writers store zeros for a layer that has none.
         return any(core.bytes_of(tensor))
     return not NOT_FOR_DECODING.fullmatch(name)

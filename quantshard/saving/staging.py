@@ -9,7 +9,6 @@ the way, and its own into their place. Files that the save does not write stay w
 """
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -17,11 +16,11 @@ from pathlib import Path
 
 from quantshard import core, fallback
 from quantshard.saving import gathering
+from quantshard.saving.outdated import outdated_weights
 
 Folder = str | os.PathLike[str]
 
 _WORK = ".unfinished-save-"
-_WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.(safetensors|bin)(?:\.index\.json)?")
 
 
 def has_files(folder: Folder) -> bool:
@@ -64,7 +63,7 @@ def _commit(work: Path, target: Path, wait_for_all: Callable[[], object]) -> Non
         with suppress(OSError):  # There is no earlier file, or the file system has no modes.
             shutil.copymode(target / file, work / "new" / file)
     added = [file for file in written if not os.path.lexists(target / file)]
-    replaced = [*(file for file in reversed(written) if file not in added), *_outdated(target, written)]
+    replaced = [*(file for file in reversed(written) if file not in added), *outdated_weights(target, work / "new")]
     (work / "added").write_text("".join(f"{file}\n" for file in added))
     wait_for_all()
     for file in replaced:
@@ -75,16 +74,6 @@ def _commit(work: Path, target: Path, wait_for_all: Callable[[], object]) -> Non
         _move(work / "new" / file, target / file)
     wait_for_all()
     (work / "new").rename(work / "done")
-
-
-def _outdated(target: Path, written: list[Path]) -> list[Path]:
-    """The same weights in another number of shards. An old `model.safetensors` would be loaded before new shards."""
-
-    def weights_in(file: Path) -> object:
-        return (match := _WEIGHTS.fullmatch(file.name)) and match.groups()
-
-    new = {weights_in(file) for file in written if file.parent == Path()} - {None}
-    return [file for file in map(Path, os.listdir(target)) if weights_in(file) in new and file not in written]
 
 
 def _discard(work: Path, target: Path) -> None:

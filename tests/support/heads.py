@@ -36,12 +36,17 @@ def _cpt():
 class OwnLoss(torch.nn.Module):
     """Like much remote code, it takes any keyword and returns a mean."""
 
-    def __init__(self):
+    def __init__(self, reduction="mean"):
         super().__init__()
-        self.logits = torch.nn.Embedding(101, 101)
+        self.logits, self.loss = torch.nn.Embedding(101, 101), torch.nn.CrossEntropyLoss(reduction=reduction)
 
     def forward(self, input_ids, labels, **kwargs):
-        return {"loss": torch.nn.functional.cross_entropy(self.logits(input_ids).transpose(1, 2), labels)}
+        return {"loss": self.loss(self.logits(input_ids).transpose(1, 2), labels)}
+
+
+def _mixture():
+    config = tf.MixtralConfig(**_SIZES, num_key_value_heads=2, output_router_logits=True, router_aux_loss_coef=0.5)
+    return tf.MixtralForCausalLM(config)
 
 
 def _classes(row):
@@ -72,8 +77,13 @@ KINDS = {
     "encoder_decoder": (_t5, _tokens),
     "own_loss": (OwnLoss, _tokens),
     "cpt": (_cpt, lambda row: {"labels": _IDS[row]}),
+    # A router's loss depends on which tokens share a batch, so all rows are the same.
+    "mixture": (_mixture, lambda row: {"input_ids": _IDS[0], "labels": _IDS[0]}),
     "causal_lm": (lambda: _llama("CausalLM"), _tokens),
 }
+
+
+SUMS = {"own_sum": (lambda: OwnLoss("sum"), _tokens)}
 
 
 def summed_loss(outputs, labels, num_items_in_batch):
@@ -86,7 +96,7 @@ def step(folder, kind, engine=None, accumulation=1, path=None, loss_function=Non
     options |= {"per_device_train_batch_size": 4 // world // accumulation, "per_device_eval_batch_size": 4 // world}
     options |= {"gradient_accumulation_steps": accumulation, "optim": "sgd", "max_grad_norm": 1e6, "bf16": False}
     args = trainers.arguments(engine, folder, max_steps=1, **options)
-    build, labels = KINDS[kind]
+    build, labels = (KINDS | SUMS)[kind]
     torch.manual_seed(0)
     if path:
         model = jobs.load(path, dtype="float32", storage="uint8", auto="AutoModelForSequenceClassification")
