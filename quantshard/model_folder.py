@@ -88,12 +88,15 @@ class ModelFolder:
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
     if revision is not None and not _stays_inside(revision):  # The cache uses it as a file's name.
         raise CommandError(f"{revision!r} is not a branch, tag or commit")
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        is_offline = constants.HF_HUB_OFFLINE  # For a commit, some releases would ask the hub all the same.
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=list(patterns), local_files_only=is_offline)
+        )
     except Exception as error:
         at = f" at {revision}" if revision else ""
         raise CommandError(

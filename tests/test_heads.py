@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support import engines, jobs
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import ranks, require, require_engine, scratch
+from tests.support.ranks import ranks, require, require_engine, require_modules_to_save, scratch
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -48,6 +48,8 @@ def train_the_head(path, folder, engine):
 @pytest.mark.parametrize(("kind", "engine"), [("bert", "zero3"), ("bert", "fsdp2"), ("roberta", "fsdp1")])
 def test_the_head_is_trained_and_saved(kind, engine):
     require_engine(engine)
+    if engine == "zero3":
+        require_modules_to_save()
     ranks().run(train_the_head, path := fine_tuned(kind), folder := scratch(), engine)
     whole, sharded = (load_file(f"{folder}/{each}/adapter_model.safetensors") for each in ("whole", "sharded"))
     head = {key: value for key, value in load_file(f"{path}/model.safetensors").items() if "classifier" in key}

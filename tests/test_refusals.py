@@ -88,7 +88,7 @@ def train_adalora(path, prunes=False):
 
 
 def test_adalora_under_zero3_is_the_unsharded_adapter_but_cannot_be_pruned():
-    require("deepspeed")
+    require("deepspeed>=0.20")  # Before, its regularizer fails in backward, unpatched too.
     assert max(ranks().run(train_adalora, checkpoint())) < 1e-4
     assert_refused("update_and_allocate", train_adalora, checkpoint(), prunes=True)
 

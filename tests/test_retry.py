@@ -33,11 +33,12 @@ IN_EVERY_RUN = [
 ]
 
 
-def assert_retries(engine, place, step, **options):
+def assert_retries(engine, place, step, world=2, **options):
     require("transformers>=5" if engine else "transformers>=4.46")
     require_engine(engine)
-    expected = ranks().run(retries.train, checkpoint(), scratch(), engine, **options)
-    retried = ranks().run(retries.train, checkpoint(), scratch(), engine, [place] * 2, step, seconds=60, **options)
+    job = retries.train, checkpoint()
+    expected = ranks(world=world).run(*job, scratch(), engine, **options)
+    retried = ranks(world=world).run(*job, scratch(), engine, [place] * world, step, seconds=60, **options)
     assert retried == expected
 
 
@@ -51,6 +52,10 @@ def assert_retries(engine, place, step, **options):
 def test_a_retry_equals_the_run_at_the_smaller_batch(setup, place, step, setting):
     engine, options = SETUPS[setup]
     assert_retries(engine, place, step, **options, **SETTINGS[setting])
+
+
+def test_fsdp1_on_one_rank():
+    assert_retries("fsdp1", "forward", 2, world=1, fsdp_config={"use_orig_params": True})
 
 
 @pytest.mark.parametrize("engine", [pytest.param(None, marks=pytest.mark.rest), "fsdp2"])

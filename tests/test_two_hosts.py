@@ -80,7 +80,7 @@ def hosts():
 
 
 def start_agent(host, number, folder, engine, output):
-    shutil.copytree(checkpoint(layout="sharded"), folder / "model")
+    shutil.copytree(checkpoint("whole_blocks", layout="sharded"), folder / "model")
     (folder / "train.py").write_text(SCRIPT)
     before, behind = (f"{sys.executable} -m quantshard run", "") if engine == "zero3" else ("", "-m quantshard run")
     command = (
@@ -119,7 +119,9 @@ def test_a_job_outlives_a_killed_worker(hosts, engine):
     reference = scratch()
     options = {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 5}
     with fresh_cpu_ranks("stock", 1) as alone:
-        alone.run(train_and_save, checkpoint(), reference, None, "added_tokens", None, ["trainer"], **options)
+        alone.run(
+            train_and_save, checkpoint("whole_blocks"), reference, None, "added_tokens", None, ["trainer"], **options
+        )
     for folder in folders:
         assert json.loads((folder / "report.json").read_text()) == {"sharded": True, "resumed": True, "steps": 5}
         assert (folder / output / "checkpoint-4" / ADAPTER).exists()

@@ -26,6 +26,9 @@ def _reset_fsdp1(root: Any) -> None:
         handle.flat_param._post_backward_called = False
         vars(handle.flat_param).pop("_saved_grad_shard", None)
     _post_backward_final_callback(root, root)
+    for handle in root._all_handles:
+        if handle._use_orig_params:  # An unsharded unit counts as resharded, and would keep the forward's views.
+            handle._use_sharded_views()
 
 
 def _reset_fsdp2(root: Any) -> None:

@@ -9,7 +9,7 @@ from tests.support.ranks import each_way, ranks, require, shows_fault
 
 
 def largest_weight(path):
-    return jobs.load(path, bits=None).model.layers[0].mlp.up_proj.weight.abs().max().item()
+    return jobs.load(path, bits=None).model.layers[0].mlp.up_proj.weight.float().abs().max().item()
 
 
 @parameterized.expand(each_way())
@@ -18,7 +18,7 @@ def test_fp8_codes_are_not_taken_for_weights(way):
         if shows_fault(way, "refuse_undecoded_weights"):
             assert outcome == 448
         else:
-            assert "_proj.weight_scale would be ignored" in outcome.error, outcome
+            assert "_proj.weight_scale would be ignored" in str(outcome)
 
 
 def error_of_dequantizing(path):

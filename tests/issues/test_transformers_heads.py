@@ -6,7 +6,7 @@ from parameterized import parameterized
 
 from tests.support import jobs
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, ranks, shows_fault
+from tests.support.ranks import each_way, ranks, require, shows_fault
 
 pytest.importorskip("bitsandbytes")
 
@@ -19,6 +19,7 @@ def layers_of_a_classifier(path):
 
 @parameterized.expand(each_way())
 def test_a_head_with_a_bias_and_a_new_pooler_stay_in_16_bits(way):
+    require("transformers>=5")  # Before, a missing layer fails to load.
     is_quantized = shows_fault(way, "keep_heads_unquantized")
     for layers, dtype in ranks(way).run(layers_of_a_classifier, checkpoint("bert")):
         assert (layers, dtype) == ([*["Linear4bit" if is_quantized else "Linear"] * 2, "Linear4bit"], torch.bfloat16)

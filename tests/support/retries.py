@@ -54,6 +54,6 @@ def train(path, folder, engine, places=None, step=1, bits=4, own_optimizer=False
     if places:
         trainer.add_callback(fault := OutOfMemory(model, places[dist.get_rank()], step))
     trainer.train()
-    trainers.assert_engine(trainer, engine)
+    trainers.assert_engine(trainer, engine if dist.get_world_size() > 1 else None)
     assert not places or (fault.failures, trainer.state.train_batch_size) == (1, 1)
     return trainers.losses(trainer)
