@@ -15,7 +15,7 @@ def is_gathering_after_backward():
     fully_shard(model[1], reshard_after_forward=False)
     fully_shard(model).set_requires_gradient_sync(False)
     gathers = model._get_fsdp_state()._comm_ctx
-    for cycles in (1, 2 * 10**9):  # The first pass loads the kernels, which waits for every stream.
+    for cycles in (1, 1, 1, 4 * 10**9):  # The first passes load the kernels, which waits for every stream.
         loss = model(torch.arange(8, device="cuda")).sum()
         with torch.cuda.stream(gathers.all_gather_stream):
             torch.cuda._sleep(cycles)  # A slow network.
