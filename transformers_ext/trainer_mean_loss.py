@@ -69,13 +69,15 @@ def _compute_loss(
     if not is_passed_on or self.compute_loss_func is not None or self.args.n_gpu > 1:
         return proceed()
     labels, proceed = _counted_labels(self, inputs), functools.partial(proceed, return_outputs=True)
-    kinds = vars(self).setdefault("_loss_kinds", {})  # By whether the model is training.
+    kinds = vars(self).setdefault("_watched_loss_kinds", {})  # By whether the model is training.
     if model.training in kinds:
         loss, outputs = proceed()
     else:
         count = _WatchedCount.of(torch.as_tensor(num_items_in_batch), [])
         loss, outputs = _watch(proceed, self, model, inputs, count)
-        if count.uses and not _replaces_the_loss(self.model):
+        if "as_subclass" in count.uses:  # This Trainer watches the count itself.
+            kinds[model.training] = "scaled"
+        elif count.uses and not _replaces_the_loss(self.model):
             kinds[model.training] = "uses the count"
         else:  # An evaluation has no graph.
             kinds[model.training] = "sum" if kinds.get(True) == "sum" or _is_a_sum(loss, self.model) else "mean"
@@ -87,7 +89,7 @@ def _compute_loss(
         loss = torch.where(share() > 0, loss * share(), 0)  # The mean over no labels is NaN.
         if getattr(self, "loss_is_scaled_for_ga", None) is False and model.training:
             loss = loss * self.current_gradient_accumulation_steps  # `training_step` will divide by it.
-    elif (router_loss := _router_loss(self, outputs)) is not None:
+    elif kinds[model.training] != "scaled" and (router_loss := _router_loss(self, outputs)) is not None:
         loss = loss + router_loss.to(loss.device) * (share() - 1)
     return (loss, outputs) if return_outputs else loss
 
