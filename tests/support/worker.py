@@ -67,11 +67,26 @@ def join_ranks():
         torch.distributed.init_process_group(backend)
 
 
+def _forget_zero_init():
+    """On leaving `zero.Init`, DeepSpeed 0.17.1 copies `PreTrainedModel.__init__` into subclasses that have none.
+
+    That hides the `__init__` of a mixin, so a `LlamaForSequenceClassification` of a later case would have no layers.
+    """
+    from transformers import PreTrainedModel
+
+    classes = PreTrainedModel.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+        if getattr(vars(cls).get("__init__"), "__qualname__", None) == "PreTrainedModel.__init__":
+            del cls.__init__
+
+
 def forget_case(environment):
     from accelerate.state import AcceleratorState, GradientState
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     unset_hf_deepspeed_config()
+    _forget_zero_init()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     os.environ.clear()
