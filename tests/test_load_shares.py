@@ -87,6 +87,7 @@ def losses_with_unseeded_adapters(path, version):
 @parameterized.expand([1, 2])
 def test_replicas_train_one_adapter_though_they_drew_others(version):
     require_engine("fsdp2")
+    require("bitsandbytes>=0.47" if version == 1 else "bitsandbytes")  # Older CPU kernels take no bf16 words.
     first, *others = ranks(world=4).run(losses_with_unseeded_adapters, checkpoint(), version)
     assert others == [first] * 3
 

@@ -55,6 +55,7 @@ def test_a_retry_equals_the_run_at_the_smaller_batch(setup, place, step, setting
 
 
 def test_fsdp1_on_one_rank():
+    require("torch>=2.10")  # On 2.8 the second step fails unpatched too: pytorch/pytorch#151223.
     assert_retries("fsdp1", "forward", 2, world=1, fsdp_config={"use_orig_params": True})
 
 

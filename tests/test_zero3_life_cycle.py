@@ -14,7 +14,6 @@ from tests.support import formats, jobs, zero3
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import (
-    have,
     ranks,
     require,
     require_8bit,
@@ -200,8 +199,6 @@ def policy_and_reward_model(path):
 
 
 def test_two_models_in_one_process():
-    if have("transformers>=4.57,<5"):  # There an earlier `zero.Init` leaves the classifier's class broken.
-        ranks().close()
     assert_trains_alike(ranks().run(policy_and_reward_model, checkpoint()))
 
 

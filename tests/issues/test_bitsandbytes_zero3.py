@@ -15,7 +15,6 @@ from tests.support.ranks import (
     have,
     ranks,
     require,
-    require_8bit_reference,
     require_peft_to_dequantize,
     shows_fault,
 )
@@ -69,7 +68,7 @@ def test_8bit_weights_are_released_without_help_from_the_engines_patches(way):
     fault, alone = shows_fault(way, "release_8bit_weights"), {"only": ["release_8bit_weights"]}
     if way in ("diff", "both"):
         pytest.skip("selects runtime patches")
-    require_8bit_reference(8)
+    require("bitsandbytes>=0.47")  # Before, the reference needs `quantize_8bit_once` on the CPU.
     for _, held in ranks(way).run(step_and_measure, checkpoint("deep"), 8, None, have("peft>=0.18"), patches=alone):
         assert held > 1.3 if fault else held < 0.6
 
@@ -82,7 +81,6 @@ def test_gathered_weights_are_released(way, bits, recompute):
         pytest.skip("one case shows the symptom")
     if recompute == "nonreentrant":
         require("deepspeed>=0.20")  # On the older sets it fails unpatched too.
-    require_8bit_reference(bits)
     with_lora = bits == 4 or have("peft>=0.18")
     for after_forward, after_step in ranks(way).run(step_and_measure, checkpoint("deep"), bits, recompute, with_lora):
         if fault:

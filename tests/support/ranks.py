@@ -190,12 +190,6 @@ def require_8bit(bits):
     """Older releases fail unpatched too: transformers under ZeRO-3, and peft on this bitsandbytes."""
     if bits == 8:
         require("transformers>=4.57", "peft>=0.18")
-    require_8bit_reference(bits)
-
-
-def require_8bit_reference(bits):
-    if bits == 8 and not torch.cuda.is_available():
-        require("bitsandbytes>=0.47")  # Before, a whole load on the CPU quantizes twice.
 
 
 def require_modules_to_save():

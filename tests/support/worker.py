@@ -68,7 +68,7 @@ def join_ranks():
 
 
 def _forget_zero_init():
-    """On leaving `zero.Init`, DeepSpeed 0.17.1 copies `PreTrainedModel.__init__` into subclasses that have none.
+    """On leaving `zero.Init`, DeepSpeed before 0.17.6 copies `PreTrainedModel.__init__` into subclasses without one.
 
     That hides the `__init__` of a mixin, so a `LlamaForSequenceClassification` of a later case would have no layers.
     """
