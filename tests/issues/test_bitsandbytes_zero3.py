@@ -68,7 +68,8 @@ def test_8bit_weights_are_released_without_help_from_the_engines_patches(way):
     fault, alone = shows_fault(way, "release_8bit_weights"), {"only": ["release_8bit_weights"]}
     if way in ("diff", "both"):
         pytest.skip("selects runtime patches")
-    require("bitsandbytes>=0.47")  # Before, the reference needs `quantize_8bit_once` on the CPU.
+    if not torch.cuda.is_available():
+        require("bitsandbytes>=0.47")  # Older ones need `quantize_8bit_once`, which is off here.
     for _, held in ranks(way).run(step_and_measure, checkpoint("deep"), 8, None, have("peft>=0.18"), patches=alone):
         assert held > 1.3 if fault else held < 0.6
 
