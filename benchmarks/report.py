@@ -24,13 +24,13 @@ _TITLES = {
     "engine_held": "Held, GiB",
     "step_peak": "Step peak, GiB",
     "step_s": "Step, s",
-    "step_ratio": "Times unsharded",
+    "step_ratio": "Relative to unsharded",
     "first_loss": "First loss",
 }
 _LARGEST = ("gpt-oss-120b", "qwen3-235b", "deepseek-v3", "kimi-k2")
 _READY = ["load_s", "prepare_s", "host", "ready_peak", "ready_reserved", "engine_held"]
 TABLES = {
-    "load": (("unsharded", "floor", "zero3/"), ["load_s", "read", "load_peak", *_READY[2:], "first_loss"]),
+    "load": (("unsharded", "floor", "zero3/"), [*_READY[:2], "read", "load_peak", *_READY[2:], "first_loss"]),
     "simulated": (("step-7b/", "step-70b/"), ["step_s", "step_ratio", "step_peak"]),
     "step": (("step-4-ranks/", "zero3-recompute/"), ["load_s", "prepare_s", "step_s", "step_peak", "first_loss"]),
     "fsdp": (("fsdp",), [*_READY, "first_loss"]),
@@ -38,6 +38,11 @@ TABLES = {
     "ranks": (("ranks-",), ["read", *_READY]),
     "other": (("0.7b", "cold", "transformers-", "405b"), ["load_s", "read", "host", "load_peak", "load_held"]),
 }
+
+
+def _table(rows: list[list[str]]) -> str:
+    """A Markdown table with `rows[0]` as its header, or an empty string if nothing was measured."""
+    return markdown_table(rows) if rows[1:] else ""
 
 
 def _with_totals(figures: dict[str, Any]) -> dict[str, Any]:
@@ -63,11 +68,11 @@ def table(results: Results, name: str) -> str:
     for run, figures in runs.items():
         cells = [f"{figures[c]:.{4 if c == 'first_loss' else 2}f}" if c in figures else "" for c in columns]
         rows.append([f"`{run}`", *([f"fails: {figures['error']}", *cells[1:]] if "error" in figures else cells)])
-    return markdown_table(rows)
+    return _table(rows)
 
 
 def formats_table(results: Results) -> str:
-    """Each time also as a multiple of NF4's."""
+    """Load and step figures for each format. Each time is also given relative to NF4's."""
 
     def timed(suite: str, name: str, key: str) -> str:
         own, nf4 = (results.get(f"formats-{suite}/{each}", {}).get(key) for each in (name, "nf4"))
@@ -80,14 +85,14 @@ def formats_table(results: Results) -> str:
             sizes = [f"{results[run][key]:.2f}" for key in ("read", "load_held", "load_peak")]
             steps = [timed(engine, name, "step_s") for engine in ("zero3", "fsdp2")]
             rows.append([f"`{name}`", timed("load", name, "load_s"), *sizes, *steps])
-    return markdown_table(rows)
+    return _table(rows)
 
 
 def decoders_table(results: Results) -> str:
-    shares = {name: value for name, value in results.get("decoders", {}).items() if isinstance(value, float)}
-    copy = shares.pop("copy", 0)
-    rows = [[name, f"{share:.0%}"] for name, share in sorted(shares.items())]
-    return markdown_table([["Decoder", f"Share of a copy's {copy} TB/s"], *rows])
+    rates = {name: value for name, value in results.get("decoders", {}).items() if isinstance(value, float)}
+    copy = rates.pop("copy", 0)
+    rows = [[name, f"{rate:.0%}"] for name, rate in sorted(rates.items())]
+    return _table([["Decoder", f"Throughput, relative to a copy ({copy} TB/s)"], *rows])
 
 
 def largest_table(results: Results) -> str:
@@ -97,7 +102,7 @@ def largest_table(results: Results) -> str:
         if figures := results.get(run):
             cells = [f"{figures[key]:,.{digits}f}" if key in figures else "" for key, digits in columns.items()]
             rows.append([f"`{run}`", *([f"fails: {figures['error']}", *cells[1:]] if "error" in figures else cells)])
-    return markdown_table(rows)
+    return _table(rows)
 
 
 def experts_load_table(results: Results) -> str:
@@ -107,7 +112,7 @@ def experts_load_table(results: Results) -> str:
             floor = figures["floor_s"]
             loads = [f"{figures[key]:.2f} ({figures[key] / floor:.2f})" for key in ("load_s", "first_load_s")]
             rows.append([f"`{engine}`", f"{floor:.2f}", *loads, f"{figures['floor_by_tensor_s']:.2f}"])
-    return markdown_table(rows)
+    return _table(rows)
 
 
 def experts_step_table(results: Results) -> str:
@@ -115,7 +120,7 @@ def experts_step_table(results: Results) -> str:
     for targets in ("attention", "all-linear") if "attention/stock_s" in figures else ():
         stock, ours = (figures[f"{targets}/{name}_s"] for name in ("stock", "quantized"))
         rows.append([targets, f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.2f}"])
-    return markdown_table(rows)
+    return _table(rows)
 
 
 def plan_table(chosen: dict[str, setups.Setup], results: Results) -> str:
@@ -125,11 +130,11 @@ def plan_table(chosen: dict[str, setups.Setup], results: Results) -> str:
             planned, measured = figures["planned"], figures["step_peak"]
             options = f"`{setup.options}`" + ", in Trainer" * setup.in_trainer
             rows.append([setup.shape, options, f"{planned:.2f}", f"{measured:.2f}", f"{planned / measured - 1:+.1%}"])
-    return markdown_table(rows)
+    return _table(rows)
 
 
 def merge_table(results: Results) -> str:
-    rows = [["Base", "Cores", "Written, GiB", "Memory, GiB", "Copy, s", "Merge, s", "Speed, times the copy's"]]
+    rows = [["Base", "Cores", "Written, GiB", "Memory, GiB", "Copy, s", "Merge, s", "Speed, relative to copy"]]
     for run in sorted(run for run in results if run.startswith("merge/")):
         figures = results[run]
         cells = [
@@ -139,7 +144,7 @@ def merge_table(results: Results) -> str:
         rows.append(
             [f"`{run.split('/')[1]}`", str(figures["cores"]), *cells, f"{figures['copy_s'] / figures['merge_s']:.2f}"]
         )
-    return markdown_table(rows)
+    return _table(rows)
 
 
 _OTHER_TABLES: dict[str, Callable[[Results], str]] = {
