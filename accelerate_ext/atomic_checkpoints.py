@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from quantshard import ledger
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 from quantshard.saving.staging import Folder, staged
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -45,8 +45,8 @@ def _trainer_checkpoint(proceed: Proceed, self: Any, trial: object) -> None:
     with staged(checkpoint, on_all_ranks=True) as folder, ExitStack() as stack:
         for owner, name in (*((self, name) for name in _TRAINERS_WRITERS), (self.state, "save_to_json")):
             if hasattr(owner, name):
-                stack.enter_context(ledger.wrapping(owner, name, redirect))
-        stack.enter_context(ledger.wrapping(self, "_push_from_checkpoint", postpone))
+                stack.enter_context(patcher.wrapping(owner, name, redirect))
+        stack.enter_context(patcher.wrapping(self, "_push_from_checkpoint", postpone))
         proceed()
     for upload in uploads:
         upload()

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import core
-from quantshard.engines import fsdp1
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines.fsdp import fsdp1
+from quantshard.formats import has_packed
+from quantshard.nn import quantized_weights
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _RUNTIME = "torch.distributed.fsdp._runtime_utils"
 
 
 def _wrap(proceed: Proceed, self: Any, module: nn.Module, auto_wrap_policy: object) -> None:
-    is_quantized = auto_wrap_policy and core.has_packed(module)
+    is_quantized = auto_wrap_policy and has_packed(module)
     proceed()
     for layer in self.fsdp_modules(self) if is_quantized else ():
-        if layer is not self and layer._has_params and (core.packed_layers(layer) or core.packed_stacks(layer)):
+        if layer is not self and layer._has_params and quantized_weights(layer):
             adapters = [unit for unit in layer.fsdp_modules(layer.module) if _is_trained(unit)]
             if sum(map(_size, adapters)) <= _size(layer):
                 for unit in adapters:

@@ -6,21 +6,27 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core, errors
-from quantshard.engines import fsdp, fsdp1, fsdp1_state_dict, units
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard import errors
+from quantshard.distributed import is_shard
+from quantshard.engines import units
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.engines.fsdp import fsdp1, fsdp1_state_dict
+from quantshard.engines.sharding import barrier_before_engine
+from quantshard.formats import ALIGNMENT, has_packed
+from quantshard.nn import quantized_weights
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
 
 
 def _wrap(proceed: Proceed, self: Any, module: nn.Module, auto_wrap_policy: object, **options: object) -> None:
     if policy := auto_wrap_policy:  # Only such a call sees the whole model.
-        core.meet_before_engine(module)
+        barrier_before_engine(module)
         for parameter, uses in fsdp.uses(module).items():
-            if uses == 1 and core.is_share(parameter):  # A tied parameter may be needed by a later unit.
+            if uses == 1 and is_shard(parameter):  # A tied parameter may be needed by a later unit.
                 parameter._free_once_flattened = True
     casts = getattr(options.get("mixed_precision"), "param_dtype", None)
-    is_quantized = bool(policy) and core.has_packed(module)
+    is_quantized = bool(policy) and has_packed(module)
     if callable(policy) and casts and is_quantized:
         policy = functools.partial(_or_among, _trainable_leaves(module), policy)
     proceed(auto_wrap_policy=policy)
@@ -62,7 +68,7 @@ def _make_unit(proceed: Proceed, state: object, fully_sharded_module: nn.Module,
 def _align(proceed: Proceed, self: Any, params: list[nn.Parameter], aligned_numel: int) -> None:
     """FSDP can pad between a unit's parameters, but by itself does so only with `use_orig_params`."""
     if fsdp1.is_misaligned(params):
-        aligned_numel = self._aligned_numel = core.ALIGNMENT // params[0].element_size()
+        aligned_numel = self._aligned_numel = ALIGNMENT // params[0].element_size()
         self._init_get_unflat_views_fn(True)
     proceed(aligned_numel=aligned_numel)
 
@@ -77,9 +83,9 @@ def _flatten(proceed: Proceed, tensors: list[nn.Parameter]) -> object:
 
 
 def _refuse_upcast(proceed: Proceed, self: Any) -> object:
-    if fsdp1.is_cast(self) and any(
-        core.is_packed_in(module, name) for name, module, _ in self.flat_param._param_infos
-    ):
+    slots = self.flat_param._param_infos
+    packed = (each.name == name for name, module, _ in slots for each in quantized_weights(module, recurse=False))
+    if fsdp1.is_cast(self) and any(packed):
         raise errors.UnsupportedSetupError(fsdp1.MIXED_UNIT)
     return proceed()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _to_cpu(proceed: Proceed, self: Any) -> object:

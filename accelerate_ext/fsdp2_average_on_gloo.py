@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _reduce_scatter(proceed: Proceed, output: Tensor, op: object, group: Any, async_op: bool) -> object:

@@ -6,23 +6,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import core, ledger
-from quantshard.engines import fsdp, fsdp2
-from quantshard.patch import Hook, Patch, Proceed
-from quantshard.releases import FSDP2_TORCH, installed_versions, satisfied
+from quantshard.distributed import materialize
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.sharding import barrier_before_engine
+from quantshard.formats import has_packed
+from quantshard.nn import quantized_weights
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching.requirements import FSDP2_TORCH, installed_versions, satisfied
 
 
 def _prepare_model(proceed: Proceed, accelerator: Any, model: nn.Module) -> object:
     """accelerate leaves integer weights unsharded, so it gets to see them as one-byte floats."""
-    core.meet_before_engine(model)
-    if not core.has_packed(model):  # accelerate will have rank 0 alone read and broadcast these.
-        core.make_ordinary(model.parameters(), "hand an unquantized model to FSDP2")
+    barrier_before_engine(model)
+    if not has_packed(model):  # accelerate will have rank 0 alone read and broadcast these.
+        materialize(model.parameters(), "hand an unquantized model to FSDP2")
     for parameter in model.parameters():
         fsdp2.disguise_as_float(parameter)
     try:
         with (
-            ledger.wrapping(model, "to", functools.partial(_cast_numbers_only, model)),
-            ledger.wrapping(model, "state_dict", functools.partial(_only_if_loaded, accelerator, model)),
+            patcher.wrapping(model, "to", functools.partial(_cast_numbers_only, model)),
+            patcher.wrapping(model, "state_dict", functools.partial(_only_if_loaded, accelerator, model)),
         ):
             return proceed()
     finally:
@@ -34,7 +39,7 @@ def _only_if_loaded(
     accelerator: Any, model: nn.Module, state_dict: Proceed, *args: object, **kwargs: object
 ) -> object:
     """accelerate takes a state dict that it may never load, which keeps the old weights alive beside their shards."""
-    if core.has_packed(model):
+    if has_packed(model):
         is_4bit = any(type(parameter).__name__ == "Params4bit" for parameter in model.parameters())
         is_exempt = is_4bit and satisfied("accelerate>=1.16", installed_versions())
         if is_exempt or not accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
@@ -44,8 +49,7 @@ def _only_if_loaded(
 
 def _cast_numbers_only(model: nn.Module, to: Proceed, *args: object, **kwargs: object) -> object:
     """For mixed precision, some releases upcast the whole sharded model."""
-    weights = {layer.weight for _, layer, _ in core.packed_layers(model)}
-    weights |= {stack.tensor for stack in core.packed_stacks(model)}
+    weights = {weight.tensor for weight in quantized_weights(model)}
     if not weights or args != (torch.float32,):
         return to(*args, **kwargs)
     return model._apply(lambda value: value.float() if value.is_floating_point() and value not in weights else value)
@@ -56,7 +60,7 @@ def _make_unit(proceed: Proceed, self: Any, params: list[nn.Parameter], mesh_inf
         proceed(params=[stand_ins.get(parameter, parameter) for parameter in params])
         return self.fsdp_params
 
-    is_quantized = any(map(core.packed_layers, unit["modules"]))
+    is_quantized = any(map(quantized_weights, unit["modules"]))
     cuts = None if unit.get("shard_placement_fn") else mesh_info
     fsdp2.adopt(fsdp2.own_slots(params, unit["modules"]), cuts, unit["device"], lay_out)
     if is_quantized and hasattr(mesh_info, "replicate_process_group"):

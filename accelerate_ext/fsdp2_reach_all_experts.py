@@ -4,17 +4,18 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core
-from quantshard.engines import fsdp2, units
-from quantshard.patch import Hook, Patch, Proceed
-from quantshard.releases import FSDP2_TORCH
+from quantshard.engines import units
+from quantshard.engines.fsdp import fsdp2
+from quantshard.nn import quantized_weights
+from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching.requirements import FSDP2_TORCH
 
 
 def _make_unit(proceed: Proceed, modules: list[nn.Module], mesh_info: Any) -> None:
     for module in modules if mesh_info.mesh.size() > 1 else ():
         # Those that are sharded already belong to a unit inside this one.
         own = [each for each in units.experts_in(module) if not any(map(fsdp2.FSDP2.holds, each.parameters()))]
-        if own and core.packed_layers(module):
+        if own and quantized_weights(module):
             units.reach_all_experts(module, own)
     proceed()
 

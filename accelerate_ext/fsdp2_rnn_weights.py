@@ -7,9 +7,9 @@ longer reach them: the shards are trained, but every forward pass uses the first
 
 from torch import nn
 
-from quantshard.engines import fsdp2
-from quantshard.patch import Hook, Patch, Proceed
-from quantshard.releases import FSDP2_TORCH
+from quantshard.engines.fsdp import fsdp2
+from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching.requirements import FSDP2_TORCH
 
 
 def _leave_in_place() -> None:

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from quantshard import core, ledger
-from quantshard.engines import fsdp, fsdp2
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.engines.fsdp import fsdp2
+from quantshard.formats import has_packed
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _GETTERS = ("get_input_embeddings", "get_output_embeddings")
 
@@ -46,7 +48,7 @@ def _partial_owners(model: torch.nn.Module, layers: list[torch.nn.Module], is_un
 def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -> object:
     from accelerate.utils import fsdp_utils
 
-    if not core.has_packed(model):
+    if not has_packed(model):
         return proceed()
     plugin, layers = accelerator.state.fsdp_plugin, _embeddings(model)
     plugin.set_auto_wrap_policy(model)
@@ -59,10 +61,10 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
         return is_unit(module) and module not in partial_owners
 
     with ExitStack() as stack:
-        stack.enter_context(ledger.wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties))
+        stack.enter_context(patcher.wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties))
         for name in _GETTERS:
             if hasattr(model, name):
-                stack.enter_context(ledger.wrapping(model, name, lambda get: None))
+                stack.enter_context(patcher.wrapping(model, name, lambda get: None))
         return proceed()
 
 

@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 
-from quantshard import core, errors
-from quantshard.engines import access, fsdp2
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard import errors
+from quantshard.engines import access
+from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.sharding import barrier_before_engine
+from quantshard.formats import has_packed, is_packed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _BUCKET_BYTES = 2**24
 
 
 def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -> object:
     plugin = accelerator.state.fsdp_plugin
-    if not (plugin.cpu_ram_efficient_loading and core.has_packed(model)):
+    if not (plugin.cpu_ram_efficient_loading and has_packed(model)):
         return proceed()
-    core.meet_before_engine(model)
+    barrier_before_engine(model)
     missing = torch.tensor(sum(parameter.is_meta for parameter in model.parameters()), device=accelerator.device)
     torch.distributed.all_reduce(missing)
     if missing:
@@ -27,7 +30,7 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
             "it in. Upgrade to transformers 5, use FSDP1, or turn cpu_ram_efficient_loading off."
         )
     tensors = [*model.parameters(), *model.buffers()]
-    tensors = [tensor.data for tensor in tensors if not (access.is_sharded(tensor) or core.is_packed(tensor))]
+    tensors = [tensor.data for tensor in tensors if not (access.is_sharded(tensor) or is_packed(tensor))]
     moved = [tensor.to(accelerator.device) for tensor in tensors]
     torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, moved, _BUCKET_BYTES, 0)
     for tensor, received in zip(tensors, moved, strict=True):

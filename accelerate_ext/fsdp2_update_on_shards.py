@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantshard import core
-from quantshard.engines import fsdp2
-from quantshard.patch import Hook, Patch, Proceed
-from quantshard.releases import FSDP2_TORCH
+from quantshard.engines.fsdp import fsdp2
+from quantshard.nn import quantized_weights
+from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching.requirements import FSDP2_TORCH
 
 _PER_PARAMETER = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
 
 
 def _make_unit(proceed: Proceed, self: Any, modules: list[nn.Module]) -> None:
-    is_quantized = any(map(core.packed_layers, modules))
+    is_quantized = any(map(quantized_weights, modules))
     proceed()
     for record in self.fsdp_params if is_quantized else ():
         record.sharded_param._beside_packed = True

@@ -7,7 +7,7 @@ to it, and silently computes with wrong weights.
 
 from typing import Any
 
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
 

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import torch
 
-from quantshard import core, ledger, saving
-from quantshard.engines import fsdp1
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard import saving
+from quantshard.engines.fsdp import fsdp1
+from quantshard.nn import key_prefix
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 from quantshard.saving import adapter_keys
 
 _STRAY = re.compile(r"^word_embeddings\.|\.weight\.")
@@ -36,7 +38,7 @@ def _get_state_dict(proceed: Proceed, model: torch.nn.Module, adapter_only: bool
     else:
         with saving.together():
             tensors = saving.AdapterState(inner, [inner.active_adapter]).gather(keep=True)
-    with ledger.wrapping(model, "state_dict", lambda state_dict: tensors), saving.plain_modules(inner, tensors):
+    with patcher.wrapping(model, "state_dict", lambda state_dict: tensors), saving.plain_modules(inner, tensors):
         return proceed() | {key: tensors[key] for key in adapter_keys.unsaved_encoder(tensors, inner.active_adapter)}
 
 
@@ -66,8 +68,8 @@ def _set_state_dict(
     # peft only translates the keys, on the inner model. The wrapper then loads them.
     keys, translated = dict.fromkeys(_keys(inner), torch.empty(0)), {}
     with (
-        ledger.wrapping(inner, "state_dict", lambda state_dict: keys),
-        ledger.wrapping(inner, "load_state_dict", lambda load, tensors, **options: translated.update(tensors)),
+        patcher.wrapping(inner, "state_dict", lambda state_dict: keys),
+        patcher.wrapping(inner, "load_state_dict", lambda load, tensors, **options: translated.update(tensors)),
         saving.plain_modules(inner, keys),
     ):
         proceed(model=inner)
@@ -107,7 +109,7 @@ def _keys(model: torch.nn.Module) -> list[str]:
     for path, unit in root.named_modules():
         if wrapper is not None and isinstance(unit, type(wrapper)) and unit._flat_param is not None:
             names += [f"{path}.{name}" for name in unit._flat_param._fqns]
-    return [core.key_prefix(name).removesuffix(".") for name in names if not name.endswith("_flat_param")]
+    return [key_prefix(name).removesuffix(".") for name in names if not name.endswith("_flat_param")]
 
 
 PATCH = Patch(

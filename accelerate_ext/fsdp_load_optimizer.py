@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from quantshard.patch import Hook, Patch, Proceed
-from quantshard.releases import installed_versions, satisfied
+from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching.requirements import installed_versions, satisfied
 
 
 def _load_optimizer(

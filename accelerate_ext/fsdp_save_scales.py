@@ -5,10 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantshard import core, ledger, saving, scope
-from quantshard.engines import access, fsdp, fsdp2
-from quantshard.engines.fsdp1_state_dict import for_resuming
-from quantshard.patch import Hook, Patch, Proceed, for_saving
+from quantshard import saving
+from quantshard.engines import access
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.fsdp.fsdp1_state_dict import for_resuming
+from quantshard.nn import QuantizedWeight
+from quantshard.patching import patcher, scope
+from quantshard.patching.patch import Hook, Patch, Proceed, for_saving
 
 _inside_accelerate = ContextVar("quantshard_inside_accelerate", default=False)
 
@@ -30,7 +34,7 @@ def _torch_state_dict(proceed: Proceed, model: nn.Module, info: Any) -> object:
         scales.update({_saved_as(key): tensors.pop(key) for key in list(tensors) if _saved_as(key) in scale_keys})
         return tensors
 
-    with ledger.wrapping(model, "state_dict", set_scales_aside):
+    with patcher.wrapping(model, "state_dict", set_scales_aside):
         state_dict = proceed()
     if _inside_accelerate.get():  # Which gathers FSDP2's scales itself.
         return state_dict and state_dict | scales
@@ -41,15 +45,15 @@ def _saved_as(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
-def _layers(model: nn.Module) -> list[core.PackedLayer]:
-    return [layer._replace(prefix=_saved_as(layer.prefix)) for layer in fsdp.taken_layers(model)]
+def _layers(model: nn.Module) -> list[QuantizedWeight]:
+    return [layer._replace(prefix=_saved_as(layer.prefix)) for layer in fsdp.taken_weights(model) if layer.scale_keys]
 
 
-def _add_scales(layers: list[core.PackedLayer], state_dict: dict[str, Tensor], of_fsdp1: dict[str, Tensor]) -> object:
-    of_fsdp2 = [layer for layer in layers if fsdp2.FSDP2.holds(layer.module.weight)]
+def _add_scales(layers: list[QuantizedWeight], state_dict: dict[str, Tensor], of_fsdp1: dict[str, Tensor]) -> object:
+    of_fsdp2 = [layer for layer in layers if fsdp2.FSDP2.holds(layer.tensor)]
     scales = of_fsdp1 | access.read_scale_entries(of_fsdp2, keep=bool(state_dict))  # It may be on rank 0 only.
     for layer in layers:
-        if layer.weight_key in state_dict:
+        if layer.key in state_dict:
             state_dict.update({key: scales[key] for key in layer.scale_keys if key in scales})
     return state_dict
 

@@ -2,8 +2,9 @@
 
 from torch import nn
 
-from quantshard.engines import fsdp, fsdp1, fsdp2
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _make_fsdp1_unit(proceed: Proceed, state: nn.Module, fully_sharded_module: nn.Module) -> object:

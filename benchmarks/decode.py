@@ -51,7 +51,7 @@ def layers(name: str) -> Iterator[tuple[tuple[int, int], dict[str, torch.Tensor]
 def ours(name: str, fused: bool = True) -> Iterator[Job]:
     for shape, tensors in layers(name):
         packing = formats.packing(name, *shape, tensors)
-        decode = packing.decode.kernel if fused else packing.decode.in_torch
+        decode = packing.coding.kernel if fused else packing.coding.in_torch
         yield functools.partial(decode, packing.join(tensors), torch.bfloat16), packing.nbytes
 
 

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks import floor, job, meters
-from quantshard.core import checkpoint
+from quantshard.checkpoint import stored_tensor
 
 
-def _fused(tensors: dict[str, checkpoint.StoredTensor]) -> dict[str, checkpoint.StoredTensor]:
+def _fused(tensors: dict[str, stored_tensor.StoredTensor]) -> dict[str, stored_tensor.StoredTensor]:
     """With each layer's experts as one tensor, a rank's part of them is a few long reads."""
-    stacks: dict[str, list[checkpoint.StoredTensor]] = {}
+    stacks: dict[str, list[stored_tensor.StoredTensor]] = {}
     for key, tensor in tensors.items():
         layer, is_expert, rest = key.partition(".experts.")
         stacks.setdefault(f"{layer}.{rest.partition('.')[2]}" if is_expert else key, []).append(tensor)
-    return {key: checkpoint.fuse_experts([members]) or members[0] for key, members in stacks.items()}
+    return {key: stored_tensor.fuse_experts([members]) or members[0] for key, members in stacks.items()}
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:

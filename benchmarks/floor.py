@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import meters
-from quantshard.core import ranges
-from quantshard.core.checkpoint import StoredTensor, index_files
-from quantshard.core.pipeline import Pipeline
+from quantshard import ranges
+from quantshard.checkpoint.pipeline import Pipeline
+from quantshard.checkpoint.stored_tensor import StoredTensor, index_files
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 

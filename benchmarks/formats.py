@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from quantshard import core, formats  # noqa: F401
+from quantshard.checkpoint.stored_tensor import Stored
+from quantshard.formats import format_for
+from quantshard.formats.base import Site
 
 
 def _compressed(layout: str, **weights: object) -> dict[str, Any]:
@@ -27,16 +29,16 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def packing(name: str, outputs: int, inputs: int, stored: core.Stored | None = None) -> Any:
-    weights = core.format_for(CONFIGS[name])
-    assert isinstance(weights, core.LayerFormat)
-    return weights.packing(core.Site(["layer"], outputs, inputs, CONFIGS[name]), stored)
+def packing(name: str, outputs: int, inputs: int, stored: Stored | None = None) -> Any:
+    weights = format_for(CONFIGS[name])
+    assert weights
+    return weights.layout(Site(["layer"], outputs, inputs, CONFIGS[name]), stored)
 
 
 def random_layer(name: str, outputs: int, inputs: int, device: str) -> dict[str, torch.Tensor]:
     """Its decoded values are about as large as a trained layer's."""
     described, tensors = packing(name, outputs, inputs), {}
-    coding = described.decode
+    coding = described.coding
     for part in described.parts:
         data = torch.randint(256, (len(part.span),), dtype=torch.uint8, device=device)
         if part.suffix.endswith("g_idx"):

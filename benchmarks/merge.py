@@ -21,7 +21,8 @@ import transformers as tf
 from safetensors.torch import save_file
 
 from benchmarks import meters
-from quantshard import cli, empty_model
+from quantshard import cli
+from quantshard.cli.inputs import empty_model
 
 
 def write_adapter(base: Path, folder: Path, rank: int = 16, layers: int | None = None) -> None:
@@ -37,7 +38,7 @@ def write_adapter(base: Path, folder: Path, rank: int = 16, layers: int | None =
 
 
 def _memory(base: Path, adapter: Path, out: Path) -> dict[str, float]:
-    importlib.import_module("quantshard.merging.merge")
+    importlib.import_module("quantshard.cli.merge.merge")
     importlib.import_module("transformers.modeling_utils")
     host = meters.HostWatch()
     with contextlib.redirect_stdout(sys.stderr):

@@ -7,7 +7,8 @@ import torch
 import transformers as tf
 
 from benchmarks import setups
-from quantshard import core, formats  # noqa: F401
+from quantshard.formats import format_for
+from quantshard.formats.base import Format, Settings, Site
 
 _QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -119,7 +120,7 @@ def entries(name: str) -> Entries:
         if key in model.all_tied_weights_keys:
             continue
         if tensor.ndim == 3 and name.startswith("gpt-oss"):
-            site = core.Site([key], tensor.shape[2], tensor.shape[1], config["quantization_config"], len(tensor))
+            site = Site([key], tensor.shape[2], tensor.shape[1], config["quantization_config"], len(tensor))
             yield from ((f"{key}_{suffix}", part) for suffix, part in _parts(site))
         elif tensor.ndim == 3:
             projections = ["gate_proj", "up_proj"] if own == "gate_up_proj" else [own]
@@ -132,14 +133,14 @@ def entries(name: str) -> Entries:
             yield key, tensor
 
 
-def _format(settings: core.Settings) -> core.LayerFormat:
-    weights = core.format_for(settings)
-    assert isinstance(weights, core.LayerFormat)
+def _format(settings: Settings) -> Format:
+    weights = format_for(settings)
+    assert weights
     return weights
 
 
-def _layer(path: str, weight: torch.Tensor, settings: core.Settings | None) -> Entries:
-    site = core.Site([path], weight.shape[0], weight.shape[1], settings or {})
+def _layer(path: str, weight: torch.Tensor, settings: Settings | None) -> Entries:
+    site = Site([path], weight.shape[0], weight.shape[1], settings or {})
     if not settings or _format(settings).is_excluded(site):
         yield "weight", weight
     elif settings["quant_method"] == "compressed-tensors":
@@ -149,8 +150,8 @@ def _layer(path: str, weight: torch.Tensor, settings: core.Settings | None) -> E
         yield from _parts(site)
 
 
-def _parts(site: core.Site) -> Entries:
-    for part in _format(site.settings).packing(site, None).parts:
+def _parts(site: Site) -> Entries:
+    for part in _format(site.settings).layout(site, None).parts:
         yield part.suffix, torch.empty(part.shape, dtype=part.dtype, device="meta")
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from quantshard.core.rendezvous import Agreement, current_agreement, meet, require_same_order
+from quantshard.distributed.rendezvous import Rendezvous, barrier, current_rendezvous, require_same_order
 
 # Llama-2-70B: its tensors, and the buckets in which double quantization exchanges their scales.
 TENSORS, BUCKETS = 723, 160
@@ -33,7 +33,7 @@ class _CountingStore:
         return call
 
 
-class _SimulatedRank(Agreement):
+class _SimulatedRank(Rendezvous):
     def __init__(self, store: Any, rank: int, world: int) -> None:
         super().__init__()
         self._seat = store, rank, world
@@ -55,12 +55,12 @@ def measure(world: int, buckets: int = BUCKETS) -> dict[str, float]:
     together = threading.Barrier(world)
 
     def load(rank: _SimulatedRank) -> None:
-        current_agreement.set(rank)
+        current_rendezvous.set(rank)
         together.wait()
         for what in ("patches or settings", "checkpoints", "parameters"):
             rank.require_same(what, facts)
         for _ in range(buckets):
-            meet("exchange scales", ["a tensor (28672 bytes per rank)"] * 4, require_same_order)
+            barrier("exchange scales", ["a tensor (28672 bytes per rank)"] * 4, require_same_order)
         rank.exchange("finish the load")
 
     start, keys = time.perf_counter(), server.num_keys()

@@ -5,14 +5,14 @@ peft and transformers rebuild a weight as `Params4bit(data, **old.__dict__)`.
 
 import inspect
 
-from quantshard import ledger
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _construct(proceed: Proceed, cls: type, **options: object) -> object:
     own = next(base for base in cls.__mro__ if base.__module__ == "bitsandbytes.nn.modules")
     extra = options.keys() - inspect.signature(own.__new__).parameters.keys()
-    return proceed(**dict.fromkeys(extra, ledger.OMITTED))
+    return proceed(**dict.fromkeys(extra, patcher.OMITTED))
 
 
 PATCH = Patch(

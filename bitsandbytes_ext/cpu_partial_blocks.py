@@ -6,7 +6,7 @@ Blocks run on from one row into the next, but the AVX-512 kernel starts a new on
 import ctypes
 import functools
 
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _KERNELS = ("cdequantize_blockwise_cpu_nf4_", "cdequantize_blockwise_cpu_fp4_")
 

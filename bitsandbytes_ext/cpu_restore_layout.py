@@ -6,8 +6,8 @@ transposed. Here a layer keeps its layout. One that is made inside `quantshard.d
 
 from typing import Any
 
-from quantshard import scope
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching import scope
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _init(proceed: Proceed, self: Any) -> None:

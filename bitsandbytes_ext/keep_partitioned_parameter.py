@@ -2,16 +2,16 @@
 
 import torch
 
-from quantshard import core
-from quantshard.engines import partitions
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines.zero3 import partitions
+from quantshard.formats import is_packed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _to(proceed: Proceed, self: torch.Tensor) -> torch.Tensor:
     moved = proceed()
     unchanged = (moved.device, moved.dtype) == (self.device, self.dtype)
     # A new object would lack the attributes by which ZeRO-3 gathers it.
-    return self if unchanged and partitions.is_partitioned(self) and core.is_packed(self) else moved
+    return self if unchanged and partitions.is_partitioned(self) and is_packed(self) else moved
 
 
 PATCH = Patch(

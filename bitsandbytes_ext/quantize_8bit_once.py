@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _quantize(proceed: Proceed, self: Any, device: torch.device) -> object:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from quantshard import log
-from quantshard.engines import partitions
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines.zero3 import partitions
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 class _Transposed:

@@ -2,14 +2,14 @@
 
 import torch
 
-from quantshard import core
-from quantshard.engines import partitions
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines.zero3 import partitions
+from quantshard.nn import prepare_layers
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _forward(proceed: Proceed, self: torch.nn.Module) -> torch.Tensor:
     if partitions.is_partitioned(self.weight):
-        core.prepare_layers(self)
+        prepare_layers(self)
     return proceed()
 
 

@@ -4,15 +4,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantshard import core, saving
+from quantshard import saving
 from quantshard.engines import access
-from quantshard.patch import Hook, Patch, Proceed, for_saving
+from quantshard.formats import is_packed
+from quantshard.nn import quantized_weights
+from quantshard.patching.patch import Hook, Patch, Proceed, for_saving
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
 
 def _consolidate(proceed: Proceed, self: nn.Module, exclude_frozen_parameters: bool) -> object:
-    state_dict, layers = proceed(), [] if exclude_frozen_parameters else core.packed_layers(self.module)
+    state_dict, layers = proceed(), [] if exclude_frozen_parameters else quantized_weights(self.module)
     if scales := access.read_scale_entries(layers, keep=state_dict is not None):  # Only rank 0 has one.
         state_dict.update(scales)
     return state_dict
@@ -25,7 +27,7 @@ def _save_16bit_model(proceed: Proceed, self: nn.Module, exclude_frozen_paramete
 
 
 def _load_module_state_dict(proceed: Proceed, self: nn.Module, checkpoint: Any, custom_load_fn: object) -> object:
-    layers = core.packed_layers(self.module)
+    layers = [weight for weight in quantized_weights(self.module) if weight.scale_keys]
     if not layers or not checkpoint.get("module") or custom_load_fn:
         return proceed()
     tensors, fragments = checkpoint["module"].copy(), checkpoint.get("frozen_param_fragments") or {}
@@ -33,14 +35,14 @@ def _load_module_state_dict(proceed: Proceed, self: nn.Module, checkpoint: Any, 
     result = proceed(checkpoint={**checkpoint, "module": tensors})
     for layer in layers:  # Scales are restored only with the weight that they belong to.
         entries = {key.removeprefix(layer.prefix): saved[key] for key in layer.scale_keys if key in saved}
-        if entries and (layer.weight_key in fragments or len(tensors.get(layer.weight_key, ()))):
+        if entries and (layer.key in fragments or len(tensors.get(layer.key, ()))):
             layer.format.restore(layer.module, entries)
     return result
 
 
 def _restore_fragment(proceed: Proceed, param: Tensor, saved: Tensor) -> None:
     """DeepSpeed takes any int8 fragment for one of its own quantized partitions, and refuses it."""
-    if core.is_packed(param) and saved.dtype == param.dtype:
+    if is_packed(param) and saved.dtype == param.dtype:
         getattr(param, "ds_tensor", param).data.copy_(saved)
     else:
         proceed()

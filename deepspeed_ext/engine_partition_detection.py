@@ -6,9 +6,13 @@ one at a time anyway.
 
 import torch
 
-from quantshard import core, ledger
-from quantshard.engines import partitions, zero3
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.distributed import ShardedParameter
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.engines.zero3 import partitions
+from quantshard.formats import format_owning
+from quantshard.nn import prepare_layers
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module) -> None:
@@ -22,7 +26,7 @@ def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Mo
 
     stays_in_place, self.dont_change_device = self.dont_change_device, True
     try:
-        with ledger.wrapping(self, "_broadcast_model", lambda broadcast: None):
+        with patcher.wrapping(self, "_broadcast_model", lambda broadcast: None):
             proceed()
     finally:
         self.dont_change_device = stays_in_place
@@ -35,11 +39,11 @@ def _move_all_but_parameters(model: torch.nn.Module, device: torch.device) -> No
         for name, buffer in module._buffers.items():
             module._buffers[name] = None if buffer is None else buffer.to(device)
     for weight in model.parameters():
-        if core.owner_of(weight) and not isinstance(weight, core.Sharded):
+        if format_owning(weight) and not isinstance(weight, ShardedParameter):
             origin, moved = weight.device, weight.to(device)  # That also quantizes it, and moves its scales.
             weight.data = moved.data.to(origin)
             vars(weight).update({key: value for key, value in vars(moved).items() if torch.is_tensor(value)})
-    core.prepare_layers(model)
+    prepare_layers(model)
 
 
 PATCH = Patch(

@@ -4,28 +4,30 @@ from collections.abc import Iterator
 
 import torch
 
-from quantshard import core, errors
-from quantshard.engines import zero3
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard import errors
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.formats import has_packed, is_packed
+from quantshard.nn import prepare_layers
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module) -> None:
-    if self.zero_optimization_partition_weights() and core.has_packed(model):
+    if self.zero_optimization_partition_weights() and has_packed(model):
         zero3.refuse_lossy_options(vars(self._config.zero_config))
         zero3.refuse_mics_on_a_gpu(vars(self._config.zero_config))
-        core.prepare_layers(model)
+        prepare_layers(model)
     with zero3.as_integers(model.parameters()):
         proceed()
 
 
 def _split_model(proceed: Proceed, model: torch.nn.Module) -> object:
-    if core.has_packed(model):
+    if has_packed(model):
         raise errors.UnsupportedSetupError(zero3.NO_AUTOTP)
     return proceed()
 
 
 def _tensors_to_keep_in_fp32(proceed: Proceed) -> Iterator[object]:
-    return (entry for entry in proceed() if not core.is_packed(entry[1]))
+    return (entry for entry in proceed() if not is_packed(entry[1]))
 
 
 PATCH = Patch(

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from quantshard import core
-from quantshard.core import ranges
-from quantshard.engines import zero3
-from quantshard.engines.zero3_repeated_init import SWAPPER
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard import ranges
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.engines.zero3.repeated_init import SWAPPER
+from quantshard.formats import is_packed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _buffer_length(swapper: Any, param: torch.Tensor, numel: int) -> int:
@@ -21,12 +21,12 @@ def _as_partition(buffer: torch.Tensor, param: torch.Tensor, numel: int) -> torc
 
 def _partition_model(proceed: Proceed, self: Any, module: torch.nn.Module) -> None:
     """The buffers get the first parameter's dtype, which must not be a packed weight's."""
-    self.dtype = min(module.parameters(), key=core.is_packed).dtype
+    self.dtype = min(module.parameters(), key=is_packed).dtype
     proceed()
 
 
 def _get_buffer(proceed: Proceed, self: Any, param: torch.Tensor, numel: int) -> object:
-    if not core.is_packed(param):
+    if not is_packed(param):
         return proceed()
     stand_in = torch.empty(0, dtype=self.dtype)  # A swapper that knows packed weights would count the bytes again.
     stand_in.ds_id = param.ds_id
@@ -35,12 +35,12 @@ def _get_buffer(proceed: Proceed, self: Any, param: torch.Tensor, numel: int) ->
 
 def _track_numel(proceed: Proceed, self: Any, params: list[torch.Tensor]) -> None:
     proceed()
-    for param in filter(core.is_packed, params):
+    for param in filter(is_packed, params):
         self.param_id_to_numel[param.ds_id] = _buffer_length(self, param, param.ds_tensor.ds_numel)
 
 
 def _synchronize_reads(proceed: Proceed, self: Any) -> None:
-    arriving = list(filter(core.is_packed, self.inflight_params))
+    arriving = list(filter(is_packed, self.inflight_params))
     proceed()
     for param in arriving:
         param.ds_tensor.data = _as_partition(param.ds_tensor.data, param, param.ds_tensor.ds_numel)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from quantshard import core
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.formats import has_packed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _MESSAGE = (
@@ -20,7 +20,7 @@ _MESSAGE = (
 
 def _frozen_parameters(proceed: Proceed, self: Any, attr_func: object) -> object:
     entries = proceed()
-    if attr_func != self._get_param_shape_func or not core.has_packed(self.module):
+    if attr_func != self._get_param_shape_func or not has_packed(self.module):
         return entries
     return type(entries)({_MESSAGE: torch.Size(), **entries})
 

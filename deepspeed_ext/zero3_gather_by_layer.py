@@ -5,25 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantshard import core
-from quantshard.engines import zero3, zero3_bytes, zero3_coordinator, zero3_units
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines.zero3 import byte_gather, prefetch, unit_hooks
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.formats import has_packed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # Not in older torch.
 
 
 def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
     """Tells the leaf modules that DeepSpeed picks by itself from those that the user asked for."""
-    others = [module for module in model.modules() if not zero3_units.is_leaf(module)]
+    others = [module for module in model.modules() if not unit_hooks.is_leaf(module)]
     proceed()
-    if self.zero_optimization_partition_weights() and core.has_packed(model):
+    if self.zero_optimization_partition_weights() and has_packed(model):
         config = model._zero3_config = self._config.zero_config
         if config.offload_param and config.offload_param.device == "nvme":
-            zero3_units.refuse_experts_by_module(model, "parameters on NVMe")
+            unit_hooks.refuse_experts_by_module(model, "parameters on NVMe")
         if getattr(config, "zenflow", None):
-            zero3_units.refuse_experts_by_module(model, "ZenFlow")
+            unit_hooks.refuse_experts_by_module(model, "ZenFlow")
         if "leaf_module" not in self._config._param_dict.get("zero_optimization", {}):
-            for module in filter(zero3_units.is_leaf, others):
+            for module in filter(unit_hooks.is_leaf, others):
                 module._leaf_by_default = True
 
 
@@ -33,10 +34,10 @@ def _register_hooks(proceed: Proceed, self: Any, module: nn.Module) -> None:
     config = vars(module).get("_zero3_config") if module is self.module else None
     if config is None or getattr(self, "zenflow", False):  # ZenFlow transposes parameters in the hooks.
         return
-    zero3_bytes.install(list(module.parameters()), config)
-    zero3_coordinator.install(self)
+    byte_gather.install(list(module.parameters()), config)
+    prefetch.install(self)
     if self.offload_device != "nvme":  # There each gathered parameter takes one of the user's few swap buffers.
-        zero3_units.install(self, zero3_units.choose(module, config.max_live_parameters))
+        unit_hooks.install(self, unit_hooks.choose(module, config.max_live_parameters))
 
 
 def _partition(proceed: Proceed, self: Any, param_list: list[nn.Parameter], has_been_updated: bool) -> None:
@@ -75,7 +76,7 @@ PATCH = Patch(
     module=__name__,
     symptom="Under ZeRO-3, a QLoRA step makes up to 26 all-gathers per layer, and takes 4 to 7 times an unsharded one",
     links=("hiyouga/LlamaFactory#9528", "deepspeedai/DeepSpeed#4966"),
-    uses=zero3_coordinator.USED,
+    uses=prefetch.USED,
     landed=("deepspeed.runtime.engine:DeepSpeedEngine._zero3_gathers_by_layer",),
     hooks=(
         Hook(zero3.CONFIGURE_MODEL, _configure_model),

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantshard.engines import zero3
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _create_gradient_hooks(proceed: Proceed, self: Any) -> None:

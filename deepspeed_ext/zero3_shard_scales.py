@@ -7,28 +7,32 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core
-from quantshard.engines import access, zero3, zero3_scales
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.distributed import reinterpret_as
+from quantshard.engines import access
+from quantshard.engines.sharding import scales_of
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.engines.zero3 import sharded_scales
+from quantshard.nn import quantized_weights
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _INIT = f"{zero3.PARTITIONING}:Init"
 
 
 def _convert_parameter(proceed: Proceed, self: object, param: nn.Parameter) -> None:
     proceed()
-    zero3_scales.carry_along(self, param)
+    sharded_scales.carry_along(self, param)
 
 
 def _partition_new_parameter(proceed: Proceed, self: Any, param: nn.Parameter) -> None:
     proceed()
-    scales = core.scales_of(param)
+    scales = scales_of(param)
     if scales is None or scales.in_engine or hasattr(self, "mics_comm_groups"):  # MiCS has a gather of its own.
         return
-    words = core.as_words(scales.tensor.to(param.device), param.dtype, 4 * self.dp_world_size)
+    words = reinterpret_as(scales.tensor.to(param.device), param.dtype, 4 * self.dp_world_size)
     home = self.remote_device
     self.remote_device = "cpu" if home == "nvme" else home  # They would take as many swap buffers as the weights.
     try:
-        proceed(param=zero3_scales.attach(param, scales, words))
+        proceed(param=sharded_scales.attach(param, scales, words))
     finally:
         self.remote_device = home
 
@@ -37,7 +41,7 @@ def _module_state_dict(proceed: Proceed, self: nn.Module) -> object:
     """Each rank's checkpoint file has the whole scales, as it does unpatched."""
     state_dict = proceed()
     if getattr(self, "_curr_ckpt_path", None) is not None:  # Only then is every rank known to be here.
-        saved = [layer for layer in core.packed_layers(self.module) if state_dict.keys() & layer.scale_keys]
+        saved = [layer for layer in quantized_weights(self.module) if state_dict.keys() & layer.scale_keys]
         state_dict.update(access.read_scale_entries(saved, keep=True))
     return state_dict
 

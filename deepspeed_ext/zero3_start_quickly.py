@@ -6,9 +6,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from quantshard import core, ledger
-from quantshard.engines import partitions, zero3, zero3_bytes
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines.zero3 import byte_gather, partitions
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.formats import has_packed
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _BUCKET_BYTES = 2**25
 
@@ -20,7 +22,7 @@ class _Names(dict[nn.Parameter, str]):
 
 
 def _make_optimizer(proceed: Proceed, module: nn.Module, param_names: dict[nn.Parameter, str] | None = None) -> None:
-    if not core.has_packed(module):
+    if not has_packed(module):
         return proceed()
     # It makes two classes for each module, which sets off full collections. It ends with one of its own.
     was_collecting = gc.isenabled()
@@ -45,18 +47,18 @@ def _partition_new_parameters(proceed: Proceed, module: nn.Module) -> None:
         and not hasattr(each, "ds_zero_partition_process_group")
         for each in new
     )
-    if not (new and are_plain and core.has_packed(module)):
+    if not (new and are_plain and has_packed(module)):
         return proceed()
     dist._broadcast_coalesced(old.ds_process_group, [each.data for each in new], _BUCKET_BYTES)
-    with ledger.wrapping(comm, "broadcast", lambda *args, **kwargs: None):
+    with patcher.wrapping(comm, "broadcast", lambda *args, **kwargs: None):
         proceed()
 
 
 def _create_gradient_hooks(proceed: Proceed, self: Any) -> None:
     """It gathers each parameter to hook it, and then releases it."""
     trained = [each for group in self.fp16_groups for each in group if each.requires_grad]
-    if zero3_bytes.can_gather(trained) and sum(map(_size, trained)) <= max(map(_size, self.module.parameters())):
-        zero3_bytes.gather_now(trained)  # No more memory than the largest parameter takes in any step.
+    if byte_gather.can_gather(trained) and sum(map(_size, trained)) <= max(map(_size, self.module.parameters())):
+        byte_gather.gather_now(trained)  # No more memory than the largest parameter takes in any step.
     proceed()
 
 

@@ -8,9 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from quantshard import core, ledger
-from quantshard.engines import units, zero3
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.engines import units
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.formats import has_packed
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
@@ -19,7 +21,7 @@ _BUCKET_ELEMENTS = 2**21
 
 
 def _set_up_optimizer(proceed: Proceed, self: Any) -> None:
-    self._updates_in_bulk = core.has_packed(self.module) and not getattr(self, "zenflow", False)
+    self._updates_in_bulk = has_packed(self.module) and not getattr(self, "zenflow", False)
     if not self._updates_in_bulk:
         return proceed()
     trained = [each for group in self.fp16_groups for each in group]
@@ -41,7 +43,7 @@ def _set_up_optimizer(proceed: Proceed, self: Any) -> None:
 def _reduce_bucket(stock: Proceed, *args: object, **kwargs: object) -> object:
     from deepspeed.runtime.zero import stage3
 
-    with ledger.wrapping(stage3, "reduce_scatter_coalesced", _reduce_scatter):
+    with patcher.wrapping(stage3, "reduce_scatter_coalesced", _reduce_scatter):
         return stock(*args, **kwargs)
 
 

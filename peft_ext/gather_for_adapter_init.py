@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 
-from quantshard import core, ledger
-from quantshard.engines import access, partitions
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.distributed import barrier, is_shard
+from quantshard.engines import access
+from quantshard.engines.sharding import load_group_of
+from quantshard.engines.zero3 import partitions
+from quantshard.formats import is_packed
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _reads_base_weights(config: Any) -> bool:
@@ -18,7 +22,7 @@ def _reads_base_weights(config: Any) -> bool:
 
 
 def _inject_adapter(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module, adapter_name: str) -> object:
-    ours = (core.is_share(p) or (partitions.is_partitioned(p) and core.is_packed(p)) for p in model.parameters())
+    ours = (is_shard(p) or (partitions.is_partitioned(p) and is_packed(p)) for p in model.parameters())
     if not (_reads_base_weights(self.peft_config[adapter_name]) and any(ours)):
         return proceed()
 
@@ -30,15 +34,15 @@ def _inject_adapter(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Mod
             return method(config, name, target, *args, **kwargs)
 
     released = {id(p): p for p in model.parameters() if access.is_released(p)}
-    core.meet("initialise an adapter from sharded weights", team=core.team_of(model.parameters()))
-    with ledger.wrapping(self, "_create_and_replace", create):
+    barrier("initialise an adapter from sharded weights", load_group=load_group_of(model.parameters()))
+    with patcher.wrapping(self, "_create_and_replace", create):
         return proceed()
 
 
 def _loftq_step(proceed: Proceed, qweight: torch.Tensor) -> object:
     if not access.is_released(qweight):
         return proceed()
-    core.meet("compute LoftQ weights from a sharded model", team=core.team_of([qweight]))
+    barrier("compute LoftQ weights from a sharded model", load_group=load_group_of([qweight]))
     with access.editable(torch.nn.ParameterList([qweight])):
         return proceed()
 

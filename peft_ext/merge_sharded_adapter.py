@@ -5,11 +5,16 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from quantshard import core, errors, ledger
-from quantshard.adapting.requantizing import WAY_OUT, refuse_lossy_merge
-from quantshard.core.rendezvous import Agreement, chosen_patience
-from quantshard.engines import access, fsdp, partitions
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard import errors
+from quantshard.distributed import Rendezvous, wait_seconds
+from quantshard.engines import access
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.engines.sharding import load_group_of
+from quantshard.engines.zero3 import partitions
+from quantshard.lora.requantizing import WAY_OUT, refuse_lossy_merge
+from quantshard.nn import quantized_weights
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
 _PURPOSE = "merge an adapter into a sharded model"
@@ -29,13 +34,11 @@ def _by_layer(proceed: Proceed, self: nn.Module, check: Proceed) -> object:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     layers = [module for module in self.modules() if isinstance(module, BaseTunerLayer)]
-    quantized = any(map(core.packed_layers, layers))
-    for packed in core.packed_weights(nn.ModuleList(layers)):
-        name = packed.packing.format_name
-        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into {name} weights; {WAY_OUT}")
-    if core.packed_stacks(nn.ModuleList(layers)):
-        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into quantized experts; {WAY_OUT}")
-    if any(map(fsdp.taken_layers, layers)):
+    quantized = quantized_weights(nn.ModuleList(layers))
+    for weight in (each for each in quantized if each.packing or each.is_stack):
+        kind = f"{weight.format.name} weights" if weight.packing else "quantized experts"
+        raise errors.UnsupportedSetupError(f"An adapter cannot be merged into {kind}; {WAY_OUT}")
+    if any(map(fsdp.taken_weights, layers)):
         raise errors.UnsupportedSetupError(f"An adapter cannot be merged into weights that FSDP shards; {WAY_OUT}")
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     released = any(map(access.is_released, parameters))
@@ -47,8 +50,8 @@ def _by_layer(proceed: Proceed, self: nn.Module, check: Proceed) -> object:
         raise errors.UnsupportedSetupError(
             "ZeRO-3 is prefetching. Call engine.empty_partition_cache() before merging."
         )
-    patience = 0 if released else chosen_patience() or _GATHERED_PATIENCE_SECONDS
-    is_together = Agreement(_PURPOSE, core.team_of(parameters)).exchange(_PURPOSE, True, patience=patience)
+    patience = 0 if released else wait_seconds() or _GATHERED_PATIENCE_SECONDS
+    is_together = Rendezvous(_PURPOSE, load_group_of(parameters)).exchange(_PURPOSE, True, patience=patience)
     check(layers)
     if not is_together:
         return proceed()  # The script has gathered the model, and merges on this rank alone.
@@ -56,7 +59,7 @@ def _by_layer(proceed: Proceed, self: nn.Module, check: Proceed) -> object:
         for layer in layers:
             gathered = functools.partial(_gathered, layer, _has_released(layer))
             for method in ("merge", "unmerge"):
-                stack.enter_context(ledger.wrapping(layer, method, gathered))
+                stack.enter_context(patcher.wrapping(layer, method, gathered))
         return proceed()
 
 

@@ -8,8 +8,8 @@ import os
 import tempfile
 from typing import Any
 
-from quantshard import ledger
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _update_offload(proceed: Proceed, offload_index: dict[str, dict[str, Any]]) -> object:
@@ -24,7 +24,7 @@ def _update_offload(proceed: Proceed, offload_index: dict[str, dict[str, Any]]) 
             copies[filename] = os.path.join(folder(), os.path.basename(filename))
         save(tensors, copies.get(filename, filename), **options)
 
-    with ledger.wrapping(peft_model, "safe_save_file", save_a_copy):
+    with patcher.wrapping(peft_model, "safe_save_file", save_a_copy):
         result = proceed()
     for entry in entries:
         entry["safetensors_file"] = copies.get(entry["safetensors_file"], entry["safetensors_file"])

@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from quantshard.engines import adapter_limits, fsdp1, fsdp2, zero3
-from quantshard.patch import Hook, Patch, Proceed
-from quantshard.releases import FSDP2_TORCH
+from quantshard.engines import adapter_limits
+from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching.requirements import FSDP2_TORCH
 
 _ADALORA = "peft.tuners.adalora.model:AdaLoraModel"
 

@@ -5,8 +5,9 @@ from typing import Any
 from torch import nn
 
 from quantshard import saving
-from quantshard.engines import access, fsdp1
-from quantshard.patch import Hook, Patch, Proceed, for_saving
+from quantshard.engines import access
+from quantshard.engines.fsdp import fsdp1
+from quantshard.patching.patch import Hook, Patch, Proceed, for_saving
 
 
 def _save_pretrained(proceed: Proceed, self: nn.Module, save_embedding_layers: bool | str, **options: Any) -> None:

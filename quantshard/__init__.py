@@ -3,13 +3,14 @@
 # Every process of `quantshard run` imports this package, so each name is imported only when it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from quantshard.activation import PatchStatus
     from quantshard.api import apply_patches, load_shares, remove_patches, status
     from quantshard.errors import IncompatiblePatchError, RankError, UnsupportedSetupError
-    from quantshard.scope import disabled
-    from quantshard.zero_init import skip_zero_init
+    from quantshard.loading.zero_init import skip_zero_init
+    from quantshard.patching.activation import PatchStatus
+    from quantshard.patching.scope import disabled
 
 __version__ = "0.2.0"
+__path__.append(f"{__path__[0]}/pickled")
 
 __all__ = [
     "IncompatiblePatchError",
@@ -30,7 +31,7 @@ def __getattr__(name: str) -> object:
 
     if name.startswith("_"):  # Importing `__main__` would run the command.
         raise AttributeError(name)
-    for module in ("errors", "scope", "api", "zero_init") if name in __all__ else ():
+    for module in ("errors", "patching.scope", "api", "loading.zero_init") if name in __all__ else ():
         if value := vars(import_module(f"{__name__}.{module}")).get(name):
             return value
     try:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from quantshard import activation, catalogue, on_import, scope
-from quantshard.activation import PatchStatus
-from quantshard.releases import installed_versions
-from quantshard.selection import Selection, as_ids
+from quantshard.patching import activation, on_import, registry, scope
+from quantshard.patching.activation import PatchStatus
+from quantshard.patching.requirements import installed_versions
+from quantshard.patching.selection import Selection, as_ids
 
 
 def apply_patches(
@@ -40,7 +40,7 @@ def status() -> dict[str, PatchStatus]:
     if activation.decided:
         return dict(activation.decided)
     versions, states = installed_versions(), dict[str, PatchStatus]()
-    for patch in catalogue.all_patches().values():
+    for patch in registry.all_patches().values():
         obstacle = activation.obstacle(patch, versions, states, lambda module: True)
         state, reason = obstacle or ("skipped", "apply_patches() has not been called")
         states[patch.id] = PatchStatus(patch.id, patch.library, state, reason)
@@ -54,7 +54,7 @@ def load_shares(ranks: object = None) -> Iterator[None]:
     `ranks` is the `DeviceMesh` that `fully_shard` will get, or a process group; by default, all ranks. Each rank in
     it must make the same loads. If the patches are not on yet, this applies them, and they stay.
     """
-    from quantshard.engines import fsdp
+    from quantshard.engines.fsdp import common as fsdp
 
     if not (activation.decided or on_import.is_waiting()):
         apply_patches()

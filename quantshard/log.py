@@ -5,7 +5,7 @@ import inspect
 import logging
 import warnings
 
-from quantshard.libraries import LIBRARIES
+from quantshard.patching.libraries import LIBRARIES
 
 logger = logging.getLogger("quantshard")
 

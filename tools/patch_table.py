@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from quantshard import catalogue, releases
+from quantshard.patching import registry, requirements
 from tools import diffs
 
 ROOT = Path(__file__).parents[1]
@@ -17,7 +17,7 @@ def pinned_sets() -> list[dict[str, str]]:
 
     base = pins(ROOT / "requirements/base.txt")
     sets = [base | pins(path) for kind in ("torch", "tf") for path in sorted(ROOT.glob(f"requirements/{kind}*.txt"))]
-    return [each for each in sets if releases.satisfied(f"torch>={releases.OLDEST['torch']}", each)]
+    return [each for each in sets if requirements.satisfied(f"torch>={requirements.OLDEST['torch']}", each)]
 
 
 def markdown_table(rows: list[list[str]]) -> str:
@@ -37,19 +37,19 @@ def _link(reference: str) -> str:
 def _render_releases(page: str) -> str:
     sets = pinned_sets()
     rows = [["Patch", "Library", "Symptom", *(pins["name"] for pins in sets)]]
-    for patch in catalogue.all_patches().values():
+    for patch in registry.all_patches().values():
         on = "opt-in" if patch.option else "applied"
-        states = [(releases.rule_out(patch, pins) or (on,))[0] for pins in sets]
+        states = [(requirements.rule_out(patch, pins) or (on,))[0] for pins in sets]
         links = f" ({', '.join(map(_link, patch.links))})" if patch.links else ""
         rows.append([f"`{patch.id}`", patch.library, patch.symptom + links, *states])
-    libraries = list(releases.OLDEST)
-    versions = [["Set", *libraries], ["Oldest accepted", *releases.OLDEST.values()]]
+    libraries = list(requirements.OLDEST)
+    versions = [["Set", *libraries], ["Oldest accepted", *requirements.OLDEST.values()]]
     versions += [[pins["name"], *(pins[library] for library in libraries)] for pins in sets]
     return fill(fill(page, "patches", markdown_table(rows)), "sets", markdown_table(versions))
 
 
 def _render_submissions(page: str) -> str:
-    patches = catalogue.all_patches()
+    patches = registry.all_patches()
 
     def report_and_symptom(patch_id: str) -> list[str]:
         return [", ".join(map(_link, patches[patch_id].links)) or "In the draft", patches[patch_id].symptom]

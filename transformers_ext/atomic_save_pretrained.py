@@ -4,8 +4,8 @@ import functools
 import os
 from typing import Any
 
-from quantshard import ledger
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 from quantshard.saving.staging import Folder, staged
 
 
@@ -22,7 +22,7 @@ def _save_model(proceed: Proceed, self: Any, save_directory: Folder, is_main_pro
     def postpone(upload: Proceed, folder: str, repo_id: str, timestamps: object, **kwargs: object) -> None:
         uploads.append(functools.partial(upload, save_directory, repo_id, before, **kwargs))
 
-    with ledger.wrapping(self, "_upload_modified_files", postpone), staged(save_directory) as folder:
+    with patcher.wrapping(self, "_upload_modified_files", postpone), staged(save_directory) as folder:
         proceed(save_directory=folder, repo_id=options.get("repo_id", os.path.basename(save_directory)))
     for upload in uploads:
         upload()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from quantshard.formats.coding import grid_of
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _dequantize(proceed: Proceed, self: Any, quantized: Tensor, scales: Tensor) -> Tensor:

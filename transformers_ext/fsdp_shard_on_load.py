@@ -1,9 +1,9 @@
 """With `cpu_ram_efficient_loading`, keep only this rank's share of a 4-bit model until FSDP takes it."""
 
-from quantshard.engines import fsdp2
+from quantshard.engines.fsdp import fsdp2
 from quantshard.loading.from_pretrained import load_for
 from quantshard.loading.load import sharded_load
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _keeps_weights(proceed: Proceed) -> object:

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import scope
 from quantshard.loading.from_pretrained import PREPROCESS
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching import scope
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _LAYERS = ("Linear4bit", "Linear8bitLt")
 

@@ -4,27 +4,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantshard import core
-from quantshard.adapting import experts as adapting
-from quantshard.formats import bnb_experts
-from quantshard.loading import from_pretrained, v5
+from quantshard.distributed import ShardGroup, devices_in
+from quantshard.loading import bnb_experts, from_pretrained, v5
 from quantshard.loading.load import current_load
-from quantshard.patch import BEYOND_THEIR_DIFFS, Hook, Patch, Proceed
+from quantshard.lora import experts as adapting
+from quantshard.nn.moe import experts
+from quantshard.patching.patch import BEYOND_THEIR_DIFFS, Hook, Patch, Proceed
 
-_forward = bnb_experts._forward  # The first release's pickles name it here.
+_forward = experts.forward  # The first release's pickles name it here.
 
 
 def _mark_experts(proceed: Proceed, self: Any, model: nn.Module, device_map: object = None) -> object:
     load, config = current_load.get(), self.quantization_config
     is_4bit = getattr(config, "load_in_4bit", False)
-    experts = list(bnb_experts.fused_experts(model, config.llm_int8_skip_modules)) if load and is_4bit else []
+    stacks = list(bnb_experts.stacks_to_quantize(model, config.llm_int8_skip_modules)) if load and is_4bit else []
     result = proceed()
-    for module, name in experts:
+    for module, name in stacks:
         bnb_experts.mark_for_quantization(module, name, config)
-    devices = core.devices_in(device_map or "cpu")
-    if load and experts and not load.group and len(devices) == 1 and not isinstance(device := devices.pop(), str):
+    devices = devices_in(device_map or "cpu")
+    if load and stacks and not load.group and len(devices) == 1 and not isinstance(device := devices.pop(), str):
         # One share that is the whole: read in pieces, no layer's experts are ever there in 16 bits.
-        load.group, load.together = core.ShardGroup(0, 1, device, device), False
+        load.group, load.together = ShardGroup(0, 1, device, device), False
     return result
 
 
@@ -56,7 +56,7 @@ PATCH = Patch(
     proposed_to="transformers",
     keeps=(*BEYOND_THEIR_DIFFS, "warn_unquantized_experts"),
     hooks=(
-        *from_pretrained.AGREEMENT_HOOKS,
+        *from_pretrained.RENDEZVOUS_HOOKS,
         *v5.HOOKS,
         Hook(from_pretrained.PREPROCESS, _mark_experts),
         Hook(v5.SET_PARAMETER, _quantize_loaded),

@@ -1,10 +1,13 @@
 """Under ZeRO-3 or FSDP, a quantized model loads onto this rank's own device."""
 
-from quantshard import core, errors, log, scope
-from quantshard.engines import fsdp, zero3
+from quantshard import errors, log
+from quantshard.distributed import devices_in, own_device
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.engines.zero3 import engine as zero3
 from quantshard.loading.from_pretrained import FROM_PRETRAINED
-from quantshard.patch import Hook, Patch, Proceed
-from quantshard.zero_init import loads_quantized
+from quantshard.loading.zero_init import loads_quantized
+from quantshard.patching import scope
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _QUANTIZERS = ("Bnb4BitHfQuantizer", "Bnb8BitHfQuantizer", "AwqQuantizer", "EetqHfQuantizer")
 
@@ -15,7 +18,7 @@ def _under_engine() -> bool:
 
 def _default_map(proceed: Proceed, device_map: object) -> object:
     if device_map is None and _under_engine():
-        device = core.own_device()
+        device = own_device()
         device_map = {"": device.index if device.type == "cuda" else str(device)}
     return proceed(device_map=device_map)
 
@@ -23,7 +26,7 @@ def _default_map(proceed: Proceed, device_map: object) -> object:
 def _accept_device_map(proceed: Proceed, **options: object) -> object:
     if (device_map := options.get("device_map")) is None or not _under_engine() or not loads_quantized(options):
         return proceed()
-    own, devices = core.own_device(), core.devices_in(device_map)
+    own, devices = own_device(), devices_in(device_map)
     if is_automatic := isinstance(device_map, str) and devices == {device_map}:
         log.warn_once(f'under ZeRO-3 or FSDP, device_map="{device_map}" is taken to mean this rank\'s own device.')
     elif len(devices) > 1 or (devices != {own} and zero3.ZERO3.is_configured()):

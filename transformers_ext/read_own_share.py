@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core
+from quantshard.checkpoint import Reader
 from quantshard.loading.load import sharded_load
 from quantshard.loading.slices import Slices
 from quantshard.loading.v5 import CONVERTERS, source_keys
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _SWITCH_SECONDS = 0.0002
 
@@ -20,8 +20,8 @@ _SWITCH_SECONDS = 0.0002
 def _start_readers(proceed: Proceed) -> object:
     load = sharded_load()
     if load and not load.slices and load.files and all(path.endswith(".safetensors") for path in load.files):
-        assert load.group and load.weights
-        load.slices = Slices(core.Reader(load.group), load.weights, load.stored, load.quantizer)
+        assert load.group and load.quant_format
+        load.slices = Slices(Reader(load.group.device), load.placement, load.quant_format, load.stored, load.quantizer)
         load.cleanup.callback(load.slices.reader.pipeline.close)
         # By default a reader waits 5 ms for the interpreter, after each of the many calls that release it.
         load.cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())

@@ -1,26 +1,26 @@
 """`from_pretrained` refuses a checkpoint whose quantized tensors it would not decode, with or without an engine."""
 
-import functools
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
-from quantshard import core, scope
-from quantshard.loading import undecoded
+from quantshard.checkpoint import index_files
+from quantshard.formats import NotCoveredError, format_for
 from quantshard.loading.load import sharded_load
-from quantshard.loading.model_keys import ModelKeys, Target
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.mapping import undecoded
+from quantshard.mapping.key_map import key_map_for
+from quantshard.patching import scope
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _check_settings(proceed: Proceed, quantization_config: object) -> object:
     """transformers' config classes drop the keys that they do not know."""
     if isinstance(quantization_config, dict) and not scope.is_disabled():
-        quant_format = core.format_for(quantization_config)
-        if isinstance(quant_format, core.LayerFormat):
-            with suppress(core.NotCoveredError):  # transformers' own quantizer may cover it.
+        quant_format = format_for(quantization_config)
+        if quant_format:
+            with suppress(NotCoveredError):  # transformers' own quantizer may cover it.
                 quant_format.check(quantization_config)
     return proceed()
 
@@ -34,9 +34,8 @@ def _check_tensors(proceed: Proceed, model: nn.Module, state_dict: Any, **option
     if not (scope.is_disabled() or (has_decoder and (hasattr(quantizer, "packs_layers") or not is_v5))):
         files = options.get("checkpoint_files") or options.get("resolved_archive_file") or ()
         tensors = state_dict or _headers([files] if isinstance(files, str) else files)
-        target_of = ModelKeys(model, config.weight_mapping or ()).target if is_v5 else _targets_in_v4(model)
         tensors = {key: tensor for key, tensor in tensors.items() if hasattr(tensor, "dtype")}
-        undecoded.refuse_undecoded(model, tensors, target_of, has_decoder)
+        undecoded.refuse_undecoded(key_map_for(model, config and (config.weight_mapping or ())), tensors, has_decoder)
     return proceed()
 
 
@@ -49,19 +48,8 @@ def _headers(files: Iterable[str]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     for file in map(str, files):
         with suppress(Exception):  # The load itself says what is wrong with a file.
-            tensors |= load_state_dict(file) if file.endswith(".bin") else core.index_files([file])
+            tensors |= load_state_dict(file) if file.endswith(".bin") else index_files([file])
     return tensors
-
-
-def _targets_in_v4(model: nn.Module) -> undecoded.TargetOf:
-    prefix, keys = f"{model.base_model_prefix}.", functools.cache(model.state_dict)
-
-    def target_of(key: str) -> Target:
-        renamings = getattr(model, "_checkpoint_conversion_mapping", {}).items()
-        names = key, prefix + key, key.removeprefix(prefix), *(re.sub(old, new, key) for old, new in renamings)
-        return Target(next((name for name in names if name in keys()), key))
-
-    return target_of
 
 
 PATCH = Patch(

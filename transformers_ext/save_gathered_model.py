@@ -7,15 +7,21 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from quantshard import core, ledger, saving
-from quantshard.engines import access, fsdp, fsdp1
-from quantshard.patch import Hook, Patch, Proceed, for_saving
+from quantshard import saving
+from quantshard.distributed import is_shard
+from quantshard.engines import access
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.engines.fsdp import fsdp1
+from quantshard.engines.sharded_models import load_group_of_model
+from quantshard.nn import quantized_weights
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed, for_saving
 from quantshard.saving import upstream_keys
 
 
 def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
     given, write = options.get("state_dict"), functools.partial(_write, proceed, self)
-    released, under_fsdp = any(map(access.is_released, self.parameters())), fsdp.has_taken_packed(self)
+    released, under_fsdp = any(map(access.is_released, self.parameters())), fsdp.taken_weights(self)
     if given is None and not (released or under_fsdp):
         options.pop("state_dict", None)
     if (released or under_fsdp) and saving.leaves_it_to_rank0(self, options):
@@ -28,7 +34,7 @@ def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
     saving.refuse_empty_tensors(given or {}, self)
     if under_fsdp:
         saving.refuse_missing_scales(upstream_keys.as_stored(self, given), self)
-    if not (released if given is None else any(map(core.is_share, given.values()))):
+    if not (released if given is None else any(map(is_shard, given.values()))):
         return write(_tied_again(self, given) if under_fsdp and given else given)
     collect = functools.partial(saving.gather, self, given or self.state_dict(keep_vars=True))
     saving.write_gathered(self, options, collect, write)
@@ -44,14 +50,14 @@ def _write(proceed: Proceed, model: nn.Module, state_dict: Any) -> None:
         """transformers writes on the job's rank 0, which may not have this model."""
         return is_main_process and saving.rank_among_holders(model) == 0
 
-    if any(core.packed_weights(model)):
+    if any(weight.packing for weight in quantized_weights(model)):
         state_dict = upstream_keys.as_stored(model, state_dict or model.state_dict())
     quantizer = getattr(model, "hf_quantizer", None)
     with ExitStack() as stack:
         if state_dict and hasattr(quantizer, "get_state_dict_and_metadata"):
-            stack.enter_context(ledger.wrapping(quantizer, "get_state_dict_and_metadata", keep_given))
-        if core.team_of_model(model) and hasattr(model, "should_save_on_this_rank"):
-            stack.enter_context(ledger.wrapping(model, "should_save_on_this_rank", first_holder))
+            stack.enter_context(patcher.wrapping(quantizer, "get_state_dict_and_metadata", keep_given))
+        if load_group_of_model(model) and hasattr(model, "should_save_on_this_rank"):
+            stack.enter_context(patcher.wrapping(model, "should_save_on_this_rank", first_holder))
         proceed(state_dict=state_dict)
 
 
@@ -66,11 +72,11 @@ def _torch_state_dict(proceed: Proceed, model: nn.Module, info: Any) -> object:
     """torch gathers FSDP's tensors for a full state dict, and knows nothing of ZeRO-3's."""
     if not (info.handle_model and info.full_state_dict and any(map(access.is_released, model.parameters()))):
         return proceed()
-    with saving.together(core.team_of_model(model)):
+    with saving.together(load_group_of_model(model)):
         whole = saving.gather(model, model.state_dict(keep_vars=True), not info.cpu_offload or dist.get_rank() == 0)
     # torch looks each key up in the model, and before bitsandbytes 0.50 fails on those of scales.
-    scales = {key: whole.pop(key) for layer in core.packed_layers(model) for key in layer.scale_keys if key in whole}
-    with ledger.wrapping(model, "state_dict", lambda state_dict: whole):
+    scales = {key: whole.pop(key) for layer in quantized_weights(model) for key in layer.scale_keys if key in whole}
+    with patcher.wrapping(model, "state_dict", lambda state_dict: whole):
         state_dict = proceed()
     return state_dict and state_dict | ({} if info.ignore_frozen_params else scales)
 

@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantshard import core, errors
-from quantshard.adapting import experts, linears
-from quantshard.engines import fsdp1, fsdp2, units, zero3
+from quantshard import errors
+from quantshard.engines import units
+from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.formats import is_packed
 from quantshard.loading import stock_or_packed
-from quantshard.patch import BEYOND_THEIR_DIFFS, Hook, Patch, Proceed
-from quantshard.releases import FSDP2_TORCH
+from quantshard.lora import experts, linears
+from quantshard.nn import quantized_weights
+from quantshard.patching.patch import BEYOND_THEIR_DIFFS, Hook, Patch, Proceed
+from quantshard.patching.requirements import FSDP2_TORCH
 from quantshard.saving import upstream_keys
 
 
@@ -34,15 +38,15 @@ def _refuse_full_fine_tuning(*roots: nn.Module) -> None:
     """
     for root in roots:
         has_adapter = any(map(units.is_adapted, root.modules()))
-        if not has_adapter and all(each.requires_grad or core.is_packed(each) for each in root.parameters()):
-            for module in filter(core.stacks_of, root.modules()):
-                if _refuse_backward not in module._forward_hooks.values() and core.packed_in(module, ""):
+        if not has_adapter and all(each.requires_grad or is_packed(each) for each in root.parameters()):
+            for module in {each.module for each in quantized_weights(root) if each.is_stack and each.packing}:
+                if _refuse_backward not in module._forward_hooks.values():
                     module.register_forward_hook(_refuse_backward)
 
 
 def _refuse_backward(module: nn.Module, args: object, output: Tensor) -> None:
     def refuse(gradient: Tensor) -> None:
-        name = core.packed_in(module, "")[0].packing.format_name
+        name = quantized_weights(module)[0].format.name
         raise errors.UnsupportedSetupError(
             f"Nothing in this model is frozen, but its experts stay packed in {name}, and would not be trained. Add "
             "a LoRA, or load it with dequantize=True in the quantization config."

@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from quantshard import core, errors, ledger
-from quantshard.core.rendezvous import chosen_patience
-from quantshard.engines.fsdp_reset import reset_interrupted_step
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard import errors
+from quantshard.distributed import Rendezvous, is_single_process, wait_seconds
+from quantshard.engines.fsdp.reset import reset_interrupted_step
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _WAIT_SECONDS = 60.0
 
@@ -30,9 +31,9 @@ def _train(proceed: Proceed, self: Any) -> object:
         return proceed()
     attempts = _Attempts(self)
     with ExitStack() as stack:
-        stack.enter_context(ledger.wrapping(self, "_inner_training_loop", attempts.run))
-        stack.enter_context(ledger.wrapping(self.callback_handler, "on_train_begin", attempts.begin))
-        stack.enter_context(ledger.wrapping(modeling_utils, "extract_model_from_parallel", _keep_fsdp1))
+        stack.enter_context(patcher.wrapping(self, "_inner_training_loop", attempts.run))
+        stack.enter_context(patcher.wrapping(self.callback_handler, "on_train_begin", attempts.begin))
+        stack.enter_context(patcher.wrapping(modeling_utils, "extract_model_from_parallel", _keep_fsdp1))
         return proceed()
 
 
@@ -89,14 +90,14 @@ def _require_all_ranks() -> None:
         first: dict[str, int] = {}
         return all(first.setdefault(group, count) == count for own in counts for group, count in own.items())
 
-    if core.is_alone():
+    if is_single_process():
         return
     counts = {
         f"{name} {dist.get_process_group_ranks(group)}": group._get_sequence_number_for_group()
         for group, name in dist.distributed_c10d._world.pg_names.items()
     }
-    task, seconds = "retry with a smaller batch", chosen_patience() or _WAIT_SECONDS
-    in_step = core.Agreement(task).exchange(task, counts, are_in_step, seconds)
+    task, seconds = "retry with a smaller batch", wait_seconds() or _WAIT_SECONDS
+    in_step = Rendezvous(task).exchange(task, counts, are_in_step, seconds)
     if not in_step:
         others = f"did not within {seconds:.0f} s" if in_step is None else "did so at another point of the step"
         raise errors.RankError(

@@ -17,7 +17,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 _COPIES = ("to", "detach", "clone", "contiguous")
 _METADATA = ("__get__", "dim", "size", "numel", "is_floating_point", "is_complex")
@@ -82,15 +82,15 @@ def _compute_loss(
         else:  # An evaluation has no graph.
             kinds[model.training] = "sum" if kinds.get(True) == "sum" or _is_a_sum(loss, self.model) else "mean"
 
-    def share() -> torch.Tensor:
+    def shard() -> torch.Tensor:
         return (labels.ne(-100).sum().to(loss.device) / num_items_in_batch).nan_to_num(0)
 
     if kinds[model.training] == "mean":
-        loss = torch.where(share() > 0, loss * share(), 0)  # The mean over no labels is NaN.
+        loss = torch.where(shard() > 0, loss * shard(), 0)  # The mean over no labels is NaN.
         if getattr(self, "loss_is_scaled_for_ga", None) is False and model.training:
             loss = loss * self.current_gradient_accumulation_steps  # `training_step` will divide by it.
     elif kinds[model.training] != "scaled" and (router_loss := _router_loss(self, outputs)) is not None:
-        loss = loss + router_loss.to(loss.device) * (share() - 1)
+        loss = loss + router_loss.to(loss.device) * (shard() - 1)
     return (loss, outputs) if return_outputs else loss
 
 

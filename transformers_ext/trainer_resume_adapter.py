@@ -12,8 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from quantshard import core, saving
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard import saving
+from quantshard.distributed import barrier
+from quantshard.nn import key_prefix
+from quantshard.patching.patch import Hook, Patch, Proceed
 from quantshard.saving import adapter_keys
 
 
@@ -54,7 +56,7 @@ def _load_frozen_weights(proceed: Proceed, self: Any, checkpoint: str | None) ->
     if checkpoint and (self.is_deepspeed_enabled or is_fsdp2) and saving.is_peft_model(model):
         frozen = {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
         saved = _saved_values(frozen, model.peft_config, checkpoint) if dist.get_rank() == 0 else {}
-        for name in core.meet("resume from a checkpoint", list(saved), operator.itemgetter(0)):
+        for name in barrier("resume from a checkpoint", list(saved), operator.itemgetter(0)):
             _broadcast_into(frozen[name], saved.get(name), self.args.device)
     proceed()
 
@@ -66,7 +68,7 @@ def _saved_values(parameters: dict[str, Any], adapters: list[str], checkpoint: s
         if (name := f"prompt_encoder.{adapter}.frozen_embedding") in parameters and "prompt_embeddings" in saved:
             values[name] = saved["prompt_embeddings"][: _whole_shape(parameters[name])[0]]  # A cartridge's first rows.
         for name, parameter in parameters.items():
-            value = saved.get(adapter_keys.saved_key(core.key_prefix(name).removesuffix("."), adapter))
+            value = saved.get(adapter_keys.saved_key(key_prefix(name).removesuffix("."), adapter))
             if value is not None and value.shape == _whole_shape(parameter):
                 values[name] = value
     return values

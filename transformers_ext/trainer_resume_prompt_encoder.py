@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import ledger, saving
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard import saving
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed
 from quantshard.saving import adapter_keys
 
 _FILE = "prompt_encoder.safetensors"
@@ -48,7 +49,7 @@ def _loading_encoders(model: nn.Module, checkpoint: str) -> AbstractContextManag
         state = adapter_keys.prompt_adapter_state(dict(model.named_parameters()), adapter, saved)
         return model.load_state_dict(state, strict=False)
 
-    return ledger.wrapping(model, "load_adapter", load_adapter) if saving.is_peft_model(model) else nullcontext()
+    return patcher.wrapping(model, "load_adapter", load_adapter) if saving.is_peft_model(model) else nullcontext()
 
 
 def _load_from_checkpoint(proceed: Proceed, self: Any, resume_from_checkpoint: str) -> None:

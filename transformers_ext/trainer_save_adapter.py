@@ -7,9 +7,10 @@ on the writing rank alone, gives other nodes' writers nothing, and writes nothin
 from contextlib import ExitStack
 from typing import Any
 
-from quantshard import ledger, saving
-from quantshard.engines import fsdp1
-from quantshard.patch import Hook, Patch, Proceed, for_saving
+from quantshard import saving
+from quantshard.engines.fsdp import fsdp1
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Patch, Proceed, for_saving
 
 
 def _save_model(proceed: Proceed, self: Any) -> None:
@@ -33,13 +34,13 @@ def _save_model(proceed: Proceed, self: Any) -> None:
             stack.close()  # The others need not wait for an upload.
             return push(*args, **kwargs)
 
-        stack.enter_context(ledger.wrapping(self, "push_to_hub", after_the_save))
-        stack.enter_context(ledger.wrapping(self.accelerator, "get_state_dict", gathered))
+        stack.enter_context(patcher.wrapping(self, "push_to_hub", after_the_save))
+        stack.enter_context(patcher.wrapping(self.accelerator, "get_state_dict", gathered))
         if under_zero3:
-            stack.enter_context(ledger.wrapping(engine, "_zero3_consolidated_16bit_state_dict", gathered))
+            stack.enter_context(patcher.wrapping(engine, "_zero3_consolidated_16bit_state_dict", gathered))
         else:
             if self.model is not model:  # FSDP1's wrapper would gather again, without the units that were replaced.
-                stack.enter_context(ledger.wrapping(self.model, "state_dict", gathered))
+                stack.enter_context(patcher.wrapping(self.model, "state_dict", gathered))
             plugin = self.accelerator.state.fsdp_plugin
             stack.callback(setattr, plugin, "state_dict_type", plugin.state_dict_type)
             plugin.state_dict_type = type(plugin.state_dict_type).FULL_STATE_DICT

@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core, ledger, log, scope
-from quantshard.formats.bnb_experts import fused_experts
+from quantshard import log
+from quantshard.formats import format_owning
+from quantshard.loading.bnb_experts import stacks_to_quantize
 from quantshard.loading.from_pretrained import PREPROCESS
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.patching import patcher, scope
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _is_not_about_experts(record: logging.LogRecord) -> bool:
@@ -26,9 +28,9 @@ def _warn(proceed: Proceed, self: Any, model: nn.Module) -> object:
         result = proceed()
     finally:
         theirs.removeFilter(_is_not_about_experts)
-    experts = sum(getattr(*each).nbytes for each in fused_experts(model, config.llm_int8_skip_modules))
-    if experts and not ledger.is_applied("quantize_experts"):
-        total = sum(p.numel() / 2 if core.owner_of(p) else p.nbytes for p in model.parameters())
+    experts = sum(getattr(*each).nbytes for each in stacks_to_quantize(model, config.llm_int8_skip_modules))
+    if experts and not patcher.is_applied("quantize_experts"):
+        total = sum(p.numel() / 2 if format_owning(p) else p.nbytes for p in model.parameters())
         if experts > total / 2:
             log.warn_once(
                 f"{experts / total:.0%} of this model's bytes stay unquantized, because they are fused experts. "

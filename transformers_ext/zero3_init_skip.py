@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from quantshard import scope
-from quantshard.engines import zero3
-from quantshard.patch import Hook, Patch, Proceed
-from quantshard.zero_init import skip_zero_init
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.loading.zero_init import skip_zero_init
+from quantshard.patching import scope
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 @contextmanager

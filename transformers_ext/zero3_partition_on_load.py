@@ -6,10 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core, ledger, scope
-from quantshard.engines import zero3, zero3_repeated_init
+from quantshard.distributed import ShardedParameter, materialize
+from quantshard.engines.sharding import barrier_before_engine, with_scales
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.engines.zero3 import repeated_init
 from quantshard.loading.from_pretrained import FROM_PRETRAINED, load_for
-from quantshard.patch import Hook, Patch, Proceed
+from quantshard.nn import prepare_layers
+from quantshard.patching import patcher, scope
+from quantshard.patching.patch import Hook, Patch, Proceed
 
 
 def _join_ranks(proceed: Proceed) -> object:
@@ -25,34 +29,34 @@ def _join_ranks(proceed: Proceed) -> object:
 
 def _start_engine(proceed: Proceed, self: nn.Module) -> None:
     # On the instance, so that shares are adopted after other patches' wrappers have returned, whenever those went in.
-    with ledger.wrapping(self, "_configure_distributed_model", functools.partial(_configure_model, self)):
+    with patcher.wrapping(self, "_configure_distributed_model", functools.partial(_configure_model, self)):
         proceed()
 
 
 def _configure_model(engine: nn.Module, configure: Proceed, model: nn.Module) -> None:
-    sharded = [parameter for parameter in model.parameters() if isinstance(parameter, core.Sharded)]
-    core.meet_before_engine(model)
+    sharded = [parameter for parameter in model.parameters() if isinstance(parameter, ShardedParameter)]
+    barrier_before_engine(model)
     if not (sharded and engine.zero_optimization_partition_weights()):
-        core.make_ordinary(core.with_scales(sharded), "train without ZeRO-3")
+        materialize(with_scales(sharded), "train without ZeRO-3")
         return configure(model)
     zero3.withdraw_claims(sharded)
-    with zero3.as_integers(sharded), ledger.wrapping(model, "to", lambda *args: model):  # ZeRO-3 moves the rest.
+    with zero3.as_integers(sharded), patcher.wrapping(model, "to", lambda *args: model):  # ZeRO-3 moves the rest.
         configure(model)
-    core.prepare_layers(model)
+    prepare_layers(model)
     zero3.adopt(sharded)
 
 
 def _copy_module_to_save(proceed: Proceed, self: nn.Module) -> None:
     """peft gathers a partitioned module to copy it, so that one rank can save the adapter alone."""
     proceed()
-    core.make_ordinary((p for p in self.modules_to_save.parameters() if hasattr(p, "ds_id")), "copy a sharded module")
+    materialize((p for p in self.modules_to_save.parameters() if hasattr(p, "ds_id")), "copy a sharded module")
 
 
 def _gathered_parameters(proceed: Proceed, self: Any) -> None:
     """The first parameter gathers them all, and DeepSpeed's own would not know what to do with a share."""
     proceed()
     if self.enabled:
-        self.params.sort(key=lambda parameter: not isinstance(parameter, core.Sharded))
+        self.params.sort(key=lambda parameter: not isinstance(parameter, ShardedParameter))
 
 
 PATCH = Patch(
@@ -69,7 +73,7 @@ PATCH = Patch(
     landed=("transformers.integrations.sharded_loading:ShardedLoader",),
     hooks=(
         *load_for(zero3.ZERO3, scales_patch="zero3_shard_scales"),
-        *zero3_repeated_init.HOOKS,
+        *repeated_init.HOOKS,
         Hook(FROM_PRETRAINED, _join_ranks),
         Hook("deepspeed.runtime.engine:DeepSpeedEngine.__init__", _start_engine),
         Hook("peft.utils.other:ModulesToSaveWrapper.update", _copy_module_to_save, "peft"),

@@ -5,39 +5,44 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 
-from quantshard import core
-from quantshard.core.parameter import read
-from quantshard.engines import fsdp1, fsdp2, partitions, zero3
+from quantshard.distributed import all_gather, full_tensor, is_shard, local_shard
+from quantshard.engines.base import Engine
+from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.engines.sharding import unshard
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.engines.zero3 import partitions
+from quantshard.nn import QuantizedWeight
 
-ENGINES: tuple[core.Engine, ...] = (zero3.ZERO3, fsdp1.FSDP1, fsdp2.FSDP2)
+ENGINES: tuple[Engine, ...] = (zero3.ZERO3, fsdp1.FSDP1, fsdp2.FSDP2)
 
 
 def is_sharded(tensor: object) -> bool:
     """Whether reading the tensor's values would take the other ranks."""
-    return core.is_share(tensor) or any(engine.holds(tensor) for engine in ENGINES)
+    return is_shard(tensor) or any(engine.holds(tensor) for engine in ENGINES)
 
 
 def is_released(tensor: object) -> bool:
     """The same, without FSDP2's tensors, which torch itself gathers for a state dict."""
-    return core.is_share(tensor) or zero3.ZERO3.holds(tensor)
+    return is_shard(tensor) or zero3.ZERO3.holds(tensor)
 
 
 def read_all(tensors: Mapping[str, Tensor], purpose: str | None) -> Iterator[Tensor]:
     """The values of each, which stays as sharded as it was. One collective serves a bucket of small ones."""
-    shares = [core.share_in(tensor) or partitions.as_share(name, tensor) for name, tensor in tensors.items()]
-    wholes = core.assemble(filter(None, shares), purpose)
-    for tensor, share in zip(tensors.values(), shares, strict=True):
-        if share:
+    shards = [local_shard(tensor) or partitions.as_shard(name, tensor) for name, tensor in tensors.items()]
+    wholes = all_gather(filter(None, shards), purpose)
+    for tensor, shard in zip(tensors.values(), shards, strict=True):
+        if shard:
             yield next(wholes).to(tensor.dtype)
         elif engine := next((engine for engine in ENGINES if engine.holds(tensor)), None):
             yield engine.gather(tensor)
         else:
-            yield read(tensor.data) if isinstance(tensor, Tensor) else tensor
+            yield full_tensor(tensor.data) if isinstance(tensor, Tensor) else tensor
 
 
-def read_scale_entries(layers: list[core.PackedLayer], keep: bool, purpose: str | None = None) -> dict[str, Tensor]:
+def read_scale_entries(layers: list[QuantizedWeight], keep: bool, purpose: str | None = None) -> dict[str, Tensor]:
     """What a checkpoint needs beside these layers' weights. Empty without `keep`."""
-    places = {f"{layer.weight_key}'s scales": layer.format.scales(layer.module) for layer in layers}
+    layers = [layer for layer in layers if layer.scale_keys]
+    places = {f"{layer.key}'s scales": layer.format.scales(layer.module) for layer in layers}
     wholes = read_all({name: scales and scales.stored for name, scales in places.items()}, purpose)
     entries = {}
     for layer, scales, whole in zip(layers, places.values(), wholes, strict=True):
@@ -52,9 +57,9 @@ def editable(module: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in list(module.modules()):
             for name, parameter in layer._parameters.items():
-                if core.is_share(parameter):
+                if is_shard(parameter):
                     stack.callback(
-                        lambda cut, at, key: cut(at[key]), core.lend(parameter, None), layer._parameters, name
+                        lambda cut, at, key: cut(at[key]), unshard(parameter, None), layer._parameters, name
                     )
                 elif partitions.is_partitioned(parameter):
                     stack.enter_context(partitions.editing(layer, name))

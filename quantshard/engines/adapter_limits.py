@@ -4,9 +4,10 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from quantshard import core
-from quantshard.engines import fsdp1, fsdp2, partitions
+from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.engines.zero3 import partitions
 from quantshard.errors import UnsupportedSetupError
+from quantshard.formats import has_packed
 
 
 def _is_a(module: nn.Module, name: str) -> bool:
@@ -80,7 +81,7 @@ def check_modules_to_save(model: nn.Module, config: Any) -> None:
     """A copy of a quantized layer gets no gradient, and would be saved as packed bytes."""
     names = () if config.inference_mode else tuple(getattr(config, "modules_to_save", None) or ())
     for path, module in model.named_modules() if names else ():
-        if path.endswith(names) and core.has_packed(module):
+        if path.endswith(names) and has_packed(module):
             raise UnsupportedSetupError(
                 f"{path} is quantized, so it cannot be trained as one of modules_to_save. Leave it in 16 bits "
                 "(with bitsandbytes, name it in llm_int8_skip_modules and load the 16-bit model), or give it a LoRA."

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
-from quantshard import ledger
+from quantshard.patching import patcher
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
@@ -56,7 +56,7 @@ def walked_quickly(model: nn.Module) -> AbstractContextManager[None]:
                     found.append(child)
         return zip(itertools.repeat(""), found)
 
-    return ledger.wrapping(model, "named_modules", walk)
+    return patcher.wrapping(model, "named_modules", walk)
 
 
 def is_experts(module: nn.Module) -> bool:

@@ -1,9 +1,13 @@
-"""One module for each weight format. A format knows its library, and no engine."""
+"""The quantized weight formats, one module each, and the lookup of a config's or a weight's format."""
 
-from quantshard.core.format import known_formats
+from torch import Tensor, nn
+
 from quantshard.formats import awq, bnb_4bit, bnb_8bit, compressed_tensors, eetq, fp8, gptq, mxfp4
+from quantshard.formats.base import Decoder, Format, NotCoveredError, Settings, Site
+from quantshard.formats.packing import ALIGNMENT, FLOATS, Packing, Parts
+from quantshard.formats.scales import ScaleBuffer, Scales
 
-known_formats += [
+FORMATS: list[Format] = [
     bnb_4bit.Bnb4Bit(),
     bnb_8bit.Bnb8Bit(),
     awq.Awq(),
@@ -13,3 +17,32 @@ known_formats += [
     eetq.Eetq(),
     mxfp4.Mxfp4(),
 ]
+
+
+def format_for(settings: Settings) -> Format | None:
+    """The format that a quantization config asks for."""
+    return next((each for each in FORMATS if each.handles(settings)), None)
+
+
+def format_of(holder: Tensor | nn.Module | None) -> Format | None:
+    """The format of a quantized weight, or of a linear layer that has one."""
+    return None if holder is None else next((each for each in FORMATS if each.is_packed(holder)), None)
+
+
+def format_owning(parameter: Tensor) -> Format | None:
+    """The format whose class of parameter this is, even if it has not been quantized yet."""
+    return next((each for each in FORMATS if each.owns(parameter)), None)
+
+
+def is_packed(holder: Tensor | nn.Module | None) -> bool:
+    """Whether a tensor, or a linear layer's weight, holds quantized bytes and not numbers."""
+    return format_of(holder) is not None
+
+
+def has_packed(model: nn.Module) -> bool:
+    return any(map(is_packed, model.parameters()))
+
+
+def format_names() -> str:
+    """All formats' names, for a message."""
+    return f"{', '.join(each.name for each in FORMATS[:-1])} and {FORMATS[-1].name}"

@@ -2,43 +2,45 @@
 
 import torch
 
-from quantshard import core
+from quantshard.checkpoint import Stored
+from quantshard.formats.base import Format, NotCoveredError, Settings, Site
 from quantshard.formats.coding import Coding, Order, grid_of
+from quantshard.formats.packing import FLOATS, Parts
 from quantshard.formats.settings import ANY_FORMAT, GPTQ_AND_AWQ, require_known
 
 _KEYS = {*ANY_FORMAT, *GPTQ_AND_AWQ, "w_bit", "q_group_size", "zero_point"}
 
 
-class Awq(core.LayerFormat):
+class Awq(Format):
     name, method = "AWQ", "awq"
     marks = ("qweight", "qzeros", "scales")
 
-    def bits(self, settings: core.Settings) -> int:
+    def bits(self, settings: Settings) -> int:
         return settings.get("bits", settings.get("w_bit", 4))
 
-    def check(self, settings: core.Settings) -> None:
+    def check(self, settings: Settings) -> None:
         require_known(self.name, settings, _KEYS, {"data_type": ["int"]})
         if self.bits(settings) != 4:
-            raise core.NotCoveredError(f"{self.bits(settings)}-bit AWQ")
+            raise NotCoveredError(f"{self.bits(settings)}-bit AWQ")
         layout = settings.get("version") or settings.get("format") or settings.get("checkpoint_format") or "gemm"
         if settings.get("backend") == "llm-awq":
             layout = "llm-awq"
         if layout.lower() != "gemm":
-            raise core.NotCoveredError(f"AWQ's {layout.lower()} layout")
+            raise NotCoveredError(f"AWQ's {layout.lower()} layout")
 
-    def stock_fault_with_experts(self, settings: core.Settings) -> str:
+    def stock_fault_with_experts(self, settings: Settings) -> str:
         return "leaves them at random values"
 
-    def stored_shape(self, stored: core.Stored, settings: core.Settings) -> tuple[int, int] | None:
+    def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
         codes = stored.get("qweight")
         return None if codes is None else (codes.shape[1] * 8, codes.shape[0])
 
-    def describe(self, parts: core.Parts, site: core.Site) -> Coding:
+    def describe(self, parts: Parts, site: Site) -> Coding:
         size = site.settings.get("group_size", site.settings.get("q_group_size", 128))
         shape, block = (site.inputs, site.outputs), (size if size > 0 else site.inputs, 1)
         grid = grid_of(shape, block)
         codes = parts.take("qweight", [torch.int32], Order.AWQ.stored_shape(*shape, 4))
-        scales = parts.take("scales", core.FLOATS, grid)
+        scales = parts.take("scales", FLOATS, grid)
         zeros = parts.take("qzeros", [torch.int32], Order.AWQ.stored_shape(*grid, 4))
         return Coding(
             shape, 4, codes, Order.AWQ, scales, block, scales.dtype, True, zeros=zeros, zeros_order=Order.AWQ

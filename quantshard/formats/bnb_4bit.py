@@ -3,14 +3,18 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from quantshard import core
-from quantshard.core import ranges
-from quantshard.core.parameter import read
+from quantshard import ranges
+from quantshard.checkpoint import Request, Stored, bytes_of
+from quantshard.distributed import Placement, Shard, as_bytes, full_tensor, new_sharded_parameter, set_shard
+from quantshard.formats.base import Decoder, Settings, Site
+from quantshard.formats.bnb import Bitsandbytes, is_8bit
+from quantshard.formats.packing import Packing, Parts
+from quantshard.formats.scales import Scales
 
 _BLOCK = 64
 _NESTED_BLOCK = 256
@@ -24,13 +28,69 @@ def quant_state(holder: Tensor | nn.Module | None) -> Any:
     return (quant_state(holder._parameters.get("weight")) or own) if isinstance(holder, nn.Module) else own
 
 
-class Bnb4Bit(core.Format):
-    name = "4-bit bitsandbytes"
-    suffixes = tuple(f"weight.{key}" for key in ("absmax", *_TABLES, *_SETTINGS))
+class _Decoder(NamedTuple):
+    """For a linear layer's weight or a stack of experts, with its `QuantState`."""
 
-    def handles(self, settings: Mapping[str, object]) -> bool:
-        is_8bit = settings.get("load_in_8bit") or settings.get("_load_in_8bit")
-        return bool(settings.get("quant_method") == "bitsandbytes" or settings.get("load_in_4bit")) and not is_8bit
+    state: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.state.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return ranges.ceil_div(self.state.shape.numel(), 2)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.state.dtype
+
+    def dequantize(self, data: Tensor, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
+        *_, rows, columns = self.shape
+        values = data.new_empty(self.shape if experts is None else (len(experts), rows, columns), dtype=dtype)
+        for place, run in [(0, range(len(values)))] if experts is None else ranges.consecutive(experts):
+            _decode_into(values[place : place + len(run)], self.state, data, run.start * rows * columns)
+        return values
+
+
+class Bnb4Bit(Bitsandbytes):
+    name = "4-bit bitsandbytes"
+    marks = suffixes = tuple(f"weight.{key}" for key in ("absmax", *_TABLES, *_SETTINGS))
+
+    def handles(self, settings: Settings) -> bool:
+        return (super().handles(settings) or bool(settings.get("load_in_4bit"))) and not is_8bit(settings)
+
+    def bits(self, settings: Settings) -> int:
+        return 4
+
+    def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
+        states = (stored[key] for name in _SETTINGS if (key := f"weight.{name}") in stored)
+        return next((tuple(json.loads(bytes_of(state))["shape"]) for state in states), None)
+
+    def describe(self, parts: Parts, site: Site) -> None:
+        if parts.stored:  # bitsandbytes checks them against the quant state that is among them.
+            return parts.carry("weight", *self.suffixes)
+        count, is_nested = site.outputs * site.inputs, site.settings.get("bnb_4bit_use_double_quant")
+        parts.take("weight", [torch.uint8], (ranges.ceil_div(count, 2), 1))
+        parts.take("weight.absmax", [torch.uint8 if is_nested else torch.float32], (ranges.ceil_div(count, _BLOCK),))
+        if is_nested:
+            parts.take("weight.nested_absmax", [torch.float32], (ranges.ceil_div(count, _BLOCK * _NESTED_BLOCK),))
+
+    def decode(self, packing: Packing, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
+        from bitsandbytes.functional import QuantState
+
+        data = as_bytes(tensors["weight"])
+        state = QuantState.from_dict({key: tensors[key] for key in self.suffixes if key in tensors}, data.device)
+        rows = data.new_empty((len(outputs), state.shape[1]), dtype=state.dtype)
+        _decode_into(rows, state, data, outputs.start * state.shape[1])
+        return rows[:, ranges.within(inputs, 0)]
+
+    def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
+        from bitsandbytes.functional import quantize_4bit
+
+        quant_type, is_nested = settings.get("bnb_4bit_quant_type", "fp4"), settings.get("bnb_4bit_use_double_quant")
+        codes, state = quantize_4bit(matrix, quant_type=quant_type, compress_statistics=bool(is_nested))
+        return {"weight": codes} | {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
 
     def owns(self, parameter: Tensor) -> bool:
         return type(parameter).__name__ == "Params4bit"
@@ -38,29 +98,20 @@ class Bnb4Bit(core.Format):
     def is_packed(self, holder: Tensor | nn.Module) -> bool:
         return quant_state(holder) is not None
 
-    def footprint(self, shape: torch.Size, settings: Mapping[str, object]) -> tuple[float, float]:
-        scale = 1 + 4 / _NESTED_BLOCK if settings.get("bnb_4bit_use_double_quant") else 4
-        return shape.numel() / 2, shape.numel() / _BLOCK * scale
-
-    def read(self, request: core.Request) -> nn.Parameter | None:
-        reader, layer, empty, stored, dtype = request
+    def read(self, request: Request) -> nn.Parameter | None:
+        _, _, _, empty, stored, _ = request
         if "weight.absmax" in stored:
-            return _read_packed(reader, layer, stored)
+            return _read_packed(request)
         source = stored["weight"]
         fills_words = ranges.ceil_div(source.numel, 2) % empty.quant_storage.itemsize == 0
-        return _quantize(reader, empty, source, dtype) if source.dtype.is_floating_point and fills_words else None
+        return _quantize(request) if source.dtype.is_floating_point and fills_words else None
 
-    def open(self, names: Sequence[str], stored: core.Stored, settings: Mapping[str, Any]) -> core.Opened | None:
-        if not (found := [key for key in _SETTINGS if f"weight.{key}" in stored]):
-            return None
-        outputs, inputs = json.loads(core.bytes_of(stored[f"weight.{found[0]}"]))["shape"]
-        return core.Opened((outputs, inputs), _window)
+    def decoders(self, module: nn.Module) -> Mapping[str, Decoder]:
+        states = vars(module).get("expert_states") or {"weight": quant_state(module)}
+        return {name: _Decoder(state) for name, state in states.items() if state is not None}
 
-    def shape(self, weight: Tensor) -> torch.Size:
-        return quant_state(weight).shape
-
-    def scales(self, holder: Tensor | nn.Module) -> core.Scales:
-        return core.Scales(quant_state(holder), "absmax")
+    def scales(self, holder: Tensor | nn.Module) -> Scales:
+        return Scales(quant_state(holder), "absmax")
 
     def prepare(self, layer: nn.Module, plain_weight: bool) -> None:
         # On some CPUs bitsandbytes reorders a weight in place for inference, which the next gather would undo.
@@ -75,14 +126,6 @@ class Bnb4Bit(core.Format):
 
         return Params4bit(plain.data, quant_state=layer.quant_state, quant_storage=plain.dtype, bnb_quantized=True)
 
-    def change_kept(self, layer: nn.Module, update: Tensor) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-        state = quant_state(layer)
-        before = dequantize_4bit(layer.weight.data, state)
-        merged = quantize_4bit(before + update, blocksize=state.blocksize, quant_type=state.quant_type)
-        return dequantize_4bit(*merged) - before
-
     def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         entries = {**quant_state(layer).as_dict(packed=True), "absmax": scales}
         return {f"weight.{key}": value for key, value in entries.items()}
@@ -95,7 +138,7 @@ class Bnb4Bit(core.Format):
             setattr(state, name, value)
 
 
-def decode_into(values: Tensor, state: Any, data: Tensor, start: int) -> None:
+def _decode_into(values: Tensor, state: Any, data: Tensor, start: int) -> None:
     """Fill `values` with a weight's values from number `start` on. `data` is all of its bytes."""
     dequantize, wanted = torch.ops.bitsandbytes.dequantize_4bit, range(start, start + values.numel())
     whole = ranges.overlap(ranges.widened(wanted, state.blocksize), range(state.shape.numel()))
@@ -111,7 +154,7 @@ def decode_into(values: Tensor, state: Any, data: Tensor, start: int) -> None:
 
 
 def _scales(state: Any, blocks: range) -> Tensor:
-    stored = read(state.absmax)
+    stored = full_tensor(state.absmax)
     if not state.nested:
         return stored[ranges.within(blocks, 0)]
     nested, covering = state.state2, ranges.widened(blocks, state.state2.blocksize)
@@ -121,29 +164,22 @@ def _scales(state: Any, blocks: range) -> Tensor:
     return scales[ranges.within(blocks, covering.start)].add_(state.offset).float()
 
 
-def _window(tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
+def _quantize(request: Request) -> nn.Parameter:
+    """Quantize the blocks of a 16-bit weight that cover this rank's shard."""
     from bitsandbytes.functional import QuantState
 
-    state = QuantState.from_dict({key: each for key, each in tensors.items() if key != "weight"}, torch.device("cpu"))
-    rows = torch.empty(len(outputs), state.shape[1], dtype=state.dtype)
-    decode_into(rows, state, core.as_bytes(tensors["weight"]), outputs.start * state.shape[1])
-    return rows[:, ranges.within(inputs, 0)]
-
-
-def _quantize(reader: core.Reader, empty: nn.Parameter, source: core.StoredTensor, dtype: torch.dtype) -> nn.Parameter:
-    from bitsandbytes.functional import QuantState
-
+    (reader, placement, _, empty, _, dtype), source = request, request.stored["weight"]
     blocksize, quant_type, storage = empty.blocksize, empty.quant_type, empty.quant_storage
 
     def quantize(values: Tensor) -> tuple[Tensor, Tensor]:
         return torch.ops.bitsandbytes.quantize_4bit.default(values.to(dtype), blocksize, quant_type, torch.uint8)
 
-    weight = reader.group.empty_share((ranges.ceil_div(source.numel, 2) // storage.itemsize, 1), storage)
+    weight = placement.empty_shard((ranges.ceil_div(source.numel, 2) // storage.itemsize, 1), storage)
     scales = reader.quantize(source, weight, blocksize, blocksize // 2, quantize)
-    code = _code(quant_type, reader.group.device).clone()  # safetensors refuses to save shared tensors.
-    state = QuantState(core.new_sharded(scales), torch.Size(source.shape), code, blocksize, quant_type, dtype)
+    code = _code(quant_type, placement.group.device).clone()  # safetensors refuses to save shared tensors.
+    state = QuantState(new_sharded_parameter(scales), torch.Size(source.shape), code, blocksize, quant_type, dtype)
     if empty.compress_statistics:
-        reader.when_whole(scales, functools.partial(_keep_compressed, state, reader.group))
+        reader.when_whole(scales, functools.partial(_keep_compressed, state, placement))
     return _parameter(weight, state, empty.compress_statistics, empty.module)
 
 
@@ -163,34 +199,35 @@ def compress_scales(state: Any, absmax: Tensor) -> Tensor:
     return codes
 
 
-def _keep_compressed(state: Any, group: core.ShardGroup, absmax: Tensor) -> None:
-    state.absmax = core.new_sharded(group.share_of(compress_scales(state, absmax), in_words=True))
+def _keep_compressed(state: Any, placement: Placement, absmax: Tensor) -> None:
+    state.absmax = new_sharded_parameter(placement.for_scales.shard_of(compress_scales(state, absmax)))
 
 
-def _read_packed(reader: core.Reader, layer: nn.Module, stored: Mapping[str, core.StoredTensor]) -> nn.Parameter:
+def _read_packed(request: Request) -> nn.Parameter:
+    """Read this rank's shard of a weight that is stored quantized."""
     from bitsandbytes.functional import QuantState
 
-    tables = dict(stored)
+    reader, placement, tables = request.reader, request.placement, dict(request.stored)
     weight, absmax = tables.pop("weight"), tables.pop("weight.absmax")
     entries = {key: table[...] for key, table in tables.items()}
-    state = QuantState.from_dict({**entries, "absmax": torch.empty(0)}, reader.group.device)
-    state.absmax = core.new_sharded(reader.copy(absmax, absmax.dtype, in_words=True))
-    return _parameter(reader.copy(weight, weight.dtype), state, state.nested, layer)
+    state = QuantState.from_dict({**entries, "absmax": torch.empty(0)}, placement.group.device)
+    state.absmax = new_sharded_parameter(reader.copy(absmax, absmax.dtype, placement.for_scales))
+    return _parameter(reader.copy(weight, weight.dtype, placement), state, state.nested, request.layer)
 
 
-def _parameter(weight: core.Share, state: Any, nested: bool, layer: nn.Module | None) -> nn.Parameter:
+def _parameter(weight: Shard, state: Any, nested: bool, layer: nn.Module | None) -> nn.Parameter:
     from bitsandbytes.nn import Params4bit
 
     settings = {"blocksize": state.blocksize, "quant_type": state.quant_type, "quant_storage": weight.local.dtype}
     parameter = Params4bit(quant_state=state, compress_statistics=nested, module=layer, bnb_quantized=True, **settings)
     if layer is not None:
         layer.quant_state = state
-    return core.hold(parameter, weight, is_packed=True)
+    return set_shard(parameter, weight, is_packed=True)
 
 
 def _trim_padding(size: int, layer: nn.Module, args: object) -> None:
     from bitsandbytes.nn import Params4bit
 
     if layer.weight.nbytes != size:
-        data = core.as_bytes(layer.weight)[:size].view(-1, 1)
+        data = as_bytes(layer.weight)[:size].view(-1, 1)
         layer.weight = Params4bit(data, quant_state=layer.quant_state, bnb_quantized=True)

@@ -1,14 +1,20 @@
 """bitsandbytes' LLM.int8: an int8 matrix, and a scale for each row. The scales are small, and stay whole."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from quantshard import core, ledger
-from quantshard.core import ranges
+from quantshard import ranges
+from quantshard.checkpoint import Request, Stored
+from quantshard.distributed import set_shard
+from quantshard.formats.base import Decoder, Settings, Site
+from quantshard.formats.bnb import Bitsandbytes, is_8bit
+from quantshard.formats.packing import Packing, Parts
+from quantshard.patching import patcher
 
 
 class _FollowingWeight:
@@ -22,20 +28,56 @@ def _row_scales(layer: nn.Module) -> Tensor | None:
     return layer.weight.SCB if layer.weight.SCB is not None else layer.state.SCB
 
 
-def _window(tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
-    from bitsandbytes.functional import int8_vectorwise_dequant
+class _Decoder(NamedTuple):
+    layer: nn.Module
 
-    rows = ranges.within(outputs, 0)
-    return int8_vectorwise_dequant(tensors["weight"][rows, ranges.within(inputs, 0)], tensors["SCB"][rows])
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.layer.weight, "ds_shape", self.layer.weight.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> None:
+        return None
+
+    def dequantize(self, data: Tensor, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
+        from bitsandbytes.functional import int8_vectorwise_dequant
+
+        return int8_vectorwise_dequant(data.view(torch.int8).view(self.shape), _row_scales(self.layer)).to(dtype)
 
 
-class Bnb8Bit(core.Format):
+class Bnb8Bit(Bitsandbytes):
     name = "8-bit bitsandbytes"
-    suffixes = ("SCB", "weight_format")
+    marks = suffixes = ("SCB", "weight_format")
     takes_plain_weight = False
 
-    def handles(self, settings: Mapping[str, object]) -> bool:
-        return bool(settings.get("load_in_8bit") or settings.get("_load_in_8bit"))
+    def handles(self, settings: Settings) -> bool:
+        return is_8bit(settings)
+
+    def bits(self, settings: Settings) -> int:
+        return 8
+
+    def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
+        return super().stored_shape(stored, settings) if "SCB" in stored else None
+
+    def describe(self, parts: Parts, site: Site) -> None:
+        parts.take("weight", [torch.int8], (site.outputs, site.inputs))
+        parts.take("SCB", [torch.float32, torch.float16, torch.bfloat16], (site.outputs,))
+        parts.carry_zeros("weight_format", "that means a tiled layout, which bitsandbytes no longer reads")
+
+    def decode(self, packing: Packing, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
+        from bitsandbytes.functional import int8_vectorwise_dequant
+
+        rows = ranges.within(outputs, 0)
+        return int8_vectorwise_dequant(tensors["weight"][rows, ranges.within(inputs, 0)], tensors["SCB"][rows])
+
+    def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
+        from bitsandbytes.functional import int8_vectorwise_quant
+
+        return dict(zip(("weight", "SCB"), int8_vectorwise_quant(matrix.to(torch.float16))[:2], strict=True))
 
     def owns(self, parameter: Tensor) -> bool:
         return type(parameter).__name__ == "Int8Params" and not parameter.has_fp16_weights
@@ -44,51 +86,35 @@ class Bnb8Bit(core.Format):
         weight = holder._parameters.get("weight") if isinstance(holder, nn.Module) else holder
         return self.owns(weight) and weight.dtype == torch.int8 and (weight is holder or hasattr(holder, "state"))
 
-    def footprint(self, shape: torch.Size, settings: Mapping[str, object]) -> tuple[float, float]:
-        return shape.numel(), shape[0] * 4
-
-    def read(self, request: core.Request) -> nn.Parameter | None:
-        from bitsandbytes.functional import int8_vectorwise_quant
+    def read(self, request: Request) -> nn.Parameter | None:
         from bitsandbytes.nn import Int8Params
 
-        reader, _, _, stored, dtype = request
+        reader, placement, _, _, stored, dtype = request
         source, parameter = stored["weight"], Int8Params(requires_grad=False)
 
         def quantize(values: Tensor) -> tuple[Tensor, Tensor]:
-            return int8_vectorwise_quant(values.to(dtype).to(torch.float16).view(-1, row))[:2]
+            codes, scales = self.encode(values.to(dtype).view(-1, row), {}).values()
+            return codes, scales
 
         if "SCB" in stored:
-            weight, parameter.SCB = reader.copy(source, source.dtype), stored["SCB"][...].to(reader.group.device)
+            weight = reader.copy(source, source.dtype, placement)
+            parameter.SCB = stored["SCB"][...].to(placement.group.device)
         elif source.dtype.is_floating_point:
-            weight, row = reader.group.empty_share(source.shape, torch.int8), source.shape[1]
+            weight, row = placement.empty_shard(source.shape, torch.int8), source.shape[1]
             scales = reader.quantize(source, weight, row, row, quantize)
             reader.when_whole(scales, functools.partial(setattr, parameter, "SCB"))
         else:
             return None
-        parameter.CB = core.hold(parameter, weight, is_packed=True).data
+        parameter.CB = set_shard(parameter, weight, is_packed=True).data
         return parameter
 
-    def open(self, names: Sequence[str], stored: core.Stored, settings: Mapping[str, Any]) -> core.Opened | None:
-        if "SCB" not in stored or "weight" not in stored:
-            return None
-        if "weight_format" in stored and stored["weight_format"][...].any():
-            raise ValueError(f"{names[0]}.weight is in a tiled layout, which bitsandbytes no longer reads")
-        outputs, inputs = stored["weight"].shape
-        return core.Opened((outputs, inputs), _window)
-
-    def shape(self, weight: Tensor) -> torch.Size:
-        return weight.shape
+    def decoders(self, module: nn.Module) -> Mapping[str, Decoder]:
+        return {"weight": _Decoder(module)} if self.is_packed(module) else {}
 
     def prepare(self, layer: nn.Module, plain_weight: bool) -> None:
         layer.state.SCB, layer.weight.CB, layer.state.layer = _row_scales(layer), None, layer
         vars(layer.state).pop("CB", None)
-        ledger.mix_in(layer.state, _FollowingWeight)
-
-    def change_kept(self, layer: nn.Module, update: Tensor) -> Tensor:
-        from bitsandbytes.functional import int8_vectorwise_dequant, int8_vectorwise_quant
-
-        before = int8_vectorwise_dequant(layer.weight.data, _row_scales(layer))
-        return int8_vectorwise_dequant(*int8_vectorwise_quant((before + update).half())[:2]) - before
+        patcher.mix_in(layer.state, _FollowingWeight)
 
     def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         return {"SCB": _row_scales(layer), "weight_format": torch.tensor(0, dtype=torch.uint8)}

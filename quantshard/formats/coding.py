@@ -5,6 +5,7 @@ Every format here is `(code - zero) * scale`, in float32, rounded to the format'
 
 import enum
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -12,9 +13,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from quantshard import core, log
-from quantshard.core import ranges
-from quantshard.core.ranges import ceil_div
+from quantshard import log, ranges
+from quantshard.formats.packing import Part, Parts
+from quantshard.ranges import ceil_div
 
 if TYPE_CHECKING:
     from quantshard.formats.kernel import Kernel
@@ -47,44 +48,50 @@ class Coding:
     shape: tuple[int, int]
     """Rows and columns as they are stored."""
     bits: int
-    codes: core.Part
+    codes: Part
     order: Order
-    scales: core.Part
+    scales: Part
     """One for each block. One-byte integers are powers of two (e8m0)."""
     block: tuple[int, int]
     rounding: torch.dtype
-    is_transposed: bool = False
+    transposed: bool = False
     """Whether the rows are the layer's inputs."""
     is_float: bool = False
     """Whether the codes are e4m3 or e2m1."""
     offset: int = 0
     """A zero for the whole matrix."""
-    zeros: core.Part | None = None
+    zeros: Part | None = None
     zeros_order: Order = Order.PLAIN
     zeros_correction: int = 0
     """Added to each word of zeros."""
-    groups: core.Part | None = None
+    groups: Part | None = None
     """Each input's block, if the inputs of a block are not neighbours."""
-    divisor: core.Part | None = None
+    divisor: Part | None = None
     """One number that divides all scales."""
 
     @property
     def grid(self) -> tuple[int, int]:
         return grid_of(self.shape, self.block)
 
-    def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor:
-        matrix = _fused(lambda: self.kernel(data, dtype)) if data.is_cuda else None
-        matrix = self.in_torch(data, dtype) if matrix is None else matrix
-        return matrix.T if self.is_transposed else matrix
+    def dequantize(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        """The (out, in) matrix, from its packing's bytes."""
+        matrix = self.kernel(data, dtype) if _has_triton(data.device) else self.in_torch(data, dtype)
+        return matrix.T if self.transposed else matrix
 
     def fill(self, matrices: Tensor, data: Tensor, first: int, stride: int) -> None:
-        stored = matrices.mT if self.is_transposed else matrices
-        if not data.is_cuda or _fused(lambda: self.kernel.fill(stored, data, first, stride)) is None:
+        """Decode the experts from `first` on into `matrices`, (experts, out, in).
+
+        Each expert's parts lie `stride` bytes after the previous one's, unless a part has a `step` of its own.
+        """
+        stored = matrices.mT if self.transposed else matrices
+        if _has_triton(data.device):
+            self.kernel.fill(stored, data, first, stride)
+        else:
             for expert, matrix in enumerate(stored, first):
                 matrix.copy_(self._of_expert(expert, stride).in_torch(data, matrix.dtype))
 
     def _of_expert(self, expert: int, stride: int) -> "Coding":
-        parts = {name: part for name, part in vars(self).items() if isinstance(part, core.Part)}
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, Part)}
         moved = {
             name: part._replace(start=part.start + expert * (part.step or stride)) for name, part in parts.items()
         }
@@ -94,11 +101,11 @@ class Coding:
         return self._decode(lambda part: part.view(data), [range(size) for size in self.shape]).to(dtype)
 
     def window(self, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
-        spans = (inputs, outputs) if self.is_transposed else (outputs, inputs)
+        spans = (inputs, outputs) if self.transposed else (outputs, inputs)
         matrix = self._decode(lambda part: tensors[part.suffix], spans)
-        return matrix.T if self.is_transposed else matrix
+        return matrix.T if self.transposed else matrix
 
-    def _decode(self, view: Callable[[core.Part], Tensor], spans: Sequence[range]) -> Tensor:
+    def _decode(self, view: Callable[[Part], Tensor], spans: Sequence[range]) -> Tensor:
         """These of the stored rows and columns."""
         values = _unpack(view(self.codes), self.order, self.bits, self.shape, spans)
         if self.is_float and self.bits == 4:
@@ -107,7 +114,7 @@ class Coding:
         values = values.float().sub_(self.offset)
 
         blocks = [ranges.covering(span, size) for span, size in zip(spans, self.block, strict=True)]
-        grouped_axis = int(not self.is_transposed) if self.groups else None
+        grouped_axis = int(not self.transposed) if self.groups else None
         if grouped_axis is not None:
             blocks[grouped_axis] = range(self.grid[grouped_axis])
 
@@ -143,7 +150,7 @@ def is_e8m0(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 1 and dtype != torch.float8_e4m3fn
 
 
-def take_groups(parts: core.Parts, suffix: str, inputs: int, size: int) -> core.Part | None:
+def take_groups(parts: Parts, suffix: str, inputs: int, size: int) -> Part | None:
     """None if the groups are in order."""
     part, groups = parts.take(suffix, [torch.int32], (inputs,)), parts.read(suffix)
     if groups is None or groups.equal(torch.arange(inputs, dtype=torch.int32, device=groups.device) // size):
@@ -181,15 +188,15 @@ def _as_float(scales: Tensor) -> Tensor:
     return torch.where(exponents % 255 == 0, exponents << 23 | 1 << 22, exponents << 23).view(torch.float32)
 
 
-_kernel_failures: list[str] = []
-
-
-def _fused(launch: Callable[[], Tensor]) -> Tensor | None:
+@functools.cache
+def _has_triton(device: torch.device) -> bool:
+    """Whether Triton works on this device. Only a trivial kernel is tried, so that an error in ours is raised."""
     try:
-        return None if _kernel_failures else launch()
+        if device.type == "cuda":
+            importlib.import_module("quantshard.formats.triton_probe").run(device)
     except torch.cuda.OutOfMemoryError:
         raise
-    except Exception as error:  # Triton is missing, has no C compiler, or does not know this GPU.
-        _kernel_failures.append(f"{type(error).__name__}: {error}")
-        log.warn_once(f"weights are decoded in plain torch, which is slower. Triton failed: {_kernel_failures[0]}")
-        return None
+    except Exception as error:
+        log.warn_once(f"weights are decoded in plain torch, which is slower. Triton failed: {error!r}")
+        return False
+    return device.type == "cuda"

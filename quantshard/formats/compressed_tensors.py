@@ -10,9 +10,14 @@ from typing import Any
 
 import torch
 
-from quantshard import core, errors, ledger
+from quantshard import errors
+from quantshard.architectures import is_plain_linear
+from quantshard.checkpoint import Stored, is_one_byte
+from quantshard.formats.base import Format, NotCoveredError, Settings, Site
 from quantshard.formats.coding import Coding, Order, grid_of, take_groups
+from quantshard.formats.packing import FLOATS, Parts
 from quantshard.formats.settings import ANY_FORMAT, require_known
+from quantshard.patching import patcher
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
 _ACTIVATIONS = [f"{side}_{kind}" for side in ("input", "output") for kind in ("scale", "zero_point", "global_scale")]
@@ -34,12 +39,12 @@ _WEIGHT_VALUES: dict[str, list[object]] = {
 Scheme = dict[str, Any]
 
 
-def _groups(settings: core.Settings) -> list[dict[str, Any]]:
+def _groups(settings: Settings) -> list[dict[str, Any]]:
     groups = (settings.get("config_groups") or {}).values()
     return [group for group in groups if isinstance(group, dict) and group.get("weights")]
 
 
-def _schemes(settings: core.Settings) -> list[Scheme]:
+def _schemes(settings: Settings) -> list[Scheme]:
     """Each group's settings for weights, with their defaults, its `targets` and its `format`."""
     defaults = {"num_bits": 8, "type": "int", "symmetric": True}
     return [
@@ -63,33 +68,33 @@ def _sorted_out(targets: tuple[str, ...]) -> tuple[frozenset[str], list[tuple[st
     return frozenset(targets), [(each, re.compile(each[3:])) for each in sorted(targets) if each.startswith("re:")]
 
 
-def _best_target(targets: Iterable[str], site: core.Site) -> str | None:
+def _best_target(targets: Iterable[str], site: Site) -> str | None:
     """A name counts before a pattern, and a pattern before the class."""
     names, patterns = _sorted_out(tuple(targets))
     matches = (target for target, pattern in patterns if any(map(pattern.match, site.names)))
     return next(itertools.chain(filter(names.__contains__, site.names), matches, names & {"Linear"}), None)
 
 
-def _target_of(site: core.Site) -> str | None:
+def _target_of(site: Site) -> str | None:
     if _best_target(site.settings.get("ignore") or (), site):
         return None
     return _best_target([target for group in _groups(site.settings) for target in group["targets"]], site)
 
 
-def _scheme_for(site: core.Site) -> Scheme | None:
+def _scheme_for(site: Site) -> Scheme | None:
     by_target = {target: scheme for scheme in _schemes(site.settings) for target in scheme["targets"]}
     return by_target.get(_target_of(site))
 
 
-class CompressedTensors(core.LayerFormat):
+class CompressedTensors(Format):
     name = method = "compressed-tensors"
     marks = ("weight_packed", "weight_scale", "weight_global_scale", "weight_zero_point", "weight_shape")
     unused = tuple(f"{name}_{kind}" for name in "qkv" for kind in ("scale", "zero_point"))
 
-    def bits(self, settings: core.Settings) -> int:
+    def bits(self, settings: Settings) -> int:
         return min(scheme["num_bits"] for scheme in _schemes(settings))
 
-    def check(self, settings: core.Settings) -> None:
+    def check(self, settings: Settings) -> None:
         require_known(self.name, settings, _KEYS)
         for group in _groups(settings):
             require_known(self.name, group, _GROUP_KEYS)
@@ -101,24 +106,24 @@ class CompressedTensors(core.LayerFormat):
                 "does, so the results would be wrong. Use a copy of the model without online transforms."
             )
         if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-            raise core.NotCoveredError(f"compressed-tensors' {sparsity} sparsity")
+            raise NotCoveredError(f"compressed-tensors' {sparsity} sparsity")
         if not _schemes(settings):
-            raise core.NotCoveredError("compressed-tensors without a scheme for weights")
+            raise NotCoveredError("compressed-tensors without a scheme for weights")
         for scheme in _schemes(settings):
             kind, strategy = f"{scheme['type']}{scheme['num_bits']}", _strategy(scheme)
             if scheme["format"] not in (*_LAYOUTS, "mixed-precision"):
-                raise core.NotCoveredError(f"compressed-tensors' {scheme['format']} layout")
+                raise NotCoveredError(f"compressed-tensors' {scheme['format']} layout")
             strategies = ["tensor_group"] if _is_nvfp4(scheme) else ["tensor", "channel", "group", "block"]
             if kind not in ("int4", "int8", "float8", "float4") or strategy not in strategies:
-                raise core.NotCoveredError(f"compressed-tensors' {kind} by {strategy}")
+                raise NotCoveredError(f"compressed-tensors' {kind} by {strategy}")
             if scheme["type"] == "float" and not scheme["symmetric"]:
-                raise core.NotCoveredError(f"compressed-tensors' asymmetric {kind}")
+                raise NotCoveredError(f"compressed-tensors' asymmetric {kind}")
             if scheme.get("sub_block_structure"):
-                raise core.NotCoveredError(f"compressed-tensors' {kind} in sub-blocks")
+                raise NotCoveredError(f"compressed-tensors' {kind} in sub-blocks")
             if "uint8" in str(scheme.get("scale_dtype")):
-                raise core.NotCoveredError(f"compressed-tensors' {kind} with e8m0 scales")
+                raise NotCoveredError(f"compressed-tensors' {kind} with e8m0 scales")
 
-    def stock_fault_with_experts(self, settings: core.Settings) -> str | None:
+    def stock_fault_with_experts(self, settings: Settings) -> str | None:
         if any(map(_is_nvfp4, _schemes(settings))):
             return "drops their global scale"
         return None if all(scheme["symmetric"] for scheme in _schemes(settings)) else "drops their zero points"
@@ -127,26 +132,28 @@ class CompressedTensors(core.LayerFormat):
         """Where it finds a process group, the library broadcasts the empty model: one rank fails and the rest wait."""
         library = sys.modules.get("compressed_tensors.compressors.model_compressors.model_compressor")
         asks = hasattr(library, "is_distributed")
-        return ledger.wrapping(library, "is_distributed", lambda ask: False) if asks else nullcontext()
+        return patcher.wrapping(library, "is_distributed", lambda ask: False) if asks else nullcontext()
 
-    def is_excluded(self, site: core.Site) -> bool:
+    def is_excluded(self, site: Site) -> bool:
         return _scheme_for(site) is None
 
-    def scheme_name(self, site: core.Site) -> str | None:
+    def scheme_name(self, site: Site) -> str | None:
         return _target_of(site)
 
-    def expected(self, model: torch.nn.Module, sites: list[core.Site]) -> list[core.Site]:
-        return [site for site in sites if not self.is_excluded(site)]
+    def select(self, model: torch.nn.Module, sites: list[Site]) -> list[Site]:
+        return [
+            site for site in sites if (site.experts or is_plain_linear(site.module)) and not self.is_excluded(site)
+        ]
 
-    def stored_shape(self, stored: core.Stored, settings: core.Settings) -> tuple[int, int] | None:
+    def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
         if (codes := stored.get("weight_packed")) is None:
             return super().stored_shape(stored, settings)
         if "weight_shape" in stored:  # Words may be padded.
             return codes.shape[0], int(stored["weight_shape"][...][-1])
-        bits = 4 if core.is_narrow(codes) else self.bits(settings)
+        bits = 4 if is_one_byte(codes) else self.bits(settings)
         return codes.shape[0], codes.shape[1] * codes.dtype.itemsize * 8 // bits
 
-    def describe(self, parts: core.Parts, site: core.Site) -> Coding:
+    def describe(self, parts: Parts, site: Site) -> Coding:
         scheme, shape = _scheme_for(site), (site.outputs, site.inputs)
         assert scheme is not None
         coding = _describe_nvfp4(parts, shape, scheme) if _is_nvfp4(scheme) else _describe_affine(parts, shape, scheme)
@@ -159,7 +166,7 @@ class CompressedTensors(core.LayerFormat):
         return coding
 
 
-def _describe_nvfp4(parts: core.Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
+def _describe_nvfp4(parts: Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
     block = 1, scheme["group_size"]
     codes = parts.take("weight_packed", [torch.uint8], (shape[0], 4 * Order.ACROSS.stored_shape(*shape, 4)[1]))
     scales = parts.take("weight_scale", [torch.float8_e4m3fn], grid_of(shape, block))
@@ -167,7 +174,7 @@ def _describe_nvfp4(parts: core.Parts, shape: tuple[int, int], scheme: Scheme) -
     return Coding(shape, 4, codes, Order.ACROSS, scales, block, torch.bfloat16, is_float=True, divisor=divisor)
 
 
-def _describe_affine(parts: core.Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
+def _describe_affine(parts: Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
     strategy, is_float = _strategy(scheme), scheme["type"] == "float"
     blocks = {"tensor": shape, "channel": (1, shape[1]), "group": (1, scheme.get("group_size", 0))}
     rows, columns = blocks.get(strategy) or scheme["block_structure"]
@@ -179,7 +186,7 @@ def _describe_affine(parts: core.Parts, shape: tuple[int, int], scheme: Scheme) 
     bits, order = (scheme["num_bits"], Order.ACROSS) if in_words else (8, Order.PLAIN)
     dtype = torch.int32 if in_words else torch.float8_e4m3fn if is_float else torch.int8
     codes = parts.take("weight_packed" if in_words else "weight", [dtype], order.stored_shape(*shape, bits))
-    scales = parts.take("weight_scale", core.FLOATS, *grids)
+    scales = parts.take("weight_scale", FLOATS, *grids)
     groups = None
     if strategy == "group" and (scheme.get("actorder") in ("group", "dynamic", True) or parts.has("weight_g_idx")):
         groups = take_groups(parts, "weight_g_idx", shape[1], columns)

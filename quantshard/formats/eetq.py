@@ -5,9 +5,13 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from quantshard import core
-from quantshard.core import ranges
+from quantshard import ranges
+from quantshard.architectures import is_plain_linear
+from quantshard.checkpoint import Request, Stored
+from quantshard.distributed import Shard, reinterpret_as
+from quantshard.formats.base import Format, Settings, Site
 from quantshard.formats.coding import Coding, Order
+from quantshard.formats.packing import ALIGNMENT, Parts
 from quantshard.formats.settings import ANY_FORMAT, require_known
 
 _TILE = 64
@@ -24,36 +28,38 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     return codes.view(torch.uint8).view(-1).add_(128), scales.half()
 
 
-class Eetq(core.LayerFormat):
+class Eetq(Format):
     name, method = "EETQ", "eetq"
     marks = ("weight_scales",)
-    packs_while_loading = True
+    quantizes_on_load = True
 
-    def bits(self, settings: core.Settings) -> int:
+    def bits(self, settings: Settings) -> int:
         return 8
 
-    def check(self, settings: core.Settings) -> None:
+    def check(self, settings: Settings) -> None:
         require_known(self.name, settings, ANY_FORMAT, {"weights": ["int8"]})
 
-    def expected(self, model: nn.Module, sites: list[core.Site]) -> list[core.Site]:
+    def select(self, model: nn.Module, sites: list[Site]) -> list[Site]:
         from transformers.quantizers import HfQuantizer
         from transformers.quantizers.quantizers_utils import should_convert_module
 
         named = list(names) if sites and (names := sites[0].settings.get("modules_to_not_convert")) else None
         skipped = HfQuantizer.get_modules_to_not_convert(model, named, model._keep_in_fp32_modules)
-        return [site for site in sites if should_convert_module(site.names[-1], skipped)]
 
-    def packs_stack(self, model: nn.Module, site: core.Site) -> bool:
-        from transformers.quantizers.quantizers_utils import should_convert_module
+        def is_selected(site: Site) -> bool:
+            if site.experts:
+                return all(
+                    should_convert_module(each, named) for each in (site.names[0], site.names[0].rpartition(".")[0])
+                )
+            return is_plain_linear(site.module) and should_convert_module(site.names[-1], skipped)
 
-        skipped, path = site.settings.get("modules_to_not_convert"), site.names[0]
-        return all(should_convert_module(each, skipped) for each in (path, path.rpartition(".")[0]))
+        return list(filter(is_selected, sites))
 
-    def stored_shape(self, stored: core.Stored, settings: core.Settings) -> tuple[int, int] | None:
+    def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
         shape = super().stored_shape(stored, settings)
         return shape and (shape[1], shape[0])
 
-    def describe(self, parts: core.Parts, site: core.Site) -> Coding:
+    def describe(self, parts: Parts, site: Site) -> Coding:
         if site.inputs % _TILE or site.outputs % 2:
             problem = f"has {site.inputs} inputs and {site.outputs} outputs, but EETQ needs multiples of {_TILE}"
             parts.refuse("weight", f"{problem}. Name its layer in modules_to_not_convert.")
@@ -62,19 +68,13 @@ class Eetq(core.LayerFormat):
         shape = site.outputs, site.inputs
         return Coding(shape, 8, codes, Order.EETQ, scales, (1, site.inputs), scales.dtype, offset=128)
 
-    def pack(
-        self, packing: core.Packing[object], stored: core.Stored, device: torch.device, dtype: torch.dtype
-    ) -> Tensor:
-        if len(stored) == 1:
-            source = stored["weight"][...]
-            matrices = [quantize(each.to(device, dtype)) for each in source.reshape(-1, *source.shape[-2:])]
-            suffixes = (part.suffix for part in packing.parts)
-            stored = dict(zip(suffixes, map(torch.cat, zip(*matrices, strict=True)), strict=True))
-        return super().pack(packing, stored, device, dtype)
+    def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
+        codes, scales = quantize(matrix)
+        return {"weight": codes.view(torch.int8).view(matrix.shape[::-1]), "weight_scales": scales}
 
-    def read(self, request: core.Request) -> nn.Parameter:
+    def read(self, request: Request) -> nn.Parameter | None:
         """A stack's bytes are those of one tall matrix."""
-        reader, _, empty, stored, dtype = request
+        reader, placement, _, empty, stored, dtype = request
         if len(stored) > 1:
             return super().read(request)
         source, packing = stored["weight"], empty.packing
@@ -83,14 +83,14 @@ class Eetq(core.LayerFormat):
             codes, scales = quantize(values.to(dtype).view(-1, source.shape[-1]))
             return codes, scales.view(torch.float32)  # A pair's two scales travel as one word.
 
-        share, pair = reader.group.empty_share((packing.nbytes,), torch.uint8), 2 * source.shape[-1]
-        scales = reader.quantize(source, share, pair, pair, quantize_pairs)
-        reader.when_whole(scales, functools.partial(_keep_scales, share, packing.parts[1].span))
-        return packing.sharded_weight(share)
+        shard, pair = placement.empty_shard((packing.nbytes,), torch.uint8), 2 * source.shape[-1]
+        scales = reader.quantize(source, shard, pair, pair, quantize_pairs)
+        reader.when_whole(scales, functools.partial(_keep_scales, shard, packing.parts[1].span))
+        return packing.sharded_weight(shard)
 
 
-def _keep_scales(share: core.Share, span: range, scales: Tensor) -> None:
+def _keep_scales(shard: Shard, span: range, scales: Tensor) -> None:
     """They follow the codes, so they belong to the last ranks."""
-    if own := ranges.overlap(share.span, range(span.start, share.span.stop)):
-        padded = core.as_words(scales, torch.uint8, core.ALIGNMENT)
-        share.local[ranges.within(own, share.span.start)].copy_(padded[ranges.within(own, span.start)])
+    if own := ranges.overlap(shard.span, range(span.start, shard.span.stop)):
+        padded = reinterpret_as(scales, torch.uint8, ALIGNMENT)
+        shard.local[ranges.within(own, shard.span.start)].copy_(padded[ranges.within(own, span.start)])

@@ -2,8 +2,9 @@
 
 import torch
 
-from quantshard import core
+from quantshard.formats.base import Format, NotCoveredError, Settings, Site
 from quantshard.formats.coding import Coding, Order, grid_of
+from quantshard.formats.packing import Parts
 from quantshard.formats.settings import ANY_FORMAT, require_known
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
@@ -15,20 +16,20 @@ _KEYS = {
 _VALUES = {"scale_fmt": ["float", "ue8m0"], "expert_dtype": ["fp8", "fp4"], "store_dtype": ["fp8"]}
 
 
-class Fp8(core.LayerFormat):
+class Fp8(Format):
     name, method = "FP8", "fp8"
     marks = _SCALES
     unused = ("k_scale", "v_scale", "kv_scale")
 
-    def bits(self, settings: core.Settings) -> int:
+    def bits(self, settings: Settings) -> int:
         return 8
 
-    def check(self, settings: core.Settings) -> None:
+    def check(self, settings: Settings) -> None:
         require_known(self.name, settings, _KEYS, _VALUES)
         if (kind := settings.get("fmt") or "e4m3") != "e4m3":
-            raise core.NotCoveredError(f"FP8 in {kind}")
+            raise NotCoveredError(f"FP8 in {kind}")
 
-    def describe(self, parts: core.Parts, site: core.Site) -> Coding:
+    def describe(self, parts: Parts, site: Site) -> Coding:
         shape, block = (site.outputs, site.inputs), site.settings.get("weight_block_size", (128, 128))
         codes = parts.take("weight", [torch.float8_e4m3fn], shape)
         suffix = next(filter(parts.has, _SCALES), _SCALES[0])

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantshard import core
 from quantshard.formats.coding import Order, is_e8m0
+from quantshard.formats.packing import ALIGNMENT, Part
 
 if TYPE_CHECKING:
     from quantshard.formats.coding import Coding
@@ -46,8 +46,8 @@ class Kernel:
             "ZEROS": _start(coding.zeros),
             "ZEROS_ORDER": coding.zeros_order.value,
             "CORRECTION": coding.zeros_correction,
-            "ROW_GROUPS": _start(coding.groups if coding.is_transposed else None),
-            "COLUMN_GROUPS": _start(None if coding.is_transposed else coding.groups),
+            "ROW_GROUPS": _start(coding.groups if coding.transposed else None),
+            "COLUMN_GROUPS": _start(None if coding.transposed else coding.groups),
             "DIVISOR": _start(coding.divisor),
             "ROUNDING": _TYPES[coding.rounding],
             "TILE_ROWS": tile_rows,
@@ -57,11 +57,11 @@ class Kernel:
 
     def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor:
         matrix = data.new_empty(self._shape, dtype=dtype)
-        self._launch(data.clone() if data.data_ptr() % core.ALIGNMENT else data, matrix, 0, 1, self._constants)
+        self._launch(data.clone() if data.data_ptr() % ALIGNMENT else data, matrix, 0, 1, self._constants)
         return matrix
 
     def fill(self, matrices: Tensor, data: Tensor, first: int, stride: int) -> Tensor:
-        """As `Decode.fill`, with the rows and columns that are stored."""
+        """As `Coding.fill`, with the rows and columns that are stored."""
         if matrices.stride(-1) != 1:
             return matrices.copy_(self.fill(matrices.new_empty(matrices.shape), data, first, stride))
         steps = {f"{name}_STEP": part.step or stride for name, part in self._parts.items() if part}
@@ -74,7 +74,7 @@ class Kernel:
             _decode[(self._tiles, count, 1)](data, output, first, **constants)
 
 
-def _start(part: core.Part | None) -> int:
+def _start(part: Part | None) -> int:
     """The codes are first, so 0 stands for a part that is not there."""
     return part.start if part else 0
 

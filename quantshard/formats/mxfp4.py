@@ -2,27 +2,28 @@
 
 import torch
 
-from quantshard import core
+from quantshard.formats.base import Format, Settings, Site
 from quantshard.formats.coding import Coding, Order, grid_of
+from quantshard.formats.packing import Parts
 from quantshard.formats.settings import ANY_FORMAT, require_known
 
 _BLOCK = 1, 32
 
 
-class Mxfp4(core.LayerFormat):
+class Mxfp4(Format):
     name, method = "MXFP4", "mxfp4"
     marks = ("blocks", "scales")
 
-    def bits(self, settings: core.Settings) -> int:
+    def bits(self, settings: Settings) -> int:
         return 4
 
-    def check(self, settings: core.Settings) -> None:
+    def check(self, settings: Settings) -> None:
         require_known(self.name, settings, ANY_FORMAT)
 
-    def expected(self, model: torch.nn.Module, sites: list[core.Site]) -> list[core.Site]:
-        return []
+    def select(self, model: torch.nn.Module, sites: list[Site]) -> list[Site]:
+        return [site for site in sites if site.experts and not self.is_excluded(site)]
 
-    def describe(self, parts: core.Parts, site: core.Site) -> Coding:
+    def describe(self, parts: Parts, site: Site) -> Coding:
         shape = site.outputs, site.inputs
         codes = parts.take("blocks", [torch.uint8], (*grid_of(shape, _BLOCK), _BLOCK[1] // 2))
         if site.inputs % _BLOCK[1]:

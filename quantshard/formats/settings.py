@@ -5,8 +5,8 @@ The known keys are those that transformers, GPTQModel, AutoAWQ, AutoRound and co
 
 from collections.abc import Collection, Mapping
 
-from quantshard import core
 from quantshard.errors import UnsupportedSetupError
+from quantshard.formats.base import Settings
 
 ANY_FORMAT = {
     *("quant_method", "method", "modules_to_not_convert", "ignored_layers", "lm_head"),
@@ -32,7 +32,7 @@ GPTQ_AND_AWQ = {
 
 
 def require_known(
-    name: str, settings: core.Settings, keys: Collection[str], values: Mapping[str, Collection[object]] | None = None
+    name: str, settings: Settings, keys: Collection[str], values: Mapping[str, Collection[object]] | None = None
 ) -> None:
     """Each setting must be unset, be among `keys`, or have one of its `values`. `name` is the format's."""
     for key, value in settings.items():

@@ -3,27 +3,31 @@
 import torch
 from torch import nn
 
-from quantshard import core, fallback
+from quantshard.distributed import ShardedParameter, gather_in_place, is_shard, materialize
+from quantshard.engines.sharding import with_scales
+from quantshard.formats import is_packed
+from quantshard.nn import prepare_layers
+from quantshard.patching import fallback
 
 
 class _Guard:
     @torch.compiler.disable  # The first call takes the hook off every layer, before dynamo traces those.
     def __call__(self, module: nn.Module, args: object) -> None:
         # Once, not per layer: without an engine, nothing keeps the ranks' forward passes in step.
-        sharded = [parameter for parameter in module.parameters() if isinstance(parameter, core.Sharded)]
-        if any(map(core.is_packed, filter(core.is_share, sharded))):
+        sharded = [parameter for parameter in module.parameters() if isinstance(parameter, ShardedParameter)]
+        if any(map(is_packed, filter(is_shard, sharded))):
             fallback.warn_or_refuse(
                 "a sharded model runs without its engine, so every rank holds it whole until one takes it. Hand it to "
                 "the engine first (with TRL's precompute_ref_log_probs, pass a ref_model). If it should stay whole, "
                 "as a reward model may, load it inside `with quantshard.disabled():`."
             )
         purpose = "run a sharded model without its engine"
-        core.make_whole(core.with_scales(sharded), purpose)
+        gather_in_place(with_scales(sharded), purpose)
         lent = {parameter for parameter in sharded if getattr(parameter, "is_lent", False)}
         in_use = {p for p in sharded if p.requires_grad and p._use_count() > 1}  # A graph or DDP has hooked these.
-        core.make_ordinary(core.with_scales(p for p in sharded if p not in lent and p not in in_use), purpose)
+        materialize(with_scales(p for p in sharded if p not in lent and p not in in_use), purpose)
         if sharded:
-            core.prepare_layers(module)
+            prepare_layers(module)
         if lent:
             return  # The script has gathered these, and will release them again.
         for layer in module.modules():

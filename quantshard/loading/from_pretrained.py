@@ -9,11 +9,16 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core, errors, fallback, ledger, scope
-from quantshard.engines import access, fsdp
+from quantshard import errors
+from quantshard.distributed import Rendezvous, current_rendezvous
+from quantshard.engines import access
+from quantshard.engines.base import Engine
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.formats import NotCoveredError, format_for
 from quantshard.loading import old_torch, raw_memory, v4, v5
 from quantshard.loading.load import Load, current_load, format_loaded_by
-from quantshard.patch import Hook, Proceed
+from quantshard.patching import fallback, patcher, scope
+from quantshard.patching.patch import Hook, Proceed
 
 FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
 PREPROCESS = "transformers.quantizers.base:HfQuantizer.preprocess_model"
@@ -34,10 +39,12 @@ def _new_load(kwargs: dict[str, object]) -> Load:
     configured = any(engine.is_configured() for engine in access.ENGINES) and not self_distributed
     chosen = fsdp.chosen_group.get()
     load = Load(configured and not _taking_turns.get(), bool(kwargs.get("ignore_mismatched_sizes")))
-    load.agreement, load.self_distributed = core.Agreement(team=chosen and chosen.team), self_distributed
+    load.rendezvous, load.self_distributed = Rendezvous(load_group=chosen and chosen.load_group), self_distributed
     load.is_tensor_parallel = any(map(_asks_for_tensor_parallelism, (kwargs, kwargs.get("distributed_config"))))
     if _taking_turns.get():
-        load.objection = "a load inside main_process_first() is not sharded, as that takes all ranks. Move it out."
+        load.unsupported_reason = (
+            "a load inside main_process_first() is not sharded, as that takes all ranks. Move it out."
+        )
     return load
 
 
@@ -46,11 +53,11 @@ def _sharing_failures(load: Load, kwargs: dict[str, object]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_known_to_all = isinstance(error, core.NotCoveredError) or hasattr(error, "_ranks_were_told")
+        is_known_to_all = isinstance(error, NotCoveredError) or hasattr(error, "_ranks_were_told")
         if not load.together or load.finished or is_known_to_all:
             raise
-        quantized = bool(load.is_quantized or load.agreement.token) or kwargs.get("quantization_config") is not None
-        reported = load.agreement.fail(error, peers_expected=quantized)
+        quantized = bool(load.is_quantized or load.rendezvous.token) or kwargs.get("quantization_config") is not None
+        reported = load.rendezvous.fail(error, peers_expected=quantized)
         vars(reported)["_ranks_were_told"] = True
         if reported is error:
             raise
@@ -63,15 +70,15 @@ def _from_pretrained(proceed: Proceed, **options: object) -> object:
             return proceed()
     try:
         return _attempt(proceed, _new_load(options), options)
-    except core.NotCoveredError as cause:  # Some variants show only in the checkpoint, which the ranks agree on.
-        (load := _new_load(options)).not_covered = core.NotCoveredError(*cause.args)
+    except NotCoveredError as cause:  # Some variants show only in the checkpoint, which the ranks agree on.
+        (load := _new_load(options)).not_covered = NotCoveredError(*cause.args)
     return _attempt(proceed, load, options)
 
 
 def _attempt(proceed: Proceed, load: Load, options: dict[str, object]) -> object:
     with (
         scope.setting(current_load, load),
-        scope.setting(core.current_agreement, load.agreement),
+        scope.setting(current_rendezvous, load.rendezvous),
         _sharing_failures(load, options),
         load.cleanup,
     ):
@@ -88,12 +95,12 @@ def _auto_from_pretrained(proceed: Proceed, **options: object) -> object:
         return proceed()
 
 
-def _offer_load(engine: core.Engine, scales: str, proceed: Proceed, self: Any, device_map: object = None) -> object:
-    load, weights = current_load.get(), core.format_for(vars(self.quantization_config))
+def _offer_load(engine: Engine, scales: str, proceed: Proceed, self: Any, device_map: object = None) -> object:
+    load, weights = current_load.get(), format_for(vars(self.quantization_config))
     if load and weights and load.together and engine.is_configured():
-        load.objection = load.objection or engine.objection(weights, device_map)
-        if not load.objection and format_loaded_by(self):
-            load.engine, load.cuts_scales = engine, ledger.is_applied(scales)
+        load.unsupported_reason = load.unsupported_reason or engine.unsupported_reason(weights, device_map)
+        if not load.unsupported_reason and format_loaded_by(self):
+            load.engine, load.shards_scales = engine, patcher.is_applied(scales)
     return proceed()
 
 
@@ -101,14 +108,14 @@ def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] |
     if load := current_load.get():
         load.files = list(map(str, checkpoint_files or ()))
     result = proceed()
-    if load and core.format_for(vars(self.quantization_config)):
-        load.weights, load.quantizer = format_loaded_by(self), self
-        if load.is_tensor_parallel and load.weights:
+    if load and format_for(vars(self.quantization_config)):
+        load.quant_format, load.quantizer = format_loaded_by(self), self
+        if load.is_tensor_parallel and load.quant_format:
             raise errors.UnsupportedSetupError(
-                f"Tensor parallelism cannot split {load.weights.name} weights. Leave tp_size, tp_plan and "
+                f"Tensor parallelism cannot split {load.quant_format.name} weights. Leave tp_size, tp_plan and "
                 "distributed_config out, and shard the model with FSDP or ZeRO-3."
             )
-        load.begin(self.quantization_config.to_dict() if load.weights else {})
+        load.begin(self.quantization_config.to_dict() if load.quant_format else {})
     return result
 
 
@@ -125,7 +132,7 @@ def _main_process_first(proceed: Proceed) -> Iterator[None]:
         yield
 
 
-AGREEMENT_HOOKS = (
+RENDEZVOUS_HOOKS = (
     Hook(FROM_PRETRAINED, _from_pretrained),
     Hook("transformers.models.auto.modeling_auto:AutoModel*.from_pretrained", _auto_from_pretrained),
     Hook(PREPROCESS, _preprocess_model),
@@ -137,7 +144,7 @@ AGREEMENT_HOOKS = (
 """They go in with any selection of patches, so that ranks with different selections can tell."""
 
 
-def load_for(engine: core.Engine, scales_patch: str) -> tuple[Hook, ...]:
+def load_for(engine: Engine, scales_patch: str) -> tuple[Hook, ...]:
     """The hooks for a load in shares. `scales_patch` is the patch with which `engine` takes scales as shares too."""
     offer = Hook(PREPROCESS, functools.partial(_offer_load, engine, scales_patch))
-    return (*AGREEMENT_HOOKS, *v4.HOOKS, *v5.HOOKS, *raw_memory.HOOKS, *old_torch.HOOKS, offer)
+    return (*RENDEZVOUS_HOOKS, *v4.HOOKS, *v5.HOOKS, *raw_memory.HOOKS, *old_torch.HOOKS, offer)

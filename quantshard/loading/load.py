@@ -11,11 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import core, fallback, ledger, log
+from quantshard import log
+from quantshard.checkpoint import StoredTensor, index_files, sample_checksums
+from quantshard.distributed import Placement, Rendezvous, ShardGroup, is_shard, local_shard, materialize
+from quantshard.engines.base import Engine
+from quantshard.engines.sharded_models import register_sharded_model
+from quantshard.engines.sharding import broadcast_and_shard, scale_tensors, shard_parameter, with_scales
+from quantshard.formats import Format, NotCoveredError, format_for, is_packed
 from quantshard.loading import forward_guard
 from quantshard.loading.progress import Progress
 from quantshard.loading.same_values import require_same_values
 from quantshard.loading.slices import Slices, Started
+from quantshard.nn import quantized_weights
+from quantshard.patching import fallback, patcher
 
 _UNSHARDED_PATIENCE_SECONDS = 10.0
 _PIECES_AHEAD = 16
@@ -26,24 +34,24 @@ class Load:
     together: bool
     """Whether all ranks make this call at the same time."""
     ignore_mismatched_sizes: bool = False
-    agreement: core.Agreement = field(default_factory=core.Agreement)
+    rendezvous: Rendezvous = field(default_factory=Rendezvous)
     cleanup: ExitStack = field(default_factory=ExitStack)
     started_at: float = field(default_factory=time.perf_counter)
     is_quantized: bool = False
     """Set as soon as it is known that the other ranks will come to an agreement."""
-    not_covered: core.NotCoveredError | None = None
-    """Why a `LayerFormat` leaves this load to transformers."""
-    weights: core.Format | None = None
+    not_covered: NotCoveredError | None = None
+    """Why a `Format` leaves this load to transformers."""
+    quant_format: Format | None = None
     quantizer: Any = None
-    engine: core.Engine | None = None
+    engine: Engine | None = None
     """The one that has accepted this load."""
-    objection: str | None = None
+    unsupported_reason: str | None = None
     """Why none has, if that is known."""
     self_distributed: bool = False
     """Whether transformers itself spreads the model over the ranks."""
     is_tensor_parallel: bool = False
-    cuts_scales: bool = False
-    group: core.ShardGroup | None = None
+    shards_scales: bool = False
+    group: ShardGroup | None = None
     """Set for as long as the load keeps shares."""
     files: list[str] = field(default_factory=list)
     keys: dict[int, str] = field(default_factory=dict)
@@ -54,45 +62,49 @@ class Load:
 
     def begin(self, settings: Mapping[str, object]) -> None:
         if self.together:
-            facts = {**dict.fromkeys(ledger.applied_ids, "applied"), "a sharded load": bool(self.engine), **settings}
+            facts = {**dict.fromkeys(patcher.applied_ids, "applied"), "a sharded load": bool(self.engine), **settings}
             facts["dtype"] = str(torch.get_default_dtype())
             patience = 0 if self.engine else _UNSHARDED_PATIENCE_SECONDS
-            self.agreement.require_same("patches or settings", facts, patience)
+            self.rendezvous.require_same("patches or settings", facts, patience)
         if self.engine:
             with torch.device("cpu"):  # We are inside the model's meta-device context.
                 self.group = self.engine.open_group()
-            is_first = torch.distributed.get_rank(self.group.team) == 0
+            is_first = torch.distributed.get_rank(self.group.load_group) == 0
             self.cleanup.enter_context(self.progress.in_place_of_stock(shown=is_first))
 
     @functools.cached_property
-    def stored(self) -> dict[str, core.StoredTensor]:
-        return core.index_files(self.files, self.cleanup)
+    def stored(self) -> dict[str, StoredTensor]:
+        return index_files(self.files, self.cleanup)
 
     def check_checkpoint(
-        self, state_dict: Mapping[str, Any], stored: Mapping[str, core.StoredTensor], files: Sequence[str]
+        self, state_dict: Mapping[str, Any], stored: Mapping[str, StoredTensor], files: Sequence[str]
     ) -> None:
         """Each rank keeps a part of what it reads, so different checkpoints would give a mixture."""
         self.progress.expect(state_dict, stored)
         if self.together:
             read = {key: value for key, value in state_dict.items() if torch.is_tensor(value) and not value.is_meta}
             facts = {key: _describe(value) for key, value in state_dict.items()}
-            facts |= {f"{key}'s sample checksum": value for key, value in core.sample(stored or read).items()}
-            self.agreement.require_same("checkpoints", facts)
-            require_same_values(self.agreement, files, stored or read)
+            facts |= {f"{key}'s sample checksum": value for key, value in sample_checksums(stored or read).items()}
+            self.rendezvous.require_same("checkpoints", facts)
+            require_same_values(self.rendezvous, files, stored or read)
 
-    def keep_share(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        """Drop all but this rank's share of a parameter that was just loaded whole."""
+    def placement(self, module: nn.Module, name: str) -> Placement:
+        """How to shard the parameter `name` of `module`."""
         assert self.group is not None
-        self.agreement.raise_if_failed()
+        return self.engine.placement(self.group, module, name) if self.engine else Placement(self.group)
+
+    def keep_shard(self, module: nn.Module, key: str) -> None:
+        """Check the parameter `key` that `module` has just been given, and drop all but this rank's shard of it."""
+        self.rendezvous.raise_if_failed()
+        parameter = module._parameters.get(name := key.rpartition(".")[2])
         if parameter is None or parameter.is_meta:
             return
-        weights = core.format_of(parameter)
-        if weights and hasattr(module, "in_features") and not self.ignore_mismatched_sizes:
-            expected = module.out_features, module.in_features
-            if (found := tuple(weights.shape(parameter) or expected)) != expected:
-                raise ValueError(f"{name} has shape {found} in the checkpoint, but the model needs {expected}")
-        if not core.is_share(parameter):
-            core.cut(parameter, self.group, self.cuts_scales, name)
+        if is_packed(parameter) and hasattr(module, "in_features") and not self.ignore_mismatched_sizes:
+            found = quantized_weights(module, recurse=False)[0].decoder.shape
+            if found != (expected := (module.out_features, module.in_features)):
+                raise ValueError(f"{key} has shape {found} in the checkpoint, but the model needs {expected}")
+        if not is_shard(parameter):
+            shard_parameter(parameter, self.placement(module, name), self.shards_scales, key)
         parameter._is_hf_initialized = True
 
     def take_slice(self, module: nn.Module, key: str, started: Started, sources: Iterable[str | None]) -> None:
@@ -101,39 +113,42 @@ class Load:
         parameter, pieces = started
         self.slices.reader.pipeline.wait_for(pieces - _PIECES_AHEAD)  # Keeps the progress bar true.
         self.progress.count(sources)
-        self.keep_share(module, key, parameter)
         setattr(module, key.rpartition(".")[2], parameter)
+        self.keep_shard(module, key)
 
     def finish(self, model: nn.Module) -> None:
         group, self.group = self.group, None
         if group and self.engine:
             self._hand_over(model, self.engine, group)
         elif group:
-            core.make_ordinary(core.with_scales(model.parameters()), None)
+            materialize(with_scales(model.parameters()), None)
         self.finished = True
 
-    def _hand_over(self, model: nn.Module, engine: core.Engine, group: core.ShardGroup) -> None:
+    def _hand_over(self, model: nn.Module, engine: Engine, group: ShardGroup) -> None:
         named = {name: value for name, value in model.named_parameters() if not value.is_meta}
         parameters = list(named.values())
-        self.agreement.require_same("parameters", {name: _describe(value) for name, value in named.items()})
-        if any(core.is_packed(parameter) and not core.is_share(parameter) for parameter in parameters):
+        self.rendezvous.require_same("parameters", {name: _describe(value) for name, value in named.items()})
+        if any(is_packed(parameter) and not is_shard(parameter) for parameter in parameters):
             fallback.report("transformers loaded weights past our hooks. Use a release that quantshard has tested.")
         for name, parameter in named.items():  # Still whole are new heads, and what transformers has changed.
-            core.cut_rank0s(parameter, group, self.cuts_scales, name)
-        if not self.cuts_scales:
-            core.make_ordinary(core.scale_tensors(parameters), "exchange scales")
+            path, _, own = name.rpartition(".")
+            broadcast_and_shard(
+                parameter, engine.placement(group, model.get_submodule(path), own), self.shards_scales, name
+            )
+        if not self.shards_scales:
+            materialize(scale_tensors(parameters), "exchange scales")
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer if buffer.is_meta else buffer.to(group.device)
         engine.announce(parameters, group)
         forward_guard.install(model)
-        core.note_sharded(model, group.team)
-        self.agreement.exchange("finish the load")
+        register_sharded_model(model, group.load_group)
+        self.rendezvous.exchange("finish the load")
         self.progress.finish()
-        if torch.distributed.get_rank(group.team) == 0:
-            tensors, seconds = core.with_scales(parameters), time.perf_counter() - self.started_at
+        if torch.distributed.get_rank(group.load_group) == 0:
+            tensors, seconds = with_scales(parameters), time.perf_counter() - self.started_at
             total = log.format_bytes(sum(tensor.nbytes for tensor in tensors))
-            held = log.format_bytes(sum(s.local.nbytes if (s := core.share_in(t)) else t.nbytes for t in tensors))
+            held = log.format_bytes(sum(s.local.nbytes if (s := local_shard(t)) else t.nbytes for t in tensors))
             line = "quantshard: loaded %s of %s for %s; this rank holds %s (1 of %d shares); %.2f s"
             log.logger.info(line, total, type(model).__name__, engine.name, held, group.size, seconds)
 
@@ -147,10 +162,12 @@ def sharded_load() -> Load | None:
     return load if load and load.group else None
 
 
-def format_loaded_by(quantizer: Any) -> core.Format | None:
-    """transformers' own quantizer for a `LayerFormat` makes layers that nothing here knows."""
-    weights = core.format_for(vars(quantizer.quantization_config))
-    return None if isinstance(weights, core.LayerFormat) and not hasattr(quantizer, "packs_layers") else weights
+def format_loaded_by(quantizer: Any) -> Format | None:
+    """The format of the layers that `quantizer` makes. None for transformers' own AWQ or GPTQ layers, say."""
+    quant_format = format_for(vars(quantizer.quantization_config))
+    return (
+        quant_format if quant_format and (quant_format.has_own_layers or hasattr(quantizer, "packs_layers")) else None
+    )
 
 
 def _describe(tensor: Any) -> str:

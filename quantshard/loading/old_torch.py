@@ -2,13 +2,13 @@
 
 from torch import nn
 
-from quantshard import core
-from quantshard.patch import Hook, Proceed
+from quantshard.distributed import ShardedParameter
+from quantshard.patching.patch import Hook, Proceed
 
 
 def _is_instance(proceed: Proceed, self: type, instance: object) -> object:
     """A tensor subclass that serves as a parameter passes for every class of parameter, `Params4bit` included."""
-    if self is not nn.Parameter and issubclass(type(instance), core.Sharded):
+    if self is not nn.Parameter and issubclass(type(instance), ShardedParameter):
         return issubclass(type(instance), self)
     return proceed()
 

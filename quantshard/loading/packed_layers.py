@@ -6,71 +6,81 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import core, ledger
-from quantshard.core import llama4
-from quantshard.loading import packed_experts
+from quantshard.checkpoint import Request
+from quantshard.formats import Packing
 from quantshard.loading.load import Load
-from quantshard.loading.model_keys import ModelKeys
-from quantshard.loading.packed_keys import Found, Keys
+from quantshard.mapping.key_map import KeyMap
+from quantshard.mapping.packings import Packed, Packer
+from quantshard.mapping.stored_weights import stored_weights
+from quantshard.nn import UNUSED_TENSORS, PackedLinear
+from quantshard.nn.moe import llama4
+from quantshard.nn.moe.expert_list import use_expert_list
+from quantshard.nn.moe.experts import use_packing
+from quantshard.patching import patcher
 
 _PIECES_AHEAD = 32
 
 
-def load_into(names: ModelKeys, load: Load, state_dict: Mapping[str, Any]) -> set[str]:
-    """Returns the checkpoint's keys that are dealt with."""
-    weights, settings, model = load.weights, vars(load.quantizer.quantization_config), names.model
-    assert isinstance(weights, core.LayerFormat)
+def load_into(key_map: KeyMap, load: Load, state_dict: Mapping[str, Any]) -> set[str]:
+    """Load the quantized weights of `state_dict` into the model, and return the keys that this has used."""
+    quant_format: Any = load.quant_format
     tensors = {key: tensor for key, tensor in state_dict.items() if hasattr(tensor, "dtype")}
-    is_packed = load.quantizer.pre_quantized
-    done = _load_stacks(names, load, weights, tensors) if is_packed or ledger.is_applied("quantize_experts") else set()
-    keys = Keys(names, weights, {key: tensor for key, tensor in tensors.items() if key not in done})
-    layers = keys.packed(settings) if is_packed else keys.to_pack(settings)
-    if is_packed and not (layers or done):
-        keys.refuse_float_checkpoint(settings)
-    for found in layers:
-        layer = _replace(model, weights, found, is_packed)
-        _fill(load, weights, layer, f"{found.site.names[-1]}.weight", found.stored, layer.compute_dtype)
-        done |= (own := {f"{found.site.names[0]}.{suffix}" for suffix in found.stored})
-        load.progress.count(own)
-    for key, (module, suffix) in keys.unused().items():
-        vars(module).setdefault(core.UNUSED_TENSORS, {})[suffix] = tensors[key][...]
-        done.add(key)
-    for module in filter(llama4.is_expert_list, model.modules()):
-        core.use_expert_list(module)
+    weights, done = list(stored_weights(key_map, tensors, quant_format)), set[str]()
+    packer = Packer(key_map, quant_format, vars(load.quantizer.quantization_config))
+    if load.quantizer.pre_quantized:
+        found = packer.from_quantized(weights)
+    else:
+        found = packer.from_unquantized(weights, with_experts=patcher.is_applied("quantize_experts"))
+    for packed in found:  # Each is laid out while the one before it is being read.
+        _fill(load, _install(key_map.model, packed, load.quantizer.pre_quantized), packed)
+        done.update(packed.weight.keys)
+    for weight in weights:
+        for suffix in weight.matrices[0].keys.keys() & quant_format.unused:
+            if not (weight.module is None or hasattr(weight.module, suffix) or isinstance(weight.module, nn.Linear)):
+                done.add(key := weight.matrices[0].keys[suffix])
+                vars(weight.module).setdefault(UNUSED_TENSORS, {})[suffix] = tensors[key][...]
+    for module in filter(llama4.is_expert_list, key_map.model.modules()):
+        use_expert_list(module)
     return done
 
 
-def _load_stacks(names: ModelKeys, load: Load, weights: core.LayerFormat, tensors: Mapping[str, Any]) -> set[str]:
-    done, find = set(), packed_experts.packed if load.quantizer.pre_quantized else packed_experts.to_pack
-    for stack, packing, stored in find(names, weights, vars(load.quantizer.quantization_config), tensors):
-        core.use_packing(stack.module, stack.name, packing)
-        if not load.quantizer.pre_quantized:
-            stack.module.expert_states = {}  # Marks experts that transformers could not open again.
-        _fill(load, weights, stack.module, stack.key, stored, stack.module.compute_dtype)
-        done.update(stack.keys)
-        load.progress.count(stack.keys)
-    return done
+def _install(model: nn.Module, packed: Packed, pre_quantized: bool) -> nn.Module:
+    """Put an empty packed weight into the model, and return the module that has it."""
+    weight, packing, _ = packed
+    if not weight.is_stack:
+        model.set_submodule(weight.key.removesuffix(".weight"), layer := PackedLinear(weight.module, packing))
+        return layer
+    use_packing(weight.module, weight.name, packing)
+    if not pre_quantized:
+        weight.module.expert_states = {}  # Marks experts that transformers could not open again.
+    return weight.module
 
 
-def _replace(model: nn.Module, weights: core.LayerFormat, found: Found, is_packed: bool) -> core.PackedLinear:
-    (site, stored), path = found, found.site.names[-1]
-    if not is_packed:
-        core.Parts(site.names[0], stored).take("weight", core.FLOATS, (site.outputs, site.inputs))
-    layer = core.PackedLinear(model.get_submodule(path), weights.packing(site, stored if is_packed else None))
-    model.set_submodule(path, layer)
-    return layer
-
-
-def _fill(
-    load: Load, weights: core.LayerFormat, module: nn.Module, key: str, stored: core.Stored, dtype: torch.dtype
-) -> None:
-    assert load.group
-    empty = module._parameters[name := key.rpartition(".")[2]]
+def _fill(load: Load, module: nn.Module, packed: Packed) -> None:
+    (weight, packing, tensors), empty = packed, module._parameters[packed.weight.name]
+    placement = load.placement(module, weight.name)
+    parameter: nn.Parameter | None
     if load.slices is None:
-        weight = empty.packing.new_weight(weights.pack(empty.packing, stored, load.group.device, dtype))
+        parameter = packing.new_weight(_pack(packing, tensors, load, module).to(placement.group.device))
     else:
         pipeline = load.slices.reader.pipeline
         pipeline.wait_for(pipeline.submitted - _PIECES_AHEAD)  # Keeps the progress bar true.
-        weight = weights.read(core.Request(load.slices.reader, module, empty, stored, dtype))
-    load.keep_share(module, key, weight)
-    setattr(module, name, weight)
+        request = Request(load.slices.reader, placement, module, empty, tensors, module.compute_dtype)
+        parameter = packing.format.read(request)
+    setattr(module, weight.name, parameter)
+    load.keep_shard(module, weight.key)
+    load.progress.count(weight.keys)
+
+
+def _pack(packing: Packing, tensors: Mapping[str, Any], load: Load, module: nn.Module) -> torch.Tensor:
+    """All of a packed weight's bytes, for a checkpoint that cannot be read in slices."""
+    if not load.quantizer.pre_quantized:
+        assert load.group
+        source = tensors["weight"][...]
+        matrices = (
+            each.to(load.group.device, module.compute_dtype) for each in source.reshape(-1, *source.shape[-2:])
+        )
+        encoded = [packing.format.encode(each, {}).values() for each in matrices]
+        values = (torch.stack(by_expert) for by_expert in zip(*encoded, strict=True))
+        tensors = {part.suffix: value for part, value in zip(packing.parts, values, strict=True)}
+    return packing.join(tensors)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from quantshard import core
+from quantshard.checkpoint import StoredTensor
 
 
 class Progress:
@@ -35,7 +35,7 @@ class Progress:
             total = sum(map(os.path.getsize, filter(os.path.isfile, files)))
             self._bar = tqdm(desc="Loading shares", total=total, unit="iB", unit_scale=True, unit_divisor=1024)
 
-    def expect(self, tensors: Mapping[str, Any], stored: Mapping[str, core.StoredTensor]) -> None:
+    def expect(self, tensors: Mapping[str, Any], stored: Mapping[str, StoredTensor]) -> None:
         if self._bar is not None:
             self._sizes = {key: getattr(stored.get(key, value), "nbytes", 0) for key, value in tensors.items()}
 

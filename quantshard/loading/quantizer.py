@@ -4,7 +4,8 @@ from torch import nn
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from quantshard import core
+from quantshard.distributed import own_device
+from quantshard.formats import NotCoveredError
 from quantshard.loading.load import current_load
 
 
@@ -24,7 +25,7 @@ class PackingQuantizer(HfQuantizer):
         return True
 
     def update_device_map(self, device_map: object) -> object:
-        return device_map or {"": core.own_device()}
+        return device_map or {"": own_device()}
 
     def _convert_model_for_quantization(self, model: nn.Module) -> None:
         """transformers makes a module of each of Llama 4's experts, even for a checkpoint that has them fused."""
@@ -34,4 +35,4 @@ class PackingQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: nn.Module, **options: object) -> None:
         if (load := current_load.get()) and not load.engine:
-            raise core.NotCoveredError()  # The engine's objection is the cause, and the stock load reports it.
+            raise NotCoveredError()  # The engine's objection is the cause, and the stock load reports it.

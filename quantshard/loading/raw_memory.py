@@ -3,20 +3,20 @@
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from quantshard.core.parameter import Sharded, read, share_in, writable
-from quantshard.patch import Hook, Proceed, for_saving
+from quantshard.distributed import ShardedParameter, full_tensor, local_shard, writable_tensor
+from quantshard.patching.patch import Hook, Proceed, for_saving
 
 
 def _serialize(proceed: Proceed, tensors: dict[str, Tensor]) -> object:
-    return proceed(tensors=tree_map_only(Sharded, lambda tensor: read(tensor).cpu(), tensors))
+    return proceed(tensors=tree_map_only(ShardedParameter, lambda tensor: full_tensor(tensor).cpu(), tensors))
 
 
 def _is_complete(proceed: Proceed, tensor: Tensor) -> object:
-    return share_in(tensor) is not None or proceed()
+    return local_shard(tensor) is not None or proceed()
 
 
 def _construct(proceed: Proceed, data: Tensor) -> object:
-    return proceed(data=writable(data)) if isinstance(data, Sharded) else proceed()
+    return proceed(data=writable_tensor(data)) if isinstance(data, ShardedParameter) else proceed()
 
 
 HOOKS = for_saving(

@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from typing import Any
 
-from quantshard import core
-from quantshard.core import ranges
+from quantshard import ranges
+from quantshard.checkpoint import Stored, bytes_of
+from quantshard.distributed import Rendezvous
 from quantshard.errors import RankError
 
 _PURPOSE = "compare checkpoints"
@@ -23,12 +24,12 @@ _PIECE_BYTES = 2**22
 _THREADS = 4
 
 
-def require_same_values(agreement: core.Agreement, files: Sequence[str], tensors: core.Stored) -> None:
+def require_same_values(rendezvous: Rendezvous, files: Sequence[str], tensors: Stored) -> None:
     """Raise a `RankError` on every rank unless all have these `tensors`, which come from `files` if they have any."""
-    if not (seat := agreement.seat()):
+    if not (member := rendezvous.store_and_rank()):
         return
-    rank, identity = seat[1], repr(sorted(map(_identity, files))) if files else uuid.uuid4().hex
-    copy_of = agreement.exchange(_PURPOSE, sha256(identity.encode()).hexdigest(), _first_rank_with_each)
+    rank, identity = member[1], repr(sorted(map(_identity, files))) if files else uuid.uuid4().hex
+    copy_of = rendezvous.exchange(_PURPOSE, sha256(identity.encode()).hexdigest(), _first_rank_with_each)
     if not any(copy_of):
         return
 
@@ -48,8 +49,8 @@ def require_same_values(agreement: core.Agreement, files: Sequence[str], tensors
         key = min(key for key in first if first[key] != other[key])
         raise RankError(f"rank {odd} and rank 0 have different checkpoints: {key} has other values")
 
-    if odd := agreement.exchange(_PURPOSE, sum(checksums.values()), first_odd_copy):
-        agreement.exchange(_PURPOSE, list(checksums.items()) if copy_of[rank] in (0, odd) else [], name_the_tensor)
+    if odd := rendezvous.exchange(_PURPOSE, sum(checksums.values()), first_odd_copy):
+        rendezvous.exchange(_PURPOSE, list(checksums.items()) if copy_of[rank] in (0, odd) else [], name_the_tensor)
 
 
 def _identity(path: str) -> str:
@@ -68,5 +69,5 @@ def _first_rank_with_each(identities: list[str]) -> list[int]:
 def _checksum(key: str, tensor: Any) -> int:
     checksum, length = zlib.crc32(key.encode()), _PIECE_BYTES // tensor.dtype.itemsize
     for piece in ranges.aligned_pieces(range(math.prod(tensor.shape)), length, getattr(tensor, "grain", 1)):
-        checksum = zlib.crc32(core.bytes_of(tensor, piece), checksum)
+        checksum = zlib.crc32(bytes_of(tensor, piece), checksum)
     return checksum

@@ -1,26 +1,28 @@
-"""Decides whether a checkpoint in a `LayerFormat` gets packed layers, or the stock load and a warning."""
+"""Decides whether a checkpoint in a `Format` gets packed layers, or the stock load and a warning."""
 
 import copy
 from typing import Any
 
 from torch import nn
 
-from quantshard import core, errors, fallback, ledger, scope
+from quantshard import errors
 from quantshard.engines import access
+from quantshard.formats import Format, NotCoveredError, Settings, format_for
 from quantshard.loading.from_pretrained import PREPROCESS
 from quantshard.loading.load import Load, current_load
-from quantshard.loading.undecoded import NOT_FOR_DECODING
 from quantshard.loading.whole_loads import first_to_load
-from quantshard.patch import Hook, Proceed
+from quantshard.mapping.undecoded import NOT_FOR_DECODING
+from quantshard.patching import fallback, patcher, scope
+from quantshard.patching.patch import Hook, Proceed
 
 _DEQUANTIZE = (
     'dequantize=True (which TRL adds for FP8 and MXFP4, unless model_init_kwargs has "quantization_config": None)'
 )
 
 
-def _format_of(config: Any) -> core.LayerFormat | None:
-    weights = config and core.format_for(config if isinstance(config, dict) else vars(config))
-    return weights if isinstance(weights, core.LayerFormat) else None
+def _format_of(config: Any) -> Format | None:
+    quant_format = config and format_for(config if isinstance(config, dict) else vars(config))
+    return quant_format if quant_format and not quant_format.has_own_layers else None
 
 
 def _as_settings(config: Any) -> dict[str, Any]:
@@ -35,15 +37,19 @@ def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, devi
         return proceed()
     holders = config, config.get_text_config(decoder=True)
     own = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
-    weights = _format_of(own or quantization_config)
-    if weights is None or weights is not _format_of(quantization_config or own):  # transformers refuses two kinds.
+    quant_format = _format_of(own or quantization_config)
+    if quant_format is None or quant_format is not _format_of(
+        quantization_config or own
+    ):  # transformers refuses two kinds.
         return proceed()
     stored, asked = _as_settings(own), _as_settings(quantization_config)
     load.is_quantized = True
-    if cause := load.not_covered or _cause_for_stock(weights, stored, asked):
+    if cause := load.not_covered or _cause_for_stock(quant_format, stored, asked):
         if cause.args:
-            load.objection = f"{cause.args[0]} is not covered, so transformers loads it."
-            fallback.report(load.objection, first_to_load())  # Now, as the stock load may want a package first.
+            load.unsupported_reason = f"{cause.args[0]} is not covered, so transformers loads it."
+            fallback.report(
+                load.unsupported_reason, first_to_load()
+            )  # Now, as the stock load may want a package first.
         load.not_covered = cause
         return proceed()
 
@@ -54,16 +60,14 @@ def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, devi
     return quantizer, config, quantizer.update_device_map(device_map)
 
 
-def _cause_for_stock(
-    weights: core.LayerFormat, stored: core.Settings, asked: core.Settings
-) -> core.NotCoveredError | None:
+def _cause_for_stock(quant_format: Format, stored: Settings, asked: Settings) -> NotCoveredError | None:
     try:
         if any(each.get("dequantize") or each.get("run_compressed") is False for each in (stored, asked)):
-            raise core.NotCoveredError(f"{weights.name} with {_DEQUANTIZE}")
-        if not (stored or weights.packs_while_loading):
-            raise core.NotCoveredError(f"quantizing to {weights.name} while loading")
-        weights.check(stored or asked)
-    except core.NotCoveredError as cause:
+            raise NotCoveredError(f"{quant_format.name} with {_DEQUANTIZE}")
+        if not (stored or quant_format.quantizes_on_load):
+            raise NotCoveredError(f"quantizing to {quant_format.name} while loading")
+        quant_format.check(stored or asked)
+    except NotCoveredError as cause:
         return cause.with_traceback(None)
     return None
 
@@ -74,13 +78,13 @@ def _keep_stored_config(proceed: Proceed, config_dict: dict[str, Any], **options
     if not is_erased or scope.is_disabled() or not any(engine.is_configured() for engine in access.ENGINES):
         return proceed()
     is_ours = _format_of(config_dict.get("quantization_config"))
-    return proceed(quantization_config=ledger.OMITTED) if is_ours else proceed()
+    return proceed(quantization_config=patcher.OMITTED) if is_ours else proceed()
 
 
 def _preprocess_model(proceed: Proceed, self: Any) -> object:
-    if not (current_load.get() and (weights := _format_of(self.quantization_config))):
+    if not (current_load.get() and (quant_format := _format_of(self.quantization_config))):
         return proceed()
-    with weights.around_stock():
+    with quant_format.around_stock():
         return proceed()
 
 
@@ -103,7 +107,7 @@ def _refuse_random_weights(load: Load, model: nn.Module, missing: set[str]) -> N
         body = [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
     if body:
         more = f" (and {len(body) - 1} more)" if len(body) > 1 else ""
-        why = "the checkpoint lacks it" if load.weights else "transformers cannot read it from this checkpoint"
+        why = "the checkpoint lacks it" if load.quant_format else "transformers cannot read it from this checkpoint"
         raise errors.UnsupportedSetupError(
             f"{min(body)}{more} would be left at random values: {why}. Use a complete checkpoint in a covered format."
         )

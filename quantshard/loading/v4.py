@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core
+from quantshard.checkpoint import index_files
 from quantshard.loading.load import sharded_load
-from quantshard.patch import Hook, Proceed
+from quantshard.patching.patch import Hook, Proceed
 
 # A pre-quantized weight's scales have keys below the weight's own, and must stay with it.
 _TENSOR_NAME = re.compile(r"(^|\.)(weight\.(\w*absmax|\w*quant_map|quant_state\.\w+)|[^.]+)$")
@@ -18,7 +18,7 @@ def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]
     load = sharded_load()
     if load is None or not state_dict:
         return proceed()
-    load.check_checkpoint(state_dict, core.index_files([shard_file]), [shard_file] if shard_file else load.files)
+    load.check_checkpoint(state_dict, index_files([shard_file]), [shard_file] if shard_file else load.files)
     keys_by_module = defaultdict(list)
     for key in state_dict:
         keys_by_module[_TENSOR_NAME.sub("", key)].append(key)
@@ -28,8 +28,8 @@ def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]
         before = dict(module._parameters) if module is not None else {}
         result = proceed(state_dict={key: state_dict[key] for key in keys})
         for name, parameter in before.items():
-            if module is not None and (loaded := module._parameters[name]) is not parameter:
-                load.keep_share(module, f"{path}.{name}", loaded)
+            if module is not None and module._parameters[name] is not parameter:
+                load.keep_shard(module, f"{path}.{name}")
         load.progress.count(keys)
     return result
 

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantshard import core, scope
-from quantshard.loading import expert_keys, packed_layers
+from quantshard.checkpoint import StoredTensor
+from quantshard.distributed import is_shard
+from quantshard.loading import packed_layers
 from quantshard.loading.load import Load, sharded_load
-from quantshard.loading.model_keys import ModelKeys, Target
-from quantshard.patch import Hook, Proceed
+from quantshard.mapping.key_map import KeyMap, Target
+from quantshard.mapping.stored_weights import per_expert_stacks
+from quantshard.nn import quantized_weights, show_packed
+from quantshard.patching import scope
+from quantshard.patching.patch import Hook, Proceed
 
 V5 = "transformers>=5"
 SET_PARAMETER = "transformers.core_model_loading:set_param_for_module"
@@ -32,42 +36,40 @@ def _load_state_dict(
     if (load := sharded_load()) is None:
         return proceed()
     load.progress.start(load.files)
-    names, tensors = ModelKeys(model, load_config.weight_mapping or ()), dict(state_dict)
-    way = _load_packed_first if isinstance(load.weights, core.LayerFormat) else _load_reading_ahead
-    result = way(proceed, load, names, tensors, load_config)
+    key_map, tensors = KeyMap(model, load_config.weight_mapping or ()), dict(state_dict)
+    way = _load_packed_first if hasattr(load.quantizer, "packs_layers") else _load_reading_ahead
+    result = way(proceed, load, key_map, tensors, load_config)
     if load.slices is not None:
         load.slices.finish()
     _mark_loaded(model)
     return result
 
 
-def _load_reading_ahead(
-    proceed: Proceed, load: Load, names: ModelKeys, tensors: dict[str, Any], config: Any
-) -> object:
-    _fuse_experts(names, load, tensors)
-    started = load.slices.read_ahead(names.model) if load.slices else {}
+def _load_reading_ahead(proceed: Proceed, load: Load, key_map: KeyMap, tensors: dict[str, Any], config: Any) -> object:
+    _fuse_experts(key_map, load, tensors)
+    started = load.slices.read_ahead(key_map.model) if load.slices else {}
     _check(load, tensors)
-    plain = {key: each for key, each in started.items() if key in tensors and _is_plain(key, names, load, config)}
+    plain = {key: each for key, each in started.items() if key in tensors and _is_plain(key, key_map, load, config)}
     result = _leave_the_rest(proceed, load, _without(tensors, plain))
     for key, each in plain.items():
-        load.take_slice(names.modules[key.rpartition(".")[0]], key, each, [key])
+        load.take_slice(key_map.modules[key.rpartition(".")[0]], key, each, [key])
     result[0].missing_keys -= set(plain)
     return result
 
 
-def _load_packed_first(proceed: Proceed, load: Load, names: ModelKeys, tensors: dict[str, Any], config: Any) -> object:
-    load.cleanup.enter_context(scope.setting(core.keys_as_held, True))
+def _load_packed_first(proceed: Proceed, load: Load, key_map: KeyMap, tensors: dict[str, Any], config: Any) -> object:
+    load.cleanup.enter_context(scope.setting(show_packed, True))
     _check(load, tensors)
-    rest = _without(tensors, packed_layers.load_into(names, load, tensors))
-    _fuse_experts(names, load, rest)
+    rest = _without(tensors, packed_layers.load_into(key_map, load, tensors))
+    _fuse_experts(key_map, load, rest)
     with _as_unquantized(load.quantizer):
         result = _leave_the_rest(proceed, load, rest)
-    result[0].missing_keys -= {packed.key for packed in core.packed_weights(names.model)}
+    result[0].missing_keys -= {packed.key for packed in quantized_weights(key_map.model)}
     return result
 
 
 def _check(load: Load, tensors: dict[str, Any]) -> None:
-    stored = {key: each for key, each in tensors.items() if isinstance(each, core.StoredTensor)}
+    stored = {key: each for key, each in tensors.items() if isinstance(each, StoredTensor)}
     load.check_checkpoint(tensors, stored, load.files)
 
 
@@ -90,25 +92,36 @@ def _as_unquantized(quantizer: Any) -> Iterator[None]:
         quantizer.pre_quantized = before
 
 
-def _is_plain(key: str, names: ModelKeys, load: Load, config: Any) -> bool:
+def _is_plain(key: str, key_map: KeyMap, load: Load, config: Any) -> bool:
     """Whether transformers would only confirm the read that has begun, while the readers wait for the interpreter."""
     keeps_dtype = (
         not (config.dtype_plan or load.quantizer.pre_quantized)
-        and getattr(names.empty.get(key), "dtype", None) == config.dtype
+        and getattr(key_map.empty.get(key), "dtype", None) == config.dtype
     )
-    return keeps_dtype and names.target(key) == Target(key)
+    return keeps_dtype and key_map.target(key) == Target(key)
 
 
-def _fuse_experts(names: ModelKeys, load: Load, tensors: dict[str, object]) -> None:
-    """transformers takes a third of a millisecond for each key."""
-    load.stored.update(expert_keys.fuse_unquantized(names, tensors))
+def _fuse_experts(key_map: KeyMap, load: Load, tensors: dict[str, Any]) -> None:
+    """Replace each stack's unread 16-bit tensors with one, as transformers takes a third of a millisecond per key."""
+    for stack in per_expert_stacks(key_map, tensors):
+        is_plain = stack.key not in tensors and key_map.target(stack.key) == Target(stack.key)
+        is_unread = all(isinstance(tensors[key], StoredTensor) for key in stack.keys)
+        if is_plain and is_unread and (fused := stack.unquantized()) is not None:
+            # Without a converter, as for Kimi-K2, transformers would leave the experts at random values.
+            if key_map.target(stack.keys[0]).converter:
+                key_map.keep_converter(stack.keys[0])
+            elif stack.transposed:
+                fused = fused.transposed()
+            for key in stack.keys:
+                del tensors[key]
+            tensors[stack.key] = load.stored[stack.key] = fused
 
 
 def _mark_loaded(module: nn.Module) -> bool:
     """Keep `_init_weights` away from loaded modules: some read a weight before they check its flag."""
     children = [_mark_loaded(child) for child in module.children()]
     parameters = [parameter for parameter in module._parameters.values() if parameter is not None]
-    loaded = all(children) and not module._buffers and all(map(core.is_share, parameters))
+    loaded = all(children) and not module._buffers and all(map(is_shard, parameters))
     if loaded and (parameters or children):
         module._is_hf_initialized = True
     return loaded
@@ -147,8 +160,7 @@ def _convert(proceed: Proceed, self: object, layer_name: str) -> object:
 def _set_parameter(proceed: Proceed, model: nn.Module, target_name: str) -> None:
     proceed()
     if load := sharded_load():
-        path, _, name = target_name.rpartition(".")
-        load.keep_share(module := model.get_submodule(path), target_name, module._parameters.get(name))
+        load.keep_shard(model.get_submodule(target_name.rpartition(".")[0]), target_name)
 
 
 def _skip_warmup(proceed: Proceed) -> None:

@@ -10,11 +10,20 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from quantshard import core, errors, fallback, ledger, releases, scope
-from quantshard.engines import access, fsdp, fsdp1, fsdp2, zero3
+from quantshard import errors
+from quantshard.distributed import is_shard, materialize
+from quantshard.engines import access
+from quantshard.engines.fsdp import common as fsdp
+from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.engines.sharded_models import register_sharded_model
+from quantshard.engines.sharding import with_scales
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.formats import format_for, format_names, has_packed, is_packed
 from quantshard.loading.from_pretrained import FROM_PRETRAINED, PREPROCESS
 from quantshard.loading.load import current_load
-from quantshard.patch import Hook, Proceed
+from quantshard.nn import PackedLinear
+from quantshard.patching import fallback, patcher, requirements, scope
+from quantshard.patching.patch import Hook, Proceed
 
 # A string on each module: an engine may get any part of the model, or a copy, and a pickle must open without us.
 _WHY = "_why_loaded_whole"
@@ -41,7 +50,7 @@ def _first_of(group: dist.ProcessGroup | None) -> int:
 
 def first_to_load() -> int:
     chosen = fsdp.chosen_group.get()
-    return _first_of(chosen and chosen.team)
+    return _first_of(chosen and chosen.load_group)
 
 
 def _explain(why: str, engine: str, first_rank: int) -> None:
@@ -68,13 +77,13 @@ def _why_whole(config: Any) -> str:
     load = current_load.get()
     if scope.is_disabled() or (load and (load.engine or load.self_distributed)):
         return _NOTHING_TO_SAY
-    if (weights := core.format_for(vars(config))) is None:
+    if (weights := format_for(vars(config))) is None:
         method = getattr(config.quant_method, "value", config.quant_method)
-        return f"{method} weights are not sharded while loading. Only {core.format_names()} weights are."
-    if load and load.objection:
-        return load.objection
-    if isinstance(weights, core.LayerFormat) and _PACKING_PATCH in ledger.left_out:
-        return ledger.left_out[_PACKING_PATCH]
+        return f"{method} weights are not sharded while loading. Only {format_names()} weights are."
+    if load and load.unsupported_reason:
+        return load.unsupported_reason
+    if not weights.has_own_layers and _PACKING_PATCH in patcher.left_out:
+        return patcher.left_out[_PACKING_PATCH]
     is_configured = any(engine.is_configured() for engine in access.ENGINES) and not fsdp.chosen_group.get()
     if is_configured and not fallback.obstacle("ZeRO-3" if zero3.ZERO3.is_configured() else "FSDP"):
         return _NOTHING_TO_SAY  # These releases have the patch's change, and shard by themselves.
@@ -100,12 +109,12 @@ def _from_pretrained(proceed: Proceed) -> object:
 
 
 def _engine_takes(roots: list[nn.Module], engine: str, first_rank: int = 0) -> None:
-    for root in filter(core.has_packed, roots):
-        core.note_sharded(root)
+    for root in filter(has_packed, roots):
+        register_sharded_model(root)
     modules = [module for root in roots for module in root.modules()]
     for module in modules if fallback.has_peers() else ():
-        why = vars(module).get(_WHY, _NOTHING_TO_SAY if isinstance(module, core.PackedLinear) else None)
-        if why is None and core.is_packed(module) and not any(map(access.is_sharded, module._parameters.values())):
+        why = vars(module).get(_WHY, _NOTHING_TO_SAY if isinstance(module, PackedLinear) else None)
+        if why is None and is_packed(module) and not any(map(access.is_sharded, module._parameters.values())):
             why = _UNSEEN
         if why:
             return _explain(why, engine, first_rank)
@@ -114,9 +123,9 @@ def _engine_takes(roots: list[nn.Module], engine: str, first_rank: int = 0) -> N
 def _fsdp_takes(roots: list[nn.Module], parameters: Iterable[nn.Parameter], engine: str, first_rank: int) -> None:
     """A load does not always know which FSDP will come, and only a patched one can take shares."""
     _engine_takes(roots, engine, first_rank)
-    if (obstacle := fallback.obstacle(engine)) and (shares := list(filter(core.is_share, parameters))):
+    if (obstacle := fallback.obstacle(engine)) and (shares := list(filter(is_shard, parameters))):
         fallback.report(obstacle, first_rank)
-        core.make_ordinary(core.with_scales(shares), None)
+        materialize(with_scales(shares), None)
 
 
 def _start_zero3(proceed: Proceed, self: Any, model: nn.Module) -> object:
@@ -135,10 +144,10 @@ def _start_fsdp1(proceed: Proceed, module: nn.Module, process_group: object, sha
 def _start_fsdp2(
     proceed: Proceed, params: Any, mesh_info: Any, mp_policy: Any, modules: Any = (), module: Any = None
 ) -> object:
-    is_cast = any(core.is_packed(each) and mp_policy.param_dtype not in (None, each.dtype) for each in params)
-    if is_cast and not releases.satisfied(releases.FSDP2_TORCH, releases.installed_versions()):
+    is_cast = any(is_packed(each) and mp_policy.param_dtype not in (None, each.dtype) for each in params)
+    if is_cast and not requirements.satisfied(requirements.FSDP2_TORCH, requirements.installed_versions()):
         raise errors.UnsupportedSetupError(
-            f"FSDP2's mixed precision would cast this model's packed bytes. Upgrade to {releases.FSDP2_TORCH}, "
+            f"FSDP2's mixed precision would cast this model's packed bytes. Upgrade to {requirements.FSDP2_TORCH}, "
             f"or load with bnb_4bit_quant_storage={mp_policy.param_dtype}."
         )
     shards, first_rank = getattr(mesh_info, "shard_mesh_size", 1) > 1, int(mesh_info.mesh.mesh.min())

@@ -10,9 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from quantshard import core
-from quantshard.engines import access, fsdp1, fsdp2
-from quantshard.patch import Proceed
+from quantshard.distributed import barrier, is_shard
+from quantshard.engines import access
+from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.engines.sharded_models import load_group_of_model
+from quantshard.patching.patch import Proceed
 from quantshard.saving import gathering
 from quantshard.saving.stand_ins import plain_modules
 
@@ -33,7 +35,7 @@ def holds_shards(model: nn.Module) -> bool:
     """False for a model that transformers has distributed itself, which it and peft know how to save."""
     if getattr(getattr(model, "config", None), "distributed_config", None) or getattr(model, "tp_size", None):
         return False
-    return any(map(core.is_share, model.parameters())) or any(engine.has_sharded(model) for engine in access.ENGINES)
+    return any(map(is_shard, model.parameters())) or any(engine.has_sharded(model) for engine in access.ENGINES)
 
 
 @dataclass
@@ -80,8 +82,8 @@ class AdapterState:
 
     def _needs_all_ranks(self, given: Mapping[str, torch.Tensor] | None) -> bool:
         if given is not None:
-            read = self.read_from(given) if any(map(core.is_share, given.values())) else {}
-            return any(map(fsdp2.FSDP2.holds, given.values())) or any(map(core.is_share, read.values()))
+            read = self.read_from(given) if any(map(is_shard, given.values())) else {}
+            return any(map(fsdp2.FSDP2.holds, given.values())) or any(map(is_shard, read.values()))
         if (wrapper := fsdp1.wrapper_of(self.model)) is not None:
             return not fsdp1.is_summoned(wrapper)
         return any(map(access.is_sharded, self.read_from(self.model.state_dict(keep_vars=True)).values()))
@@ -94,7 +96,7 @@ class AdapterState:
         trained = {key: tensor for key, tensor in tensors.items() if getattr(tensor, "requires_grad", False)}
         is_rank0 = gathering.rank_among_holders(self.model) == 0
         # peft may ask the hub whether the embeddings were resized, and ranks could get different answers.
-        keys = core.meet(gathering.SAVE, list(self.read_from(tensors)) if is_rank0 else None, operator.itemgetter(0))
+        keys = barrier(gathering.SAVE, list(self.read_from(tensors)) if is_rank0 else None, operator.itemgetter(0))
         return gathering.gather(self.model, {key: tensors[key] for key in keys} | trained, keep)
 
     def _gather_fsdp1(self, wrapper: nn.Module, keep: bool) -> dict[str, torch.Tensor]:
@@ -104,12 +106,14 @@ class AdapterState:
         on_rank0 = FullStateDictConfig(offload_to_cpu=wrapper.compute_device.type != "cpu", rank0_only=True)
         with wrapper.state_dict_type(wrapper, StateDictType.FULL_STATE_DICT, on_rank0):
             state_dict = wrapper.state_dict()
-        team, is_rank0 = core.team_of_model(self.model), gathering.rank_among_holders(self.model) == 0
-        if not core.meet(gathering.SAVE, keep and not is_rank0):
+        load_group, is_rank0 = load_group_of_model(self.model), gathering.rank_among_holders(self.model) == 0
+        if not barrier(gathering.SAVE, keep and not is_rank0):
             return state_dict
         message = [self.read_from(state_dict) if is_rank0 else None]
-        core.meet(gathering.SAVE)
-        dist.broadcast_object_list(message, dist.get_global_rank(team, 0) if team else 0, team, wrapper.compute_device)
+        barrier(gathering.SAVE)
+        dist.broadcast_object_list(
+            message, dist.get_global_rank(load_group, 0) if load_group else 0, load_group, wrapper.compute_device
+        )
         return message[0] or {}
 
 

@@ -8,31 +8,36 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from quantshard import core, errors, scope
-from quantshard.engines import access, partitions
-from quantshard.patch import Proceed
+from quantshard import errors
+from quantshard.distributed import Rendezvous, barrier, current_rendezvous, is_shard, is_single_process
+from quantshard.engines import access
+from quantshard.engines.sharded_models import load_group_of_model
+from quantshard.engines.zero3 import partitions
+from quantshard.nn import quantized_weights
+from quantshard.patching import scope
+from quantshard.patching.patch import Proceed
 
 SAVE = "save a sharded model"
 TORCH_STATE_DICT = "torch.distributed.checkpoint.state_dict:_get_model_state_dict"
 
 
 @contextmanager
-def together(team: dist.ProcessGroup | None = None) -> Iterator[None]:
+def together(load_group: dist.ProcessGroup | None = None) -> Iterator[None]:
     """All ranks (of `team`) enter the block, and leave it when the files are complete. If one raises, all do."""
-    agreement = core.Agreement(SAVE, team)
-    agreement.exchange(SAVE)
-    with scope.setting(core.current_agreement, agreement):
+    rendezvous = Rendezvous(SAVE, load_group)
+    rendezvous.exchange(SAVE)
+    with scope.setting(current_rendezvous, rendezvous):
         try:
             yield
-            agreement.exchange("finish the save")
+            rendezvous.exchange("finish the save")
         except Exception as error:
-            agreement.fail(error)
+            rendezvous.fail(error)
             raise
 
 
 def rank_among_holders(model: torch.nn.Module) -> int:
     """This rank's number among those that have the model."""
-    return 0 if core.is_alone() else dist.get_rank(core.team_of_model(model))
+    return 0 if is_single_process() else dist.get_rank(load_group_of_model(model))
 
 
 def write_gathered(model: torch.nn.Module, as_called: Mapping[str, object], collect: Proceed, write: Proceed) -> None:
@@ -41,15 +46,15 @@ def write_gathered(model: torch.nn.Module, as_called: Mapping[str, object], coll
     def first_of_each(destinations: list[str | None]) -> list[int]:
         return [destinations.index(destination) for destination in set(destinations) - {None}]
 
-    if as_called.get("state_dict", ()) is None and not core.is_alone():  # Given None, the other ranks have left.
+    if as_called.get("state_dict", ()) is None and not is_single_process():  # Given None, the other ranks have left.
         raise errors.UnsupportedSetupError(
             "state_dict=None means that rank 0 has the whole state dict, but it got None too. To gather a sharded "
             "model, call save_pretrained on all ranks without that argument."
         )
     directory = os.path.abspath(str(as_called["save_directory"]))
     destination = f"{socket.gethostname()}:{directory}" if as_called.get("is_main_process", True) else None
-    with together(core.team_of_model(model)):
-        writes = rank_among_holders(model) in core.meet(SAVE, destination, first_of_each)
+    with together(load_group_of_model(model)):
+        writes = rank_among_holders(model) in barrier(SAVE, destination, first_of_each)
         whole = collect(writes)
         if writes:
             write(whole)
@@ -57,7 +62,7 @@ def write_gathered(model: torch.nn.Module, as_called: Mapping[str, object], coll
 
 def gather(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], keep: bool) -> dict[str, torch.Tensor]:
     """These entries of `model`'s state dict, whole and with their scales, in RAM. Without `keep`, only the keys."""
-    layers = [layer for layer in core.packed_layers(model) if layer.weight_key in tensors]
+    layers = [layer for layer in quantized_weights(model) if layer.key in tensors]
     beside = {key for layer in layers for key in layer.scale_keys}
     first_keys: dict[object, str] = {}  # Tied weights must stay one tensor.
     for key, tensor in tensors.items():
@@ -73,7 +78,7 @@ def gather(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], keep: bo
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if core.is_share(tensor) else id(tensor)
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if is_shard(tensor) else id(tensor)
 
 
 def leaves_it_to_rank0(model: torch.nn.Module, kwargs: Mapping[str, object]) -> bool:
@@ -104,13 +109,11 @@ def refuse_missing_scales(state_dict: Mapping[str, torch.Tensor] | None, model: 
     way_out = "Pass state_dict=accelerator.get_state_dict(model)."
     if state_dict is None:
         raise errors.UnsupportedSetupError(f"FSDP has sharded this model's packed weights. {way_out}")
-    for layer in core.packed_layers(model):
-        if layer.weight_key in state_dict and layer.scale_keys and not state_dict.keys() & layer.scale_keys:
-            raise errors.UnsupportedSetupError(f"state_dict has {layer.weight_key} without its scales. {way_out}")
-    for packed in core.packed_weights(model):
-        keys = packed.stored_keys
-        if (keys[0] in state_dict or packed.key in state_dict) and not state_dict.keys() >= set(keys):
-            raise errors.UnsupportedSetupError(f"state_dict has {packed.key} without its scales. {way_out}")
+    for weight in quantized_weights(model):
+        lacks_scales = weight.scale_keys and not state_dict.keys() & weight.scale_keys
+        lacks_parts = not state_dict.keys() >= set(weight.stored_keys)
+        if state_dict.keys() & {weight.key, *weight.stored_keys[:1]} and (lacks_scales or lacks_parts):
+            raise errors.UnsupportedSetupError(f"state_dict has {weight.key} without its scales. {way_out}")
 
 
 def refuse_quantized_experts(model: torch.nn.Module) -> None:

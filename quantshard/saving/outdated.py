@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from quantshard import core
+from quantshard.checkpoint import bytes_of, index_files
 
 _WEIGHTS = re.compile(r"(?:pytorch_)?(.+?)(?:-\d{5}-of-\d{5})?\.(safetensors|bin)(?:\.index\.json)?")
 
@@ -37,7 +37,7 @@ def _have_same_values(safetensors: list[Path], bins: list[Path]) -> bool:
     for file in (file for file in bins if file.suffix == ".bin"):
         pickled |= torch.load(file, "cpu", weights_only=True, mmap=True)
     try:
-        stored = core.index_files(map(str, safetensors))
+        stored = index_files(map(str, safetensors))
     except OSError:  # It is damaged.
         return False
-    return all(key in pickled and core.bytes_of(each) == core.bytes_of(pickled[key]) for key, each in stored.items())
+    return all(key in pickled and bytes_of(each) == bytes_of(pickled[key]) for key, each in stored.items())

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from quantshard import core, fallback
+from quantshard.distributed import Rendezvous, barrier
+from quantshard.patching import fallback
 from quantshard.saving import gathering
 from quantshard.saving.outdated import outdated_weights
 
@@ -35,7 +36,7 @@ def staged(folder: Folder, on_all_ranks: bool = False, earlier: Folder | None = 
     """
     is_needed = has_files(earlier or folder) and _WORK not in str(folder)
     if on_all_ranks and _WORK not in str(folder):
-        is_needed = core.Agreement(gathering.SAVE).exchange("look for an earlier save", is_needed)
+        is_needed = Rendezvous(gathering.SAVE).exchange("look for an earlier save", is_needed)
     if not is_needed:
         yield os.fspath(folder)
         return
@@ -49,7 +50,7 @@ def staged(folder: Folder, on_all_ranks: bool = False, earlier: Folder | None = 
             with suppress(FileNotFoundError):  # peft adds to the model card that it finds.
                 shutil.copyfile(target / "README.md", work / "new/README.md")
             yield str(work / "new")
-            _commit(work, target, lambda: on_all_ranks and core.meet(gathering.SAVE))
+            _commit(work, target, lambda: on_all_ranks and barrier(gathering.SAVE))
     finally:
         _discard(work, target)
 

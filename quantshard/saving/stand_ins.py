@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from quantshard import core
+from quantshard.nn import key_prefix
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def plain_modules(model: torch.nn.Module, state_dict: Mapping[str, object]) -> I
             if kind in ("prompt_encoder", "modules_to_save") and isinstance(holder, torch.nn.ModuleDict):
                 stack.callback(holder._modules.update, dict(holder._modules))
                 for name, module in list(holder.items()):
-                    holder[name] = _plain(module, core.key_prefix(f"{path}.{name}"), state_dict)
+                    holder[name] = _plain(module, key_prefix(f"{path}.{name}"), state_dict)
         yield
 
 

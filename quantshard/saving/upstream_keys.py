@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from quantshard import core, scope
-from quantshard.engines import fsdp2
-from quantshard.engines.fsdp1_state_dict import for_resuming
-from quantshard.patch import Hook, Proceed, for_saving
+from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.fsdp.fsdp1_state_dict import for_resuming
+from quantshard.nn import UNUSED_TENSORS, QuantizedWeight, key_prefix, quantized_weights, show_packed
+from quantshard.patching import scope
+from quantshard.patching.patch import Hook, Proceed, for_saving
 from quantshard.saving.gathering import TORCH_STATE_DICT
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -20,9 +21,9 @@ _ZERO3 = "zero3_partition_on_load"
 _FRAGMENTS = "frozen_param_fragments"
 
 
-def _weights(model: nn.Module) -> list[core.Packed]:
+def _weights(model: nn.Module) -> list[QuantizedWeight]:
     """Some state dicts keep torch.compile's wrapper in their keys."""
-    found = list(core.packed_weights(model))
+    found = [weight for weight in quantized_weights(model) if weight.packing]
     return found + [
         each._replace(prefix=each.prefix.replace("_orig_mod.", "")) for each in found if "_orig_mod." in each.prefix
     ]
@@ -30,9 +31,9 @@ def _weights(model: nn.Module) -> list[core.Packed]:
 
 def _unused_tensors(model: nn.Module) -> dict[str, object]:
     return {
-        core.key_prefix(path).replace("_orig_mod.", "") + suffix: tensor
+        key_prefix(path).replace("_orig_mod.", "") + suffix: tensor
         for path, module in model.named_modules()
-        for suffix, tensor in vars(module).get(core.UNUSED_TENSORS, {}).items()
+        for suffix, tensor in vars(module).get(UNUSED_TENSORS, {}).items()
     }
 
 
@@ -42,7 +43,7 @@ def as_stored(model: nn.Module, state_dict: Mapping[str, Any] | None) -> Any:
     tensors = dict(state_dict)
     for packed in weights:
         packed.split_entry(tensors)
-    has_base = any(packed.prefix + packed.packing.parts[0].suffix in tensors for packed in weights)
+    has_base = any(packed.stored_keys[0] in tensors for packed in weights)
     return tensors | _unused_tensors(model) if has_base else tensors
 
 
@@ -53,14 +54,14 @@ def _without_packed(model: nn.Module, state_dict: Any) -> Any:
 
 
 def _whole_state_dict(proceed: Proceed, model: nn.Module) -> object:
-    with scope.setting(core.keys_as_held, True):
+    with scope.setting(show_packed, True):
         return as_stored(model, proceed())
 
 
 def _torch_state_dict(proceed: Proceed, model: nn.Module, info: Any) -> object:
     """torch looks each key up in the model."""
-    stays_packed = core.keys_as_held.get() or for_resuming.get() or not info.full_state_dict
-    with scope.setting(core.keys_as_held, True):
+    stays_packed = show_packed.get() or for_resuming.get() or not info.full_state_dict
+    with scope.setting(show_packed, True):
         state_dict = proceed()
     return state_dict if stays_packed else as_stored(model, state_dict)
 
@@ -76,12 +77,12 @@ def _load_torch_state_dict(proceed: Proceed, model: nn.Module, state_dict: dict[
 
 
 def _training_state(proceed: Proceed, model: nn.Module) -> object:
-    with scope.setting(core.keys_as_held, True):
+    with scope.setting(show_packed, True):
         return _without_packed(model, proceed())
 
 
 def _as_held(proceed: Proceed) -> object:
-    with scope.setting(core.keys_as_held, True):
+    with scope.setting(show_packed, True):
         return proceed()
 
 
@@ -100,13 +101,13 @@ def _frozen_parameters(proceed: Proceed, self: nn.Module) -> object:
 
 def _resume_engine(proceed: Proceed, self: nn.Module, checkpoint: dict[str, Any]) -> object:
     """DeepSpeed wants a fragment for every frozen parameter, so a packed one is given its own."""
-    weights = {packed.key: getattr(packed.module, packed.name) for packed in _weights(self.module)}
+    weights = {packed.key: packed.tensor for packed in _weights(self.module)}
     if not weights:
         return proceed()
     if checkpoint.get(_FRAGMENTS) is not None:
         own = {key: getattr(weight, "ds_tensor", weight) for key, weight in weights.items()}
         checkpoint = {**checkpoint, _FRAGMENTS: {**checkpoint[_FRAGMENTS], **own}}
-    with scope.setting(core.keys_as_held, True):
+    with scope.setting(show_packed, True):
         return proceed(checkpoint=checkpoint)
 
 

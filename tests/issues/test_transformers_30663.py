@@ -26,7 +26,7 @@ def load_and_measure(path, **settings):
         model = jobs.load(path, **settings)
     return {
         "partitioned": {hasattr(parameter, "ds_id") for parameter in model.parameters()},
-        "shares": {memory.is_share(parameter) for parameter in model.parameters() if parameter.ndim > 1},
+        "shares": {memory.is_shard(parameter) for parameter in model.parameters() if parameter.ndim > 1},
         "held": (samples[-1] - before) / size,
         "peak": (max(samples) - before) / size,
         "identical": jobs.bits_of(model) == expected,
@@ -54,7 +54,7 @@ def run_without_an_engine(path):
     with zero3.configured(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = jobs.load(path)
-        return memory.is_share(model.lm_head.weight), jobs.loss_of(model).item() == expected
+        return memory.is_shard(model.lm_head.weight), jobs.loss_of(model).item() == expected
 
 
 @parameterized.expand(each_way())

@@ -16,7 +16,7 @@ def load_llava(path):
     with zero3.configured():
         model = jobs.load(path, auto="LlavaForConditionalGeneration")
         later = tf.AutoModel.from_config(tf.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=8))
-    is_sharded = all(memory.is_share(parameter) for parameter in model.parameters() if parameter.ndim > 1)
+    is_sharded = all(memory.is_shard(parameter) for parameter in model.parameters() if parameter.ndim > 1)
     assert all(hasattr(parameter, "ds_id") for parameter in later.parameters())
     return jobs.bits_of(model) == expected, is_sharded, all(hasattr(p, "ds_id") for p in model.parameters())
 

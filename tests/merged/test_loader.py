@@ -11,13 +11,13 @@ import torch.distributed as dist
 from parameterized import parameterized
 from safetensors.torch import load_file, save_file
 
+from tests.distributed.test_before_engine import outcome, train_edited
+from tests.distributed.test_rank_failures import RunsOutOfMemory
 from tests.support import fsdp, jobs, merged, scripts, zero3
 from tests.support.checkpoints import checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
-from tests.support.memory import is_share
+from tests.support.memory import is_shard
 from tests.support.ranks import WAYS, ranks, scratch
-from tests.test_before_engine import outcome, train_edited
-from tests.test_rank_failures import RunsOutOfMemory
 
 pytestmark = pytest.mark.skipif(
     "diff" not in WAYS or not merged.has("zero3_partition_on_load"), reason="needs the loader's diffs alone"
@@ -36,7 +36,7 @@ def load_both(path, **settings):
         import deepspeed
 
         model = jobs.load(path, **settings)
-        assert all(is_share(parameter) for parameter in model.parameters() if parameter.ndim > 1)
+        assert all(is_shard(parameter) for parameter in model.parameters() if parameter.ndim > 1)
         assert jobs.bits_of(model) == expected
         engine = deepspeed.initialize(model=jobs.load(path, **settings), config=config)[0]
         assert engine(**jobs.batch()).loss.item() == reference(**jobs.batch()).loss.item()
@@ -110,11 +110,11 @@ def impatient():
 def load_alone_then_read_alone(path):
     fsdp.configure(2)
     with impatient():
-        is_whole = jobs.on_rank0(lambda: not any(map(is_share, jobs.load(path).parameters())))
+        is_whole = jobs.on_rank0(lambda: not any(map(is_shard, jobs.load(path).parameters())))
     weight = (model := jobs.load(path)).lm_head.weight
     with impatient():
         error = jobs.on_rank0(outcome, lambda model, weight: weight.sum(), model)
-    return is_whole, error, is_share(weight), weight.float().sum().item()
+    return is_whole, error, is_shard(weight), weight.float().sum().item()
 
 
 def test_one_rank_alone_loads_whole_and_cannot_read_a_share():
@@ -136,7 +136,7 @@ def test_a_failure_on_one_rank_ends_every_ranks_load():
 
 def loads_whole(paths):
     fsdp.configure(2)
-    return not any(map(is_share, jobs.load(paths[dist.get_rank()]).parameters()))
+    return not any(map(is_shard, jobs.load(paths[dist.get_rank()]).parameters()))
 
 
 def test_two_fine_tunes_are_not_mixed():
@@ -155,7 +155,7 @@ def edit_on_rank_0(path):
         with deepspeed.zero.GatheredParameters(weight := model.lm_head.weight, modifier_rank=0):
             if dist.get_rank() == 0:
                 weight.data[-2:] = weight.data[0]
-        assert is_share(model.get_input_embeddings().weight)
+        assert is_shard(model.get_input_embeddings().weight)
         zero3.initialize(model, config)
     with jobs.gathered([weight]):
         return weight[-1].equal(weight[0])

@@ -47,7 +47,7 @@ def peak_bytes(every=20_000):
         samples.append(live_bytes())
 
 
-def is_share(parameter):
+def is_shard(parameter):
     """Whether this rank has only a part of it, whoever has loaded it."""
     return parameter.untyped_storage().nbytes() < parameter.nbytes
 

@@ -27,9 +27,9 @@ def has(patch_id):
 
 def keepers():
     """The patches that would keep a merged one on. Without them, its diff does the work."""
-    from quantshard import catalogue
+    from quantshard.patching import registry
 
-    return [patch.id for patch in catalogue.all_patches().values() if any(map(has, patch.keeps))]
+    return [patch.id for patch in registry.all_patches().values() if any(map(has, patch.keeps))]
 
 
 def assert_imported():
@@ -39,8 +39,8 @@ def assert_imported():
 
 def miss_the_names():
     """As if the maintainers had renamed whatever `landed` looks for."""
-    from quantshard import catalogue
+    from quantshard.patching import registry
 
-    for patch in catalogue.all_patches().values():
+    for patch in registry.all_patches().values():
         renamed = tuple(f"{name}_renamed" for name in patch.landed)
         importlib.import_module(patch.module).PATCH = dataclasses.replace(patch, landed=renamed)

@@ -152,9 +152,12 @@ def shut_down():
 
 def needed(patch_id):
     """Whether these releases have the patch's fault, going by its record. Skips where it cannot apply."""
-    from quantshard import catalogue, releases
+    from quantshard.patching import registry, requirements
 
-    state, reason = releases.rule_out(catalogue.all_patches()[patch_id], releases.installed_versions()) or ("", "")
+    state, reason = requirements.rule_out(registry.all_patches()[patch_id], requirements.installed_versions()) or (
+        "",
+        "",
+    )
     if state in ("unavailable", "incompatible"):
         pytest.skip(reason)
     return state != "upstream"
@@ -166,9 +169,9 @@ def shows_fault(way, patch_id):
 
 
 def have(requirement):
-    from quantshard import releases
+    from quantshard.patching import requirements
 
-    return releases.satisfied(requirement, releases.installed_versions())
+    return requirements.satisfied(requirement, requirements.installed_versions())
 
 
 def require(*requirements):

@@ -11,7 +11,9 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from quantshard import core
+from quantshard.distributed.parameter import new_sharded_parameter, set_shard
+from quantshard.formats.base import Format
+from quantshard.formats.scales import Scales
 
 
 def quantize(rows):
@@ -96,12 +98,22 @@ class ToyQuantizer(HfQuantizer):
         return ToyQuantize()
 
 
-class Toy(core.Format):
-    name = "toy"
+class ToyDecoder:
+    def __init__(self, layer):
+        self.shape = layer.out_features, layer.in_features
+
+
+class Toy(Format):
+    name = method = "toy"
+    has_own_layers = True
     suffixes = ("scales",)
 
-    def handles(self, settings):
-        return settings.get("quant_method") == "toy"
+    def bits(self, settings):
+        return 8
+
+    def describe(self, parts, site):
+        parts.take("weight", [torch.float16], (site.outputs * site.inputs // 2, 1))
+        parts.take("scales", [torch.float32], (site.outputs,))
 
     def owns(self, parameter):
         return isinstance(parameter, ToyWeight)
@@ -109,17 +121,19 @@ class Toy(core.Format):
     def is_packed(self, holder):
         return isinstance(getattr(holder, "state", None), ToyState)
 
-    def footprint(self, shape, settings):
-        return shape.numel(), 4 * shape[0]
+    def decoders(self, module):
+        return {"weight": ToyDecoder(module)} if self.is_packed(module) else {}
 
     def read(self, request):
         source, reader = request.stored["weight"], request.reader
-        row, words = source.shape[1], reader.group.empty_share((source.numel // 2, 1), torch.float16)
+        row, words = source.shape[1], request.placement.empty_shard((source.numel // 2, 1), torch.float16)
         scales = reader.quantize(source, words, row, row, lambda values: quantize(values.view(-1, row)))
-        return core.hold(request.layer.new_weight(torch.empty(0), core.new_sharded(scales)), words, is_packed=True)
+        return set_shard(
+            request.layer.new_weight(torch.empty(0), new_sharded_parameter(scales)), words, is_packed=True
+        )
 
     def scales(self, holder):
-        return core.Scales(holder.state, "scales")
+        return Scales(holder.state, "scales")
 
     def entries(self, layer, scales):
         return {"scales": scales}

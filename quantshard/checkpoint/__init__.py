@@ -1,0 +1,14 @@
+"""Reads safetensors checkpoints, and maps their tensors to a model's parameters."""
+
+from quantshard.checkpoint.reader import Reader, Request
+from quantshard.checkpoint.stored_tensor import (
+    Extent,
+    Stored,
+    StoredTensor,
+    bytes_of,
+    dtype_name,
+    fuse_experts,
+    index_files,
+    is_one_byte,
+    sample_checksums,
+)

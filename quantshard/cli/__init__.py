@@ -1,0 +1,127 @@
+"""The `quantshard` command."""
+
+import argparse
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from quantshard import __version__
+from quantshard.cli import limits
+from quantshard.cli.plan import DEFAULT_SEQ_LEN, ENGINES
+
+_DTYPES = ("float16", "bfloat16", "float32")
+
+
+def fail(message: str) -> NoReturn:
+    raise SystemExit(f"quantshard: {message}")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # Finding the terminal's width takes a tenth of the time in which `run` starts.
+        super().__init__(formatter_class=lambda prog: argparse.HelpFormatter(prog, width=100), **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
+def _count(limit: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if 1 <= (value := int(text)) <= limit:
+                return value
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, up to {limit:,}, not {text!r}")
+
+    return parse
+
+
+def _gibibytes(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(text.lower().removesuffix("gib").removesuffix("gb"))) <= limits.GIBIBYTES:
+            return value
+    raise argparse.ArgumentTypeError(f"expected a size in GiB such as 80, up to {limits.GIBIBYTES:,}, not {text!r}")
+
+
+def _fraction(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(text)) < 1:
+            return value
+    raise argparse.ArgumentTypeError(f"expected a fraction such as 0.05, not {text!r}")
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="quantshard", description="Shard QLoRA models under ZeRO-3 and FSDP.")
+    parser.add_argument("--version", action="version", version=f"quantshard {__version__}")
+    # The deepspeed launcher puts --local_rank before all other arguments.
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    status = commands.add_parser("status", help="show library versions, and what apply_patches() would do")
+    status.add_argument("--json", action="store_true")
+
+    run = commands.add_parser("run", help="run a command, and patch every Python process that it starts")
+    run.add_argument("--only", action="append", metavar="ID", help="apply just this patch; repeatable")
+    run.add_argument("--skip", action="append", metavar="ID", default=[], help="leave this patch out; repeatable")
+    run.add_argument("--quantize-experts", action="store_true", help="also quantize the fused experts of MoE models")
+    run.add_argument("--strict", action="store_true", help="fail wherever a quantized model would be loaded whole")
+    run.add_argument("-m", dest="is_module", action="store_true", help="COMMAND is a Python module")
+    run.add_argument("name", metavar="COMMAND", help="a Python script, a console script or a launcher")
+    run.add_argument("arguments", metavar="ARGUMENT", nargs="*", default=[], help="passed on unchanged")
+
+    plan = commands.add_parser("plan", help="estimate the memory of a load and of a step, from a model's config")
+    plan.add_argument("model", help="a hub name, or a folder with a config.json")
+    plan.add_argument("--revision", help="a branch, tag or commit, for a hub name")
+    plan.add_argument("--gpus", type=_count(limits.GPUS), required=True)
+    plan.add_argument("--engine", choices=ENGINES, default="zero3")
+    plan.add_argument("--gpus-per-node", type=_count(limits.GPUS), default=8)
+    plan.add_argument("--gpu-memory", type=_gibibytes, default=80.0, metavar="GIB")
+    plan.add_argument("--bits", type=int, choices=[4, 8], default=4)
+    plan.add_argument("--eetq", action="store_true", help="quantize with EetqConfig, not bitsandbytes")
+    plan.add_argument("--double-quant", action="store_true")
+    plan.add_argument("--storage", choices=["uint8", "float16", "bfloat16", "float32"], default="bfloat16")
+    plan.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
+    plan.add_argument("--quantize-experts", action="store_true")
+    plan.add_argument("--trust-remote-code", action="store_true")
+    plan.add_argument("--json", action="store_true")
+    step = plan.add_argument_group("a training step")
+    step.add_argument("--seq-len", type=_count(limits.SEQ_LEN), metavar="N", help=f"(default: {DEFAULT_SEQ_LEN})")
+    step.add_argument("--batch-size", type=_count(limits.BATCH_SIZE), metavar="N", help="for each GPU (default: 1)")
+    step.add_argument("--lora-rank", type=_count(limits.LORA_RANK), metavar="N", help="(default: 16)")
+    step.add_argument("--lora-targets", metavar="NAMES", help="all-linear (default), attention, or q_proj,v_proj,...")
+    step.add_argument("--lora-dropout", type=_fraction, metavar="P", help="(default: 0)")
+    step.add_argument("--lora-dtype", choices=_DTYPES, help="of the adapter's shards under FSDP (default: float32)")
+    step.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, help="of gradients (default: on)")
+    step.add_argument("--deepspeed", metavar="FILE", help="your ZeRO-3 config")
+
+    merge = commands.add_parser("merge", help="merge a LoRA adapter into its base, without loading either")
+    merge.add_argument("base", metavar="BASE", help="a folder or a hub name; a quantized model is decoded")
+    merge.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub name")
+    merge.add_argument("out", metavar="OUT", help="a new or empty folder")
+    merge.add_argument("--revision", help="a branch, tag or commit of BASE (default: what the adapter records)")
+    merge.add_argument("--dtype", choices=_DTYPES, help="of the result (default: the base's)")
+    merge.add_argument("--shard-size", type=_gibibytes, default=4.5, metavar="GIB")
+    merge.add_argument("--trust-remote-code", action="store_true")
+    return parser
+
+
+def _command_start(arguments: Sequence[str]) -> int:
+    """Where the command of `run` begins. argparse must not see the rest: it would take options there for ours."""
+    take_values = "--local_rank", "--local-rank", "--only", "--skip"
+    names = [
+        at
+        for at, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False))
+        if not word.startswith("-") and not (len(before) > 2 and any(each.startswith(before) for each in take_values))
+    ]
+    return names[1] if len(names) > 1 and arguments[names[0]] == "run" else len(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    ours = _command_start(arguments) + 1
+    options = parser().parse_args(arguments[:ours])
+    options.arguments = list(arguments[ours:])
+    module = f"{options.command}.command" if options.command in ("plan", "merge") else options.command
+    importlib.import_module(f"{__name__}.{module}").main(options)  # Only that one, so that `run` starts at once.
+    return 0

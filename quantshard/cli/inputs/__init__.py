@@ -1,0 +1,1 @@
+"""Opens the folders and configs that `plan` and `merge` are given."""

@@ -1,0 +1,62 @@
+"""Builds a model on the meta device, from its config alone."""
+
+import itertools
+from typing import Any
+
+from quantshard.cli import limits
+from quantshard.errors import CommandError
+
+
+def known_class(names: list[str] | None) -> Any:
+    import transformers
+
+    return next((getattr(transformers, name) for name in names or () if hasattr(transformers, name)), None)
+
+
+def build(config: Any, name: str, model_class: Any = None) -> Any:
+    """`model_class` may be an Auto class. Without it, the config decides."""
+    import torch
+    from torch.nn.modules.module import register_module_module_registration_hook
+
+    made = itertools.count(1)
+
+    def count_module(*_: object) -> None:
+        if next(made) > limits.MODULES:
+            raise ValueError(f"it has more than the limit of {limits.MODULES:,} modules")
+
+    try:
+        model_class = model_class or _own_class(config)
+        with torch.device("meta"), register_module_module_registration_hook(count_module):
+            if hasattr(model_class, "_from_config"):
+                is_of_text = isinstance(getattr(config, "text_config", None), model_class.config_class)
+                model = model_class._from_config(config.text_config if is_of_text else config)
+            else:
+                model = model_class.from_config(config, trust_remote_code=_is_remote(config))
+        model.tie_weights()
+    except Exception as error:
+        raise CommandError(f"the config of {name} does not describe a model: {one_line(error)}") from error
+    return model
+
+
+def _is_remote(config: Any) -> bool:
+    return not type(config).__module__.startswith("transformers.")
+
+
+def _own_class(config: Any) -> Any:
+    import transformers
+
+    if _is_remote(config):
+        classes = {auto: own for auto, own in config.auto_map.items() if auto.startswith("AutoModel")}
+        is_named = {auto: own.rpartition(".")[2] in (config.architectures or ()) for auto, own in classes.items()}
+        return getattr(transformers, max(classes, key=lambda auto: (is_named[auto], "LM" in auto, len(auto))))
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return known_class(config.architectures) or (
+        transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+    )
+
+
+def one_line(error: Exception) -> str:
+    text = " ".join(str(error).split()) or type(error).__name__
+    if "trust_remote_code" in text:
+        return "it has code of its own; pass --trust-remote-code to run that code"
+    return text if len(text) <= 200 else text[:200].rpartition(" ")[0] + " ..."

@@ -1,0 +1,104 @@
+"""The folder of a model or an adapter, on the disk or on the hub. It gives out no file that lies outside it."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from quantshard.cli.inputs.empty_model import one_line
+from quantshard.cli.inputs.json_file import read_json
+from quantshard.errors import CommandError
+
+
+def is_folder(name: str) -> bool:
+    """Otherwise it is a hub name."""
+    if os.path.isfile(name):
+        raise CommandError(f"{name} is a file. Name its folder.")
+    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise CommandError(f"no such folder: {name}")
+    return os.path.isdir(name)
+
+
+def is_commit(revision: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", revision))
+
+
+def _stays_inside(name: str) -> bool:
+    return not (PurePath(name).anchor or ".." in PurePath(name).parts or "\0" in name)
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str
+    """As the user gave it."""
+    path: Path
+    is_on_hub: bool = False
+
+    @classmethod
+    def open(cls, name: str, revision: str | None, patterns: Sequence[str]) -> "ModelFolder":
+        """For a hub name, this downloads the files that match `patterns`. `fetch` gets more of the same commit."""
+        if not is_folder(name):
+            return cls(name, _download(name, revision, patterns), is_on_hub=True)
+        if revision is not None:
+            raise CommandError(f"--revision needs a hub name, but {name} is a folder")
+        return cls(name, Path(name))
+
+    @property
+    def snapshot(self) -> Path | None:
+        """The `models--NAME/snapshots/COMMIT` of a hub cache that this folder is, or lies in."""
+        for folder in (real := self.path.resolve(), *real.parents):
+            if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+                return folder
+        return None
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Download the files that match these names. A folder on the disk has all of its files already."""
+        for name in names:
+            self.file(name)
+        if self.is_on_hub and not all((self.path / name).is_file() for name in names):
+            _download(self.name, self.path.name, names)  # A snapshot's folder is named for its commit.
+
+    def file(self, name: str) -> Path:
+        """The path of a file that may not exist. Every name that another file supplies must come through here."""
+        if not _stays_inside(name):
+            raise CommandError(f"{self.name} names {name!r}, which is outside its folder. Put that file inside it.")
+        roots = [self.path.resolve()]
+        if snapshot := self.snapshot:  # Its files link to the repository's blobs, and those to the whole cache's.
+            roots += [snapshot.parents[1] / "blobs", snapshot.parents[2] / "blobs"]
+        path = self.path / name
+        if not any(Path(os.path.realpath(path)).is_relative_to(root) for root in roots):
+            copy = f"cp -rL {shlex.quote(os.path.abspath(self.path))} COPY"
+            raise CommandError(f"{path} links to a file outside its folder. If that is meant, use a copy: {copy}")
+        return path
+
+    def has(self, name: str) -> bool:
+        return self.file(name).is_file()
+
+    def find(self, patterns: Iterable[str]) -> list[str]:
+        """The names of the files that match. Hidden ones, such as macOS's `._tokenizer.model`, never do."""
+        paths = (path for pattern in patterns for path in self.path.glob(pattern) if not path.name.startswith("."))
+        return sorted(filter(self.has, {path.relative_to(self.path).as_posix() for path in paths}))
+
+    def fields(self, name: str) -> dict[str, Any]:
+        """Those of a JSON file, or none if there is no such file."""
+        return read_json(self.file(name)) if self.has(name) else {}
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import constants, snapshot_download
+
+    if revision is not None and not _stays_inside(revision):  # The cache uses it as a file's name.
+        raise CommandError(f"{revision!r} is not a branch, tag or commit")
+    try:
+        is_offline = constants.HF_HUB_OFFLINE  # For a commit, some releases would ask the hub all the same.
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=list(patterns), local_files_only=is_offline)
+        )
+    except Exception as error:
+        at = f" at {revision}" if revision else ""
+        raise CommandError(
+            f"{name} is no folder, and cannot be fetched from the hub{at}: {one_line(error)}"
+        ) from error

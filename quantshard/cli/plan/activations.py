@@ -1,0 +1,129 @@
+"""The activations of a step, from running one layer of each kind on the meta device."""
+
+import functools
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from quantshard.cli.inputs.empty_model import one_line
+from quantshard.cli.plan import meta_device
+from quantshard.cli.plan.adapted_model import AdaptedModel
+from quantshard.cli.plan.job import Job
+from quantshard.errors import CommandError
+
+EMBEDDING, HEAD, LOSS = "embedding", "head", "loss"
+
+
+class Stage(NamedTuple):
+    """A pass through a layer, or through what lies before or after the layers."""
+
+    place: int | str
+    is_backward: bool
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes, from the start of the step."""
+
+    stage: Stage
+    start: float
+    peak: float
+    logits: float = 0
+    """The part of the peak that the head and the loss have made."""
+
+
+def stages(layers: int) -> list[Stage]:
+    places: list[int | str] = [EMBEDDING, *range(layers), HEAD, LOSS]
+    return [*(Stage(each, False) for each in places), *(Stage(each, True) for each in reversed(places[1:]))]
+
+
+def trace(adapted: AdaptedModel, job: Job) -> list[Usage]:
+    kinds = _kinds(adapted)
+    # The first and the last layer differ from the others in what they keep and free, and so stand for no other.
+    count = min(len(kinds), 2 + max((kinds.index(kind, 1) for kind in kinds[1:]), default=0))
+    try:
+        changes = _run(adapted, count, job)
+    except Exception as error:
+        name = type(adapted.model).__name__
+        has_router = any(
+            "Router" in type(getattr(each, "base_layer", None)).__name__ for each in adapted.model.modules()
+        )
+        hint = ". The adapter is on its router too; try --lora-targets attention." if has_router else ""
+        raise CommandError(f"cannot follow a step of {name} without its weights: {one_line(error)}{hint}") from error
+    models = [*range(count - 1), *(kinds.index(kind, 1) for kind in kinds[count:]), count - 1]
+    usages, alive, before_head = [], 0.0, 0.0
+    for stage in stages(len(kinds)):
+        traced = stage._replace(place=models[stage.place]) if isinstance(stage.place, int) else stage
+        kept, above = changes.get(traced, (0, 0))
+        before_head = alive if stage == Stage(HEAD, False) else before_head
+        logits = max(0, alive + above - before_head) if stage.place in (HEAD, LOSS) else 0
+        usages.append(Usage(stage, alive, alive + above, logits))
+        alive += kept
+    return usages
+
+
+def _kinds(adapted: AdaptedModel) -> list[Hashable]:
+    config = adapted.model.config
+    types: Sequence[str] = getattr(getattr(config, "text_config", None) or config, "layer_types", None) or ()
+    return [
+        (*types[index : index + 1], *((name, each.shape) for name, each in layer.named_parameters()))
+        for index, layer in enumerate(adapted.layers)
+    ]
+
+
+def _run(adapted: AdaptedModel, count: int, job: Job) -> dict[Stage, tuple[int, int]]:
+    """For each stage of the first layers: how much more is alive after it, and at its peak."""
+    model, layers, changes = adapted.model, adapted.layers, dict[Stage, tuple[int, int]]()
+    stage, start = Stage(EMBEDDING, False), 0
+
+    def begin(new: Stage, *_: object) -> None:
+        nonlocal stage, start
+        changes[stage] = meter.alive - start, meter.peak - start
+        stage, start, meter.peak = new, meter.alive, meter.alive
+
+    def before(index: int, module: nn.Module, args: object) -> None:
+        if not stage.is_backward:
+            begin(Stage(index, False))
+
+    def after(index: int, module: nn.Module, args: object, output: Any) -> None:
+        if not stage.is_backward:
+            hidden = next(each for each in pytree.tree_leaves(output) if isinstance(each, Tensor))
+            if hidden.requires_grad:
+                hidden.register_hook(functools.partial(begin, Stage(index, True)))
+            if index == count - 1:
+                begin(Stage(HEAD, False))
+
+    def after_head(module: nn.Module, args: object, output: Tensor) -> None:
+        output.register_hook(functools.partial(begin, Stage(HEAD, True)))
+        begin(Stage(LOSS, False))
+
+    every, handles = layers._modules, []
+    layers._modules = dict(list(every.items())[:count])
+    for index, layer in enumerate(layers):
+        handles += [layer.register_forward_pre_hook(functools.partial(before, index))]
+        handles += [layer.register_forward_hook(functools.partial(after, index))]
+    if (head := model.get_output_embeddings()) is not None:
+        handles += [head.register_forward_hook(after_head)]
+    for parameter in (each for each in model.parameters() if each.requires_grad):  # The engine's to count.
+        handles += [parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))]
+    try:
+        with warnings.catch_warnings(), meta_device.measuring(job.batch_size * job.seq_len) as meter:
+            warnings.simplefilter("ignore")
+            if job.checkpointing:
+                model.gradient_checkpointing_enable({"use_reentrant": False})
+            ids = torch.empty(job.batch_size, job.seq_len, dtype=torch.long, device="meta")
+            labels = ids[:, 0] if type(model).__name__.endswith("SequenceClassification") else ids
+            loss = model(input_ids=ids, labels=labels, use_cache=False).loss
+            begin(Stage(LOSS, True))
+            loss.backward()
+            begin(Stage(EMBEDDING, True))
+    finally:
+        layers._modules = every
+        for handle in handles:
+            handle.remove()
+    return changes

@@ -1,0 +1,73 @@
+"""Reads a user's DeepSpeed config, and refuses what DeepSpeed or the load would refuse."""
+
+import contextlib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from quantshard.cli import limits
+from quantshard.cli.inputs.empty_model import one_line
+from quantshard.cli.inputs.json_file import read_json
+from quantshard.cli.plan.job import Zero3
+from quantshard.engines.zero3.engine import refuse_lossy_options
+from quantshard.errors import CommandError, UnsupportedSetupError
+from quantshard.patching import requirements
+
+_DEEPSPEED_DEFAULTS = Zero3(5 * 10**8, 5 * 10**7, 10**5)
+_DEPRECATED = {"offload_param": "cpu_offload_param", "offload_optimizer": "cpu_offload"}
+_LIMITS = {"train_micro_batch_size_per_gpu": limits.BATCH_SIZE, "zero_hpz_partition_size": limits.GPUS}
+
+
+def read(path: Path) -> tuple[Zero3, int | None]:
+    """With the batch size for each GPU, if it names one."""
+    config = read_json(path)
+    zero = config.get("zero_optimization")
+    if not isinstance(zero, dict) or zero.get("stage") != 3:  # transformers does not take "3" either.
+        raise CommandError(f'{path} does not have "stage": 3 in "zero_optimization", and only that shards the weights')
+    try:
+        refuse_lossy_options(zero)
+    except UnsupportedSetupError as error:
+        raise CommandError(f"{path}: {error}") from error
+    if zero.get("mics_shard_size") != -1 and _number(path, zero, "mics_shard_size", 0):
+        raise CommandError(
+            f"{path} has mics_shard_size, under which a load is not sharded. Use zero_hpz_partition_size."
+        )
+    if isinstance(split := config.get("tensor_parallel"), dict) and _number(path, split, "autotp_size", 0) > 1:
+        raise CommandError(f"{path} has tensor_parallel, which cannot split quantized weights. Take it out.")
+    settings: dict[str, Any] = {}
+    for name in (field.name for field in fields(Zero3)):
+        key = name if name in zero else name.removeprefix("stage3_")  # DeepSpeed takes both.
+        if name.startswith("offload"):
+            settings[name] = _offloads(path, zero, name)
+        elif zero.get(name) != "auto":
+            settings[name] = _number(path, zero, key, getattr(_DEEPSPEED_DEFAULTS, name))
+    _ask_deepspeed(path, zero)
+    return Zero3(**settings), _number(path, config, "train_micro_batch_size_per_gpu", 0) or None
+
+
+def _offloads(path: Path, zero: dict[str, Any], name: str) -> bool:
+    place = zero.get(name) or {}
+    if not isinstance(place, dict) or place.get("device", "none") not in ("none", "cpu", "nvme"):
+        raise CommandError(f'{path}: {name} must be an object whose "device" is "none", "cpu" or "nvme"')
+    return place.get("device", "none") != "none" or zero.get(_DEPRECATED[name]) is True
+
+
+def _number(path: Path, settings: dict[str, Any], name: str, default: int) -> int:
+    if settings.get(name) in (None, "auto"):
+        return default
+    limit = _LIMITS.get(name, 2**63)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if 0 <= (value := float(settings[name])) <= limit:
+            return int(value)
+    raise CommandError(f'{path}: {name} must be a number from 0 to {limit:,} or "auto", not {settings[name]!r:.80}')
+
+
+def _ask_deepspeed(path: Path, zero: dict[str, Any]) -> None:
+    """It refuses keys that it does not know, such as a misspelt limit. Planning also works where it is absent."""
+    if requirements.installed_versions()["deepspeed"]:
+        from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+        try:
+            DeepSpeedZeroConfig(**zero)
+        except (ValueError, AssertionError) as error:
+            raise CommandError(f"DeepSpeed refuses {path}: {one_line(error)}") from error

@@ -1,0 +1,148 @@
+"""A plan as data, and as text."""
+
+import dataclasses
+import textwrap
+from typing import Any
+
+from quantshard.cli.plan import advice
+from quantshard.cli.plan.estimate import GIB, USABLE
+from quantshard.cli.plan.job import Job
+from quantshard.cli.plan.planner import Planner, Setup
+from quantshard.cli.plan.step import CUDA_CONTEXT
+from quantshard.errors import CommandError
+
+_STEP_ROW = "step_peak_gib"
+_ROWS = {
+    "gpu_peak_gib": "GPU per rank, peak while loading",
+    "gpu_held_gib": "GPU per rank, holding the weights",
+    _STEP_ROW: "GPU per rank, peak of a step",
+    "host_per_node_gib": "Host per node, added by the load",
+    "fits": "Fits",
+    "fewest_gpus": "Fewest GPUs that fit",
+}
+_PARTS = {
+    "share": "Share of the weights",
+    "gathered_layers": "Gathered layers",
+    "engine_buffers": "Engine buffers",
+    "adapter_and_optimizer": "Adapter and optimizer",
+    "activations": "Activations",
+    "logits": "Logits",
+    "cuda_context": "CUDA context",
+}
+_USABLE_IF_EXPANDABLE = 0.97
+
+
+def _gib(size: float) -> float:
+    return round(size / GIB, 2)
+
+
+def build(planner: Planner, setup: Setup, needs_step: bool) -> dict[str, Any]:
+    """A step that cannot be planned is an error if `needs_step`. Otherwise the plan has the load, and says why."""
+    model, cluster = planner.footprint(setup), setup.cluster
+    plan: dict[str, Any] = {"model": planner.name, "parameters": model.parameters}
+    plan |= dataclasses.asdict(model.quantization) | dataclasses.asdict(cluster)
+    notes, has_step = [], True
+    try:
+        planner.step(setup)
+    except CommandError as error:
+        if needs_step:
+            raise
+        has_step = False
+        notes.append(f"Only the load is counted, and a step needs more. The step is unknown: {error}")
+    if model.format_name:
+        plan["format"] = model.format_name
+        notes.append("The stock column is the packed model, whole. Stock may also decode it to 16 bits, or fail.")
+    for way in ("stock", "patched"):
+        plan[way] = column = dict.fromkeys(_ROWS)
+        if isinstance(load := planner.load(setup, way), str):
+            column["fits"] = False
+            notes.append(f"Stock fails: {load}.")
+            continue
+        host = load.host * min(cluster.gpus, cluster.gpus_per_node)
+        column |= {"gpu_peak_gib": _gib(load.peak), "gpu_held_gib": _gib(load.held), "host_per_node_gib": _gib(host)}
+        if has_step:
+            column[_STEP_ROW] = _gib(planner.step(setup, way)[1].total)
+            column |= {"fits": planner.fits(setup, way), "fewest_gpus": planner.fewest_gpus(setup, way)}
+        elif load.peak + CUDA_CONTEXT > setup.room:
+            column["fits"] = False
+    if model.experts and not (model.quantization.quantize_experts or model.format_name or model.is_prequantized):
+        way_out = "--quantize-experts" if model.quantization.bits == 4 else "--bits 4 --quantize-experts"
+        notes.append(f"{model.experts / GIB:.1f} GiB of fused experts stay unquantized; see {way_out}.")
+    if has_step:
+        plan |= _of_step(planner, setup)
+        notes += _notes_on_step(plan, setup.job)
+    return plan | {"notes": notes}
+
+
+def _of_step(planner: Planner, setup: Setup) -> dict[str, Any]:
+    job, (when, parts) = dataclasses.asdict(setup.job), planner.step(setup)
+    if setup.cluster.engine != "zero3":
+        del job["zero3"]
+    sizes = {name: _gib(size) for name, size in dataclasses.asdict(parts).items()}
+    changes = [
+        {"text": each.text, "arguments": each.arguments, "deepspeed": each.deepspeed}
+        | {_STEP_ROW: _gib(planner.step(new)[1].total)}
+        for each, new in ([] if planner.fits(setup) else advice.changes_that_fit(planner, setup))
+    ]
+    return {"step": {**job, "peak_at": when, "parts_gib": sizes}, "changes_that_fit": changes}
+
+
+def _notes_on_step(plan: dict[str, Any], job: Job) -> list[str]:
+    notes = ["The step is one of AdamW on texts without padding, with the model's own attention and loss."]
+    if plan["engine"] != "zero3":
+        notes.append("FSDP must have cpu_ram_efficient_loading on, or the load is not sharded.")
+    memory = plan["gpu_memory"]
+    notes.append(f"A job fits if its peak is at most {USABLE * memory:.1f} GiB, since the allocator needs room.")
+    if USABLE * memory < plan["patched"][_STEP_ROW] <= _USABLE_IF_EXPANDABLE * memory:
+        notes.append(
+            f"With PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, up to {_USABLE_IF_EXPANDABLE * memory:.1f} GiB "
+            "may do."
+        )
+    if job.zero3.offload_param or job.zero3.offload_optimizer:
+        notes.append("What is offloaded is left out of the step. The stock column's load is one without offloading.")
+    return notes
+
+
+def _cell(value: Any, absent: str = "none") -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return absent if value is None else f"{value:.2f} GiB" if isinstance(value, float) else str(value)
+
+
+def _render_step(plan: dict[str, Any]) -> list[str]:
+    step, changes = plan["step"], plan["changes_that_fit"]
+    lines = [f"A step of {step['batch_size']} x {step['seq_len']:,} tokens peaks in {step['peak_at']}:"]
+    lines += [f"  {_PARTS[name]:<46}{_cell(size):>12}" for name, size in step["parts_gib"].items()]
+    if changes:
+        lines += ["", "It would fit with any one of these lines:"]
+        for change in changes:
+            *first, last = textwrap.wrap(
+                change["text"],
+                48,
+                initial_indent="  ",
+                subsequent_indent="    ",
+                break_on_hyphens=False,
+                break_long_words=False,
+            )
+            lines += [*first, f"{last:<48}{_cell(change[_STEP_ROW]):>12}"]
+    elif not plan["patched"]["fits"]:
+        lines += ["", "No change that was tried makes it fit. It needs larger GPUs."]
+    return [*lines, ""]
+
+
+def render(plan: dict[str, Any]) -> str:
+    kind = f"{plan['bits']}-bit {plan.get('format', '')}".strip()
+    absent = "none" if "step" in plan else "unknown"
+    lines = [
+        f"{plan['model']}: {plan['parameters'] / 1e9:.3g}B parameters, {kind}, {plan['engine']} on "
+        f"{plan['gpus']} GPUs of {plan['gpu_memory']:g} GiB",
+        "",
+        f"{'':<36}{'stock':>12}{'patched':>12}",
+        *(
+            f"{label:<36}{_cell(plan['stock'][key], absent):>12}{_cell(plan['patched'][key], absent):>12}"
+            for key, label in _ROWS.items()
+        ),
+        "",
+        *(_render_step(plan) if "step" in plan else ()),
+    ]
+    return "\n".join([*lines, *(textwrap.fill(note, 80) for note in plan["notes"])])

@@ -1,0 +1,241 @@
+"""Lets ranks agree through the process group's key-value store, before they enter a collective.
+
+A rank that waits in a collective cannot learn that a peer has failed. One that polls the store can.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from itertools import zip_longest
+from typing import Any
+
+import torch.distributed as dist
+
+from quantshard.distributed.store_barrier import AbsentError, StoreBarrier
+from quantshard.errors import RankError
+from quantshard.log import logger
+
+LOAD = "load"
+_FAILED = "report a failure"
+_REPORT_SECONDS = 20.0
+_LONGEST_STEP_SECONDS = 1800.0
+_POLL_SECONDS = 0.25
+
+Conclude = Callable[[list[Any]], object]
+
+_reports: list[threading.Thread] = []
+
+
+def is_single_process() -> bool:
+    """torch's fake process group reports many ranks, but only this one exists."""
+    return not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake"
+
+
+def wait_seconds() -> float | None:
+    value = os.environ.get("QUANTSHARD_WAIT_SECONDS")
+    return float(value) if value else None
+
+
+class Rendezvous:
+    """The ranks' common view of one task, such as a load: they pass its steps together, or all fail with one cause."""
+
+    def __init__(self, task: str = LOAD, load_group: dist.ProcessGroup | None = None) -> None:
+        self._task, self._team = task, load_group
+        self.token = ""
+        """That of the first meeting, which names this task in the store. Empty until the task has started."""
+        self._all_know = False
+        self._last_poll = 0.0
+
+    def store_and_rank(self) -> tuple[dist.Store, int, int] | None:
+        """The store, this rank's place and the number of ranks; None without other ranks."""
+        if is_single_process():
+            return None
+        store = dist.distributed_c10d._get_default_store()
+        if self._team is not None:
+            store = dist.PrefixStore(str(dist.get_process_group_ranks(self._team)), store)
+        return store, dist.get_rank(self._team), dist.get_world_size(self._team)
+
+    def exchange(self, purpose: str, payload: object = None, conclude: Conclude = any, patience: float = 0) -> Any:
+        """What `conclude` makes of all ranks' payloads. It runs on rank 0, and its `RankError` is raised on all.
+
+        With `patience`, the result is None if some rank has not come in that many seconds.
+        """
+        if not self.store_and_rank():
+            return conclude([payload])
+        meeting = self._meeting(bool(self.token), patience)
+        try:
+            outcome = meeting.hold([purpose, payload], functools.partial(_decide, conclude))
+        except AbsentError as error:
+            if patience:
+                return None
+            absent, (why, cause) = error.args
+            outcome = {"error": cause[0] if why == _FAILED else self._absence(absent, meeting.seconds)}
+        except dist.DistError as error:
+            outcome = {"error": self._lost_peer(error)}
+        if "error" in outcome:
+            self._all_know = True
+            raise RankError(outcome["error"])
+        self.token = self.token or meeting.token
+        return outcome["result"]
+
+    def require_same(self, what: str, facts: Mapping[str, object], patience: float = 0) -> None:
+        """Raise on every rank unless all hold the same facts. The facts travel only if their digests differ."""
+        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+        if (pair := self.exchange(f"compare {what}", digest, _usual_and_odd, patience)) and (
+            member := self.store_and_rank()
+        ):
+            describe = functools.partial(_raise_difference, what, *pair)
+            self.exchange(f"compare {what}", facts if member[1] in pair else None, describe)
+
+    def raise_if_failed(self) -> None:
+        if self.token and time.monotonic() - self._last_poll > _POLL_SECONDS:
+            self._last_poll = time.monotonic()
+            if (store := self._store("failures")).check([self.token]):
+                raise RankError(store.get(self.token).decode())
+
+    def fail(self, error: Exception, peers_expected: bool = True) -> Exception:
+        """Tell the other ranks about `error`, and return the exception that this rank should raise."""
+        if self._all_know or not self.store_and_rank():
+            return error
+        kind = type(error).__name__
+        if isinstance(error, RankError):
+            cause = str(error)
+        elif _is_lost_peer(error):
+            cause, kind = self._lost_peer(error), RankError.__name__
+        else:
+            cause = f"rank {dist.get_rank()} failed to {self._task}: {kind}: {error}"
+        outcome: dict[str, Any] = {}
+        with suppress(dist.DistError):  # If the store's host has exited, there is nobody left to tell.
+            if self.token:
+                cause = self._store("failures").compare_set(self.token, "", cause).decode()
+            outcome = self._report([cause, kind], stay=peers_expected and not self.token)
+        if outcome.get("alike", not peers_expected) and kind != RankError.__name__:
+            return error  # Keeps a script's `except ImportError:` fallback working.
+        return error if isinstance(error, RankError) else RankError(cause)
+
+    def _report(self, failure: list[str], stay: bool) -> dict[str, Any]:
+        """Raise soon, so that the launcher ends the job. If the script goes on instead, late ranks still hear."""
+        meeting, outcome = self._meeting(False, 0 if stay else _REPORT_SECONDS), {}
+
+        def attend() -> None:
+            with suppress(AbsentError, dist.DistError):
+                outcome.update(meeting.hold([_FAILED, failure], functools.partial(_decide, any)))
+
+        _reports.append(thread := threading.Thread(target=attend, daemon=True))
+        thread.start()
+        thread.join(_REPORT_SECONDS if stay else None)
+        return outcome
+
+    def _store(self, prefix: str) -> dist.Store:
+        member = self.store_and_rank()
+        assert member is not None
+        return dist.PrefixStore(f"quantshard/{prefix}", member[0])
+
+    def _meeting(self, inside: bool, patience: float) -> StoreBarrier:
+        """Ranks enter and report failures at one board, and pass the steps in between at another."""
+        member = self.store_and_rank()
+        assert member is not None
+        while _reports and self._task == LOAD:  # An earlier load's report comes first.
+            _reports.pop().join()
+        seconds = member[0].timeout.total_seconds()
+        if self.token or self._task == LOAD:
+            seconds = max(seconds, _LONGEST_STEP_SECONDS)
+        elif (chosen := wait_seconds()) is not None:
+            seconds = chosen
+
+        def remind(absent: list[int], waited: float) -> None:
+            if not patience:
+                logger.warning("quantshard: %s", self._absence(absent, waited))
+
+        board = "steps" if inside else "loads" if self._task == LOAD else "calls"
+        interrupt = self.raise_if_failed if inside else lambda: None
+        return StoreBarrier(self._store(board), *member[1:], patience or seconds, remind, interrupt)
+
+    def _absence(self, ranks: list[int], seconds: float) -> str:
+        if self._team is not None:
+            ranks = [dist.get_global_rank(self._team, rank) for rank in ranks]
+        waiting = f"rank {dist.get_rank()} is waiting for ranks {ranks}"
+        if self.token:
+            return f"{waiting} to {self._task}, after {seconds:.0f} s. They are slow, or were lost."
+        if self._task == LOAD:
+            return (
+                f"{waiting} in from_pretrained. To load a model on some ranks only, do it inside "
+                "`with quantshard.disabled():`."
+            )
+        return (
+            f"It takes every rank to {self._task}, but ranks {ranks} did not come within {seconds:.0f} s "
+            "(QUANTSHARD_WAIT_SECONDS sets the limit). Unless they are just late, take this call out of "
+            "`if rank == 0:`, or keep the model whole by loading it inside `with quantshard.disabled():`."
+        )
+
+    def _lost_peer(self, error: Exception) -> str:
+        return (
+            f"a peer was lost while the ranks tried to {self._task}: another rank or its host has ended, perhaps "
+            f"killed for lack of memory. Look at the log of the rank that ended first. ({error})"
+        )
+
+
+def _is_lost_peer(error: Exception) -> bool:
+    """gloo and NCCL have no exception type for it."""
+    broke = re.search("(?s)(gloo|NCCL).*(by peer|remote process exited|Broken pipe)", str(error))
+    return bool(broke) or isinstance(error, dist.DistNetworkError)
+
+
+def _decide(conclude: Conclude, entries: list[Any]) -> dict[str, Any]:
+    if failures := [payload for purpose, payload in entries if purpose == _FAILED]:
+        alike = len(failures) == len(entries) and len({kind for _, kind in failures}) == 1
+        return {"error": failures[0][0], "alike": alike}
+    for rank, (purpose, _) in enumerate(entries):
+        if purpose != entries[0][0]:
+            wishes = f"rank 0 wants to {entries[0][0]} while rank {rank} wants to {purpose}"
+            return {"error": f"{wishes}. Each takes all ranks: take it out of `if rank == 0:`."}
+    try:
+        return {"result": conclude([payload for _, payload in entries])}
+    except RankError as error:
+        return {"error": str(error)}
+
+
+def _usual_and_odd(digests: list[str]) -> list[int]:
+    usual = digests.index(Counter(digests).most_common(1)[0][0])
+    return next(([usual, rank] for rank, other in enumerate(digests) if other != digests[usual]), [])
+
+
+def _raise_difference(what: str, usual: int, odd: int, views: list[Any]) -> None:
+    ours, theirs = views[usual], views[odd]
+    key = min(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key))
+    raise RankError(
+        f"rank {odd} and rank {usual} have different {what}: {key} is {theirs.get(key, 'absent')} on rank {odd} "
+        f"and {ours.get(key, 'absent')} on rank {usual}"
+    )
+
+
+current_rendezvous: ContextVar[Rendezvous | None] = ContextVar("quantshard_agreement", default=None)
+
+
+def barrier(
+    purpose: str, payload: object = None, conclude: Conclude = any, load_group: dist.ProcessGroup | None = None
+) -> Any:
+    """Wait for every rank, or all of `team`, to come for the same `purpose`.
+
+    This guards collectives that we add to calls which a script might make on one rank alone.
+    """
+    return (current_rendezvous.get() or Rendezvous(purpose, load_group)).exchange(purpose, payload, conclude)
+
+
+def require_same_order(names: list[list[str]]) -> None:
+    """Concludes a meeting before a collective that would mix up tensors unless every rank brings the same ones."""
+    for rank, other in enumerate(names):
+        for ours, theirs in zip_longest(names[0], other, fillvalue="nothing"):
+            if ours != theirs:
+                raise RankError(
+                    f"rank 0 needs {ours} while rank {rank} needs {theirs}. All ranks must use a sharded model's "
+                    "parameters in the same order: loop over `sorted(names)`, not over a set."
+                )

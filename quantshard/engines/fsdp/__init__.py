@@ -1,0 +1,1 @@
+"""torch's FSDP1 and FSDP2."""

@@ -1,0 +1,107 @@
+"""FSDP1. A unit is one flat tensor of one float dtype: packed bytes are viewed as that, and are never cast.
+
+It takes the shares by assembling one unit at a time.
+"""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantshard import errors
+from quantshard.distributed import is_shard, materialize, reinterpret_as
+from quantshard.engines.fsdp.common import Fsdp, Slot, holds_bytes, prepare_layer, slots
+from quantshard.engines.sharding import load_group_of, scale_tensors
+from quantshard.formats import ALIGNMENT, is_packed
+from quantshard.patching.patch import Hook, Proceed
+
+UNIT = "torch.distributed.fsdp.fully_sharded_data_parallel:_init_param_handle_from_module"
+WRAPPER = "torch.distributed.fsdp:FullyShardedDataParallel.__init__"
+START_UNIT = "torch.distributed.fsdp._flat_param:FlatParamHandle.init_flat_param_attributes"
+SYNC = "torch.distributed.fsdp._init_utils:_sync_module_params_and_buffers"
+MIXED_UNIT = (
+    "Mixed precision would cast packed weights that share an FSDP unit with trainable parameters. Give those their "
+    "own units with peft.utils.other.fsdp_auto_wrap_policy, or use FSDP2."
+)
+
+_wrappers: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
+
+
+class Fsdp1(Fsdp):
+    def has_sharded(self, model: nn.Module) -> bool:
+        return wrapper_of(model) is not None
+
+
+FSDP1 = Fsdp1()
+
+
+def _remember_wrapper(proceed: Proceed, self: nn.Module) -> None:
+    """`wrapper.save_pretrained` is called on the inner model, which cannot give its own state dict."""
+    proceed()
+    _wrappers[self.module] = weakref.ref(self)
+
+
+REMEMBER_WRAPPER = Hook(WRAPPER, _remember_wrapper, saves=True)
+
+
+def wrapper_of(model: nn.Module) -> nn.Module | None:
+    return _wrappers[model]() if model in _wrappers else None
+
+
+def is_summoned(wrapper: nn.Module) -> bool:
+    return bool(wrapper.training_state.name == "SUMMON_FULL_PARAMS")
+
+
+def is_cast(handle: Any) -> bool:
+    """Whether mixed precision casts this unit. accelerate upcasts units after FSDP has wrapped them."""
+    return bool(handle._low_prec_param_dtype_specified and handle._fwd_bwd_param_dtype != handle.flat_param.dtype)
+
+
+def own_slots(unit: nn.Module, module: nn.Module) -> list[Slot]:
+    return [slot for slot in slots(module) if slot[2] not in unit._ignored_params]
+
+
+def adopt(unit: nn.Module, module: nn.Module, sync_module_states: bool) -> bool:
+    """Make a unit's parameters whole and of one dtype. Returns whether FSDP must still synchronise them."""
+    own = own_slots(unit, module)
+    parameters = [parameter for _, _, parameter in own]
+    for slot in own:
+        prepare_layer(*slot)
+    assembled, load_group = set(filter(is_shard, parameters)), load_group_of(parameters)
+    materialize([*parameters, *scale_tensors(parameters)], None)
+    if raw := [slot for slot in own if holds_bytes(slot[0], slot[2])]:
+        dtype = _unit_dtype(unit, [parameter for owner, _, parameter in own if not holds_bytes(owner, parameter)])
+        unit._packed_slots = [(owner, name, parameter.dtype, parameter.shape) for owner, name, parameter in raw]
+        for _, _, parameter in raw:
+            parameter.data = reinterpret_as(parameter, dtype).view(-1, 1)
+    if assembled and sync_module_states:  # What was just assembled is the same everywhere already.
+        _sync(module, [each for each in parameters if each not in assembled], assembled.pop().device, load_group)
+        return False
+    return sync_module_states
+
+
+def is_misaligned(parameters: list[nn.Parameter]) -> bool:
+    """Whether a packed weight would start off its alignment, with these laid end to end."""
+    offsets = itertools.accumulate((parameter.nbytes for parameter in parameters[:-1]), initial=0)
+    return any(at % ALIGNMENT for at, each in zip(offsets, parameters, strict=True) if is_packed(each))
+
+
+def _unit_dtype(unit: nn.Module, floats: list[nn.Parameter]) -> torch.dtype:
+    dtype = unit.mixed_precision.param_dtype
+    if dtype is None:
+        return floats[0].dtype if floats else torch.bfloat16
+    for parameter in floats:
+        if parameter.requires_grad and parameter.dtype != dtype:
+            raise errors.UnsupportedSetupError(MIXED_UNIT)
+        parameter.data = parameter.data.to(dtype)  # Frozen, so every forward pass would make this same cast.
+    return dtype
+
+
+def _sync(module: nn.Module, parameters: list[nn.Parameter], device: torch.device, load_group: object) -> None:
+    from torch.distributed.fsdp._init_utils import _sync_module_params_and_buffers
+
+    for tensor in (*parameters, *module.buffers()):
+        tensor.data = tensor.data.to(device)
+    _sync_module_params_and_buffers(module, parameters, load_group or torch.distributed.group.WORLD)

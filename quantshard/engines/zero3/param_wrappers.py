@@ -1,0 +1,24 @@
+"""What ZeRO-3 must know of the adapters that peft puts on parameters: on stacks of experts, and on routers."""
+
+from typing import Any
+
+from torch import nn
+
+from quantshard.engines.zero3 import engine as zero3
+from quantshard.formats import has_packed
+from quantshard.patching.patch import Hook, Proceed
+
+
+def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
+    """Such an adapter reads its parameters without calling their modules, and ZeRO-3 gathers for calls."""
+    from deepspeed import zero
+
+    proceed()
+    if self.zero_optimization_partition_weights() and has_packed(model):
+        for wrapper in (module for module in model.modules() if type(module).__name__ == "ParamWrapper"):
+            read = *wrapper.lora_A.parameters(), *wrapper.lora_B.parameters(), wrapper.get_param()
+            for parameter in (each for each in read if isinstance(each, nn.Parameter)):
+                zero.register_external_parameter(wrapper, parameter)
+
+
+HOOK = Hook(zero3.CONFIGURE_MODEL, _configure_model, beside="keep_packed_bytes")

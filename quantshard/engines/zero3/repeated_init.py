@@ -1,0 +1,38 @@
+"""Each sharded load makes a `zero.Init`, where a stock load makes none. DeepSpeed expects only one in a process."""
+
+import itertools
+import os
+import weakref
+from typing import Any
+
+from quantshard.patching.patch import Hook, Proceed
+
+SWAPPER = "deepspeed.runtime.swap_tensor.partitioned_param_swapper:AsyncPartitionedParameterSwapper"
+
+_folder_numbers: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDictionary()
+
+
+def _create_hpz_group(proceed: Proceed) -> None:
+    from deepspeed.utils import groups
+
+    if groups._get_zero_param_intra_parallel_group() is None:
+        proceed()
+
+
+def _configure_swapper(proceed: Proceed, self: object, ds_config: Any) -> None:
+    """A new swapper empties its folder, so it must not get one in which a model still lives."""
+    taken = set(_folder_numbers.values())
+    number = _folder_numbers[self] = next(number for number in itertools.count() if number not in taken)
+    offload = ds_config.zero_config.offload_param
+    path = offload.nvme_path
+    offload.nvme_path = os.path.join(path, f"model{number}") if number else path
+    try:
+        proceed()
+    finally:
+        offload.nvme_path = path
+
+
+HOOKS = (
+    Hook("deepspeed.utils.groups:_create_zero_param_parallel_group", _create_hpz_group),
+    Hook(f"{SWAPPER}._configure_aio", _configure_swapper),
+)

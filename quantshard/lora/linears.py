@@ -1,0 +1,54 @@
+"""peft treats a `PackedLinear` as any linear layer, which is right until it takes the weight for the matrix."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantshard import errors
+from quantshard.engines.zero3.engine import PARTITIONING
+from quantshard.nn import PackedLinear, packed_behind, quantized_weights
+from quantshard.patching import patcher
+from quantshard.patching.patch import Hook, Proceed
+
+_METHODS = ("LORA", "ADALORA", "IA3", "VERA")
+_INITIALISATIONS = (True, False, "gaussian", "eva")
+
+
+def _inject_adapter(proceed: Proceed, self: nn.Module, model: nn.Module) -> object:
+    if not any(weight.packing for weight in quantized_weights(model)):
+        return proceed()
+    with patcher.wrapping(self, "_create_and_replace", _adapt_layer):
+        return proceed()
+
+
+def _adapt_layer(create: Proceed, config: Any, name: str, target: Any, *args: object, **kwargs: object) -> object:
+    layer = target.get_base_layer() if hasattr(target, "get_base_layer") else target
+    if isinstance(layer, PackedLinear):
+        is_wrapped = kwargs.get("parameter_name") == "weight"
+        if setting := "target_parameters" if is_wrapped else needs_the_matrix(config):
+            raise errors.UnsupportedSetupError(
+                f"{setting} reads or rewrites the base weights, which stay packed in {layer.packing.format.name}. Use "
+                "LoRA or DoRA with the default initialisation, or start from the 16-bit model."
+            )
+    return create(config, name, target, *args, **kwargs)
+
+
+def needs_the_matrix(config: Any) -> str | None:
+    if config.peft_type not in _METHODS:
+        return type(config).__name__
+    if (initialisation := getattr(config, "init_lora_weights", True)) not in _INITIALISATIONS:
+        return f"init_lora_weights={initialisation!r}"
+    return "kasa_config" if getattr(config, "kasa_config", None) else None
+
+
+def _gather(proceed: Proceed, params: Any) -> object:
+    """`GatheredParameters(layer.weight)` gathers the packed parameter behind that attribute."""
+    is_several = isinstance(params, Iterable) and not isinstance(params, Tensor)
+    return proceed(params=list(map(packed_behind, params)) if is_several else packed_behind(params))
+
+
+HOOKS = (
+    Hook("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _inject_adapter, "peft"),
+    Hook(f"{PARTITIONING}:GatheredParameters.__init__", _gather, beside="zero3_partition_on_load", saves=True),
+)

@@ -1,0 +1,6 @@
+"""The map between a checkpoint's tensors and a model's parameters. The load, `plan` and `merge` all use it.
+
+key_map         one key:        checkpoint key  <->  model key
+stored_weights  one parameter:  its tensors in the checkpoint, and their orientation
+packings        one parameter:  its packed layout, or the reason why it cannot have one
+"""

@@ -1,0 +1,141 @@
+"""Gives each quantized parameter its `Packing`, or refuses it. `plan` and the load both decide here."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
+
+from quantshard.architectures import is_experts, is_plain_linear, is_transposed
+from quantshard.checkpoint import Stored, StoredTensor, bytes_of, is_one_byte
+from quantshard.errors import UnsupportedSetupError
+from quantshard.formats import FLOATS, Format, NotCoveredError, Packing, Parts, Settings, Site, stack_packing
+from quantshard.mapping.key_map import KeyMap
+from quantshard.mapping.stored_weights import StoredWeight, expected_weights
+
+
+class Packed(NamedTuple):
+    weight: StoredWeight
+    packing: Packing
+    tensors: Stored
+    """The stored tensors by the packing's suffixes, or the 16-bit `weight` that is to be quantized."""
+
+
+class Packer:
+    """Lays out one model's weights in one format.
+
+    Its methods raise `NotCoveredError` where transformers must load the checkpoint, `UnsupportedSetupError` where that
+    would be wrong too, and `ValueError` for a tensor that contradicts the config.
+    """
+
+    def __init__(self, key_map: KeyMap, quant_format: Format, settings: Settings) -> None:
+        self._key_map, self._format, self._settings = key_map, quant_format, settings
+        self._tied = {key for pair in getattr(key_map.model, "all_tied_weights_keys", {}).items() for key in pair}
+
+    def from_config(self, with_experts: bool) -> Iterator[Packed]:
+        """Without a checkpoint: the weights that the config says are quantized."""
+        for weight in self._selected(with_experts):
+            if self._format.has_own_layers or self._can_pack(weight, weight.matrices[0].key):
+                yield Packed(weight, self._layout(weight, None), {})
+
+    def from_quantized(self, weights: Iterable[StoredWeight]) -> Iterator[Packed]:
+        """The checkpoint decides which weights are quantized, since configs often omit those left in 16 bits."""
+        found = False
+        for weight in weights:
+            stored = (weight.matrices[0].keys[suffix] for suffix in self._marked(weight.matrices[0].tensors))
+            if weight.projections and any(self._format.is_quantized(each.tensors) for each in weight.matrices):
+                yield self._per_expert(weight)
+            elif (first := min(stored, default=None)) and self._can_pack(weight, first):
+                tensors = weight.matrices[0].tensors
+                by_part = {weight.module_keys.get(suffix, suffix): each for suffix, each in tensors.items()}
+                yield Packed(weight, self._layout(weight, tensors), by_part)
+            else:
+                continue
+            found = True
+        for weight in () if found else self._selected(with_experts=False):
+            raise ValueError(
+                f"The config says that {weight.key} is in {self._format.name}, but the checkpoint has no such layer. "
+                "If it is a 16-bit checkpoint, delete quantization_config from its config.json."
+            )
+
+    def from_unquantized(self, weights: Iterable[StoredWeight], with_experts: bool) -> Iterator[Packed]:
+        """The weights of a 16-bit checkpoint that the format quantizes while loading."""
+        selected = {weight.key for weight in self._selected(with_experts)}
+        for weight in (each for each in weights if each.key in selected):
+            weight.require_all()
+            source = weight.unquantized() if weight.projections else weight.matrices[0].tensors.get("weight")
+            if source is not None and self._can_pack(weight, weight.matrices[0].key):
+                if weight.transposed != is_transposed(weight.module):  # The format takes (out, in).
+                    source = source.transposed() if isinstance(source, StoredTensor) else source.mT
+                whole = replace(weight, transposed=is_transposed(weight.module), projections=[])
+                site = whole.site(whole.matrices[0], self._settings)
+                parts = Parts(weight.key if weight.is_stack else site.names[0], {"weight": source}, site.experts)
+                parts.take("weight", FLOATS, (site.outputs, site.inputs))
+                yield Packed(weight, self._layout(whole, None), {"weight": source})
+
+    def _selected(self, with_experts: bool) -> list[StoredWeight]:
+        weights = [weight for weight in expected_weights(self._key_map) if with_experts or not weight.is_stack]
+        sites = [weight.site(weight.matrices[0], self._settings) for weight in weights]
+        chosen = set(map(id, self._format.select(self._key_map.model, sites)))
+        return [weight for weight, site in zip(weights, sites, strict=True) if id(site) in chosen]
+
+    def _marked(self, tensors: Stored) -> list[str]:
+        return [suffix for suffix, tensor in tensors.items() if self._format.is_quantized({suffix: tensor})]
+
+    def _layout(self, weight: StoredWeight, tensors: Stored | None) -> Packing:
+        packing = self._format.layout(weight.site(weight.matrices[0], self._settings), tensors)
+        if not weight.is_stack:
+            return packing
+        usual = {part.suffix: weight.name + part.suffix.removeprefix("weight") for part in packing.parts}
+        keys = usual if tensors is None else weight.module_keys
+        return stack_packing.of_fused(packing, keys, weight.shape, weight.transposed)
+
+    def _per_expert(self, weight: StoredWeight) -> Packed:
+        weight.require_all()
+        experts = [dict[str, Packing]() for _ in range(weight.shape[0])]
+        tensors, known = dict[str, Any](), dict[object, Any]()
+        for number, matrix in enumerate(weight.matrices):
+            (index, position), own = divmod(number, len(weight.projections)), matrix.tensors
+            site, name = weight.site(matrix, self._settings), weight.projections[position]
+            kind = self._format.scheme_name(site), *((suffix, each.dtype, each.shape) for suffix, each in own.items())
+            packing, values = known.get(kind, (None, None))
+            if packing is None or _read_values(packing, own) != values:  # Laying out each matrix would take seconds.
+                packing = self._expert(site, own)
+                known[kind] = packing, _read_values(packing, own)
+            experts[index][name] = packing
+            tensors |= {f"{index}.{name}.{suffix}": tensor for suffix, tensor in own.items()}
+        return Packed(weight, stack_packing.of_experts(experts, weight.shape, weight.transposed), tensors)
+
+    def _expert(self, site: Site, tensors: Stored) -> Packing:
+        if self._format.is_quantized(tensors):
+            return self._format.layout(site, tensors)
+        return stack_packing.unquantized(self._format, site, tensors)
+
+    def _can_pack(self, weight: StoredWeight, stored_key: str) -> bool:
+        """False for what the model has no use for, such as a layer that its config has cut off, or a tied head."""
+        if weight.converted and weight.shape:
+            self._decline(stored_key, weight.module)
+        if weight.is_stack or (
+            is_plain_linear(weight.module) and not weight.converted and weight.key not in self._tied
+        ):
+            return True
+        (matrix,), empty = weight.matrices, self._key_map.empty
+        for suffix in sorted(self._marked(matrix.tensors)):
+            key = self._key_map.target(matrix.keys[suffix]).key
+            is_cast = key in empty and is_one_byte(matrix.tensors[suffix]) and empty[key].is_floating_point()
+            if is_cast or (key not in empty and weight.module is not None and suffix in self._format.marks):
+                self._decline(matrix.keys[suffix], self._key_map.modules.get(key.rpartition(".")[0]))
+        return False
+
+    def _decline(self, key: str, module: object) -> NoReturn:
+        name = self._format.name
+        if not is_experts(module):
+            raise NotCoveredError(f"{name} outside plain linear layers, as in {key},")
+        if fault := self._format.stock_fault_with_experts(self._settings):
+            raise UnsupportedSetupError(
+                f"{key} belongs to experts that transformers reorders as it loads them. In {name} it {fault}. Load "
+                "the 16-bit model in bitsandbytes' 4 bits, with apply_patches(quantize_experts=True)."
+            )
+        raise NotCoveredError(f"{name} for experts that transformers reorders, as in {key},")
+
+
+def _read_values(packing: Packing, tensors: Stored) -> list[bytearray]:
+    return [bytes_of(tensors[suffix]) for suffix in packing.read_suffixes]

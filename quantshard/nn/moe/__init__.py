@@ -1,0 +1,1 @@
+"""Runs mixtures of experts whose weights are quantized."""

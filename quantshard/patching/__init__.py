@@ -1,0 +1,1 @@
+"""Finds the patches, decides which of them apply, and wraps the libraries' functions."""

@@ -1,0 +1,54 @@
+"""Which library releases are installed, and what that means for a patch."""
+
+import functools
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Literal
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from quantshard.patching.patch import Patch
+
+State = Literal["applied", "upstream", "unavailable", "incompatible", "skipped"]
+Versions = Mapping[str, str | None]
+
+OLDEST = {
+    "transformers": "4.41",
+    "deepspeed": "0.14.4",
+    "accelerate": "1.1",
+    "bitsandbytes": "0.46.1",
+    "peft": "0.11",
+    "torch": "2.4",
+}
+FSDP2_TORCH = "torch>=2.8"
+"""Before that, FSDP2 wants all of a unit's parameters in one dtype, even the frozen ones."""
+
+_parse = functools.cache(Requirement)  # `run` decides anew after each import.
+
+
+def installed_versions() -> dict[str, str | None]:
+    return {name: next((each.version for each in metadata.distributions(name=name)), None) for name in OLDEST}
+
+
+def satisfied(requirement: str, versions: Versions) -> bool:
+    """Dev builds count as the release that they lead to."""
+    parsed = _parse(requirement)
+    version = versions[parsed.name]
+    return version is not None and parsed.specifier.contains(Version(version).base_version)
+
+
+def rule_out(patch: Patch, versions: Versions) -> tuple[State, str] | None:
+    """The state and reason of a patch that version numbers alone exclude."""
+    present = [library for library in patch.optional if versions[library]]
+    libraries = dict.fromkeys([patch.library, "torch", *(_parse(need).name for need in patch.needs), *present])
+    for library in libraries:
+        if versions[library] is None:
+            return "unavailable", f"{library} is not installed"
+    if patch.fixed_in and satisfied(patch.fixed_in, versions):
+        library = _parse(patch.fixed_in).name
+        return "upstream", f"{library} {versions[library]} does not have this fault"
+    needs = (*(f"{library}>={OLDEST[library]}" for library in libraries), *patch.needs)
+    unmet = {_parse(need).name: need for need in needs if not satisfied(need, versions)}
+    reason = "; ".join(f"needs {need}, found {versions[library]}" for library, need in unmet.items())
+    return ("incompatible", reason) if unmet else None

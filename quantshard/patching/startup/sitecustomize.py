@@ -1,0 +1,42 @@
+"""Python runs this as it starts. It sets the watcher, and then makes way for the `sitecustomize` that it hides."""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+_PACKAGES = ("quantshard", "accelerate_ext", "bitsandbytes_ext", "deepspeed_ext", "peft_ext", "transformers_ext")
+
+
+class _OwnPackages:
+    """The command may run another environment's Python, which must get our packages and none of their neighbours."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        return PathFinder.find_spec(name, [_ROOT]) if name in _PACKAGES else None
+
+
+def _watch() -> None:
+    sys.meta_path.insert(0, _OwnPackages)
+    from quantshard.patching import import_hook
+
+    if import_hook.VARIABLE in os.environ:
+        import_hook.start(os.environ[import_hook.VARIABLE])
+
+
+def _run_hidden_sitecustomize() -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    _watch()
+    _run_hidden_sitecustomize()

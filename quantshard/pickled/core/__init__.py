@@ -1,0 +1,1 @@
+"""See `quantshard.pickled`."""

@@ -1,0 +1,3 @@
+"""See `quantshard.pickled`."""
+
+from quantshard.nn.moe.experts import forward  # noqa: F401
