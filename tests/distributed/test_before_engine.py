@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import os
 import time
 import warnings
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 from torch.utils._pytree import tree_map
 
 from tests.support import fsdp, jobs, memory, scripts
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require, require_engine, scratch
@@ -120,9 +122,38 @@ def edit_both(path, engine, name):
         return edited(model), expected
 
 
-@pytest.mark.thinned(3)
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("name", scripts.EDITS)
+EDITS_UNDER_ZERO3 = [
+    "kaiming",
+    "through_a_view",
+    "out",
+    "broadcast",
+    "numpy_view",
+    "load_state_dict",
+    "cast_a_layer",
+    "resize",
+    "rebuild",
+    "wrap_in_a_new_parameter",
+]
+EDITS_UNDER_FSDP = [
+    "xavier_by_rank",
+    "by_index",
+    "foreach",
+    "dlpack",
+    "set",
+    "state_dict_aliases",
+    "move_a_packed_layer",
+    "kbit",
+    "forward",
+    "in_inference_mode",
+]
+
+
+@cases(
+    "engine, name",
+    fast=[*itertools.product(["zero3"], EDITS_UNDER_ZERO3), *itertools.product(["fsdp"], EDITS_UNDER_FSDP)],
+    slow=[("fsdp", name) for name in scripts.EDITS if name not in EDITS_UNDER_ZERO3 + EDITS_UNDER_FSDP],
+    among=itertools.product(ENGINES, scripts.EDITS),
+)
 def test_an_edit_gives_stocks_result_and_weights(engine, name):
     require_engine(engine)
     for result, expected in ranks().run(edit_both, checkpoint(), engine, name):
@@ -144,10 +175,14 @@ def train_edited(path, engine, name):
     return fsdp.train_both(build, int(engine[-1]))
 
 
-@pytest.mark.thinned(5)
-@pytest.mark.parametrize("engine", ["zero3", "fsdp1", "fsdp2"])
-@pytest.mark.parametrize(
-    "name", ["set_the_last_rows", "move_into_a_new_layer", "wrap_in_a_new_parameter", "keep_some_rows", "transpose"]
+@cases(
+    "engine, name",
+    fast=[("zero3", "set_the_last_rows"), ("fsdp1", "keep_some_rows"), ("fsdp2", "move_into_a_new_layer")],
+    slow=[("zero3", "wrap_in_a_new_parameter"), ("fsdp2", "transpose")],
+    among=itertools.product(
+        ["zero3", "fsdp1", "fsdp2"],
+        ["set_the_last_rows", "move_into_a_new_layer", "wrap_in_a_new_parameter", "keep_some_rows", "transpose"],
+    ),
 )
 def test_the_engine_takes_what_a_script_has_left(engine, name):
     require_engine(engine.rstrip("12"))

@@ -14,6 +14,7 @@ from parameterized import parameterized
 from safetensors.torch import load_file, save_file
 
 from tests.support import formats, fsdp, jobs, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require, require_engine, scratch
 
@@ -86,30 +87,41 @@ def assert_all_fail_then_recover(engine, rank, cause, path=None, **options):
     assert group.run(load, engine, path or checkpoint()) == [True] * 3
 
 
-DAMAGES = [
-    ("truncated", 1, "truncated|deserializing"),
-    ("missing", 0, "No such file|does not appear"),
-    ("no_config", 2, "config.json"),
-    ("wrong_shape", 1, "up_proj"),
-]
+# For each damage, the rank that gets the bad copy, and words of which its error has one.
+DAMAGES = {
+    "truncated": (1, "truncated|deserializing"),
+    "missing": (0, "No such file|does not appear"),
+    "no_config": (2, "config.json"),
+    "wrong_shape": (1, "up_proj"),
+}
 
 
-@parameterized.expand(itertools.product(["zero3", "fsdp"], DAMAGES))
-@pytest.mark.thinned(3)
-def test_a_bad_file_on_one_rank(engine, case):
+@cases(
+    "engine, damage",
+    fast=[("zero3", "truncated"), ("zero3", "no_config"), ("fsdp", "missing"), ("fsdp", "wrong_shape")],
+    among=itertools.product(["zero3", "fsdp"], DAMAGES),
+)
+def test_a_bad_file_on_one_rank(engine, damage):
     require_engine(engine)
-    damage, rank, cause = case
+    rank, cause = DAMAGES[damage]
     assert_all_fail_then_recover(engine, rank, cause, bad=damaged(damage))
 
 
-@pytest.mark.parametrize(
-    ("name", "engine", "case"),
-    [*zip(formats.FORMATS * 2, itertools.cycle(["zero3", "fsdp"]), itertools.cycle(DAMAGES))],
+@cases(
+    "name, engine, damage",
+    fast=[("awq", "zero3", "truncated"), ("fp8", "fsdp", "wrong_shape")],
+    rest=[
+        ("gptq", "fsdp", "missing"),
+        ("mixed", "zero3", "wrong_shape"),
+        ("mixed", "fsdp", "missing"),
+        ("eetq", "zero3", "truncated"),
+        ("eetq", "fsdp", "no_config"),
+    ],
 )
-@pytest.mark.thinned(5)
-def test_a_bad_file_on_one_rank_in_each_format(name, engine, case):
+def test_a_bad_file_on_one_rank_in_each_format(name, engine, damage):
     require_engine(engine)
-    (damage, rank, cause), path = case, formats.in_files(formats.published(name), "sharded")
+    rank, cause = DAMAGES[damage]
+    path = formats.in_files(formats.published(name), "sharded")
     assert_all_fail_then_recover(engine, rank, cause, path, bad=damaged(damage, path))
 
 

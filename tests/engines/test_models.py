@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import fsdp, jobs, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require
@@ -43,8 +44,19 @@ def current_releases():
     require("deepspeed", "transformers>=5")
 
 
-@pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, MODELS)])
-@pytest.mark.thinned(4)
+@cases(
+    "engine, kind",
+    fast=[("zero3", "t5"), ("zero3", "vit"), ("fsdp1", "gpt2"), ("fsdp2", "roberta"), ("fsdp2", "llava")],
+    slow=[
+        ("zero3", "bart"),
+        ("zero3", "mixtral"),
+        ("fsdp1", "marian"),
+        ("fsdp1", "bert"),
+        ("fsdp2", "t5"),
+        ("fsdp2", "remote"),
+    ],
+    among=itertools.product(ENGINES, MODELS),
+)
 def test_architectures(engine, kind):
     if engine == "fsdp1" and kind in ("marian", "llava"):
         pytest.skip("accelerate and peft fail to wrap these, unpatched too")
@@ -53,8 +65,11 @@ def test_architectures(engine, kind):
     assert_trains_alike(ranks().run(train, checkpoint(kind), engine, *MODELS[kind], seconds=60))
 
 
-@pytest.mark.parametrize(("engine", "layout"), [*itertools.product(ENGINES, ["sharded", "bin"])])
-@pytest.mark.thinned(3)
+@cases(
+    "engine, layout",
+    fast=[("zero3", "sharded"), ("fsdp1", "bin")],
+    among=itertools.product(ENGINES, ["sharded", "bin"]),
+)
 def test_file_layouts_in_fp4(engine, layout):
     settings = {"quant_type": "fp4", "storage": "float32"}
     assert_trains_alike(ranks().run(train, checkpoint(layout=layout), engine, settings, ["q_proj"]))

@@ -6,10 +6,10 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from parameterized import parameterized
 from safetensors.torch import load_file
 
 from tests.support import experts, formats, jobs, trainers
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require, scratch
 
@@ -34,8 +34,7 @@ def adapter(folder):
     return {key: jobs.digest(value) for key, value in load_file(f"{folder}/adapter_model.safetensors").items()}
 
 
-@parameterized.expand([*ENGINES, "fsdp1"])
-@pytest.mark.thinned(3)
+@cases("engine", fast=["zero3"], slow=["fsdp1", "fsdp2"])
 def test_accumulation_follows_the_unsharded_curve(engine):
     require_engine(engine)
     options = {"gradient_accumulation_steps": 2}
@@ -46,8 +45,12 @@ def test_accumulation_follows_the_unsharded_curve(engine):
     assert losses[-1] < losses[0] - 0.2
 
 
-@pytest.mark.parametrize(("name", "engine"), [*itertools.product(formats.FORMATS, [*ENGINES, "fsdp1"])])
-@pytest.mark.thinned(7)
+@cases(
+    "name, engine",
+    fast=[("fp8", "fsdp2")],
+    slow=[("awq", "zero3"), ("eetq", "fsdp1")],
+    among=itertools.product(formats.FORMATS, [*ENGINES, "fsdp1"]),
+)
 def test_each_format_follows_its_twins_curve_and_resumes_exactly(name, engine):
     require_engine(engine)
     path, first, second = formats.published(name), scratch(), scratch()
@@ -58,16 +61,12 @@ def test_each_format_follows_its_twins_curve_and_resumes_exactly(name, engine):
     assert adapter(f"{second}/final") == adapter(f"{first}/final")
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "engine"),
-    [
-        ("mxfp4", "gpt_oss", "zero3"),
-        ("nf4", "qwen3_moe", "fsdp2"),
-        ("fp8", "deepseek_v3", "fsdp2"),
-        ("nf4", "mixtral", "zero3"),
-    ],
+@cases(
+    "name, kind, engine",
+    fast=[("mxfp4", "gpt_oss", "zero3")],
+    slow=[("nf4", "qwen3_moe", "fsdp2")],
+    rest=[("fp8", "deepseek_v3", "fsdp2"), ("nf4", "mixtral", "zero3")],
 )
-@pytest.mark.thinned(4)
 def test_adapters_on_experts_learn_and_resume_exactly(name, kind, engine):
     require_engine(engine)
     path, first, second = experts.source(name, kind), scratch(), scratch()
@@ -126,13 +125,15 @@ def train_with_trl(path, folder, engine, method, precompute=False):
     return trainers.losses(trainer)
 
 
-@parameterized.expand(
-    [
+@cases(
+    "engine, method, precompute",
+    fast=[("zero3", "sft", False), ("fsdp2", "dpo", False)],
+    slow=[("zero3", "dpo_reference_model", True), ("fsdp2", "dpo_second_adapter", False)],
+    among=[
         *itertools.product(ENGINES, ["sft", "dpo", "dpo_reference_model", "dpo_second_adapter"], [False]),
         *itertools.product(ENGINES, ["dpo", "dpo_reference_model"], [True]),
-    ]
+    ],
 )
-@pytest.mark.thinned(5)
 def test_trl(engine, method, precompute):
     pytest.importorskip("trl")
     require_engine(engine)
@@ -143,11 +144,12 @@ def test_trl(engine, method, precompute):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize(
-    ("name", "engine", "method"),
-    [("awq", "zero3", "sft"), ("fp8", "fsdp2", "sft"), ("gptq", "zero3", "dpo"), ("mixed", "fsdp2", "dpo")],
+@cases(
+    "name, engine, method",
+    fast=[("awq", "zero3", "sft")],
+    slow=[("mixed", "fsdp2", "dpo")],
+    rest=[("fp8", "fsdp2", "sft"), ("gptq", "zero3", "dpo")],
 )
-@pytest.mark.thinned(4)
 def test_trl_on_a_published_checkpoint(name, engine, method):
     pytest.importorskip("trl")
     require_engine(engine)

@@ -15,6 +15,7 @@ import transformers as tf
 from safetensors.torch import save_file
 
 from tests.support import engines, formats, fsdp, jobs, memory, nvme, packers, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike, our_warnings
 from tests.support.formats import FORMATS, published
@@ -51,8 +52,12 @@ def logits_and_gradients(path, engine, is_twin):
     return output.logits.detach().float().cpu().numpy(), flat.cpu().numpy()
 
 
-@pytest.mark.parametrize(("name", "engine", "world"), [*itertools.product(FORMATS, ENGINES, [1, 2, 3])])
-@pytest.mark.thinned(4)
+@cases(
+    "name, engine, world",
+    fast=[("awq", "zero3", 3), ("gptq", "fsdp2", 2), ("fp8", "fsdp1", 2), ("mixed", "fsdp2", 3), ("eetq", "zero3", 1)],
+    slow=[("awq", "fsdp1", 3), ("gptq", "fsdp1", 1), ("fp8", "fsdp2", 1), ("mixed", "zero3", 2), ("eetq", "fsdp2", 2)],
+    among=itertools.product(FORMATS, ENGINES, [1, 2, 3]),
+)
 def test_logits_and_gradients_match_the_twins_under_mixed_precision(name, engine, world):
     require_engine(engine)
     run = functools.partial(ranks(world=world).run, logits_and_gradients, published(name, "plain"), engine)
@@ -75,8 +80,11 @@ def held_and_read(path, engine):
         return read.total, [*held, memory.live_bytes() - before]
 
 
-@pytest.mark.parametrize(("name", "engine"), [*itertools.product(FORMATS, ENGINES)])
-@pytest.mark.thinned(2)
+@cases(
+    "name, engine",
+    fast=[("awq", "fsdp2"), ("gptq", "fsdp1"), ("fp8", "zero3"), ("mixed", "fsdp1"), ("eetq", "zero3")],
+    among=itertools.product(FORMATS, ENGINES),
+)
 def test_each_rank_reads_and_holds_a_third_of_the_packed_bytes(name, engine):
     require_engine(engine)
     size = formats.stored_bytes(path := published(name, "wide"))
@@ -97,27 +105,32 @@ def train(path, engine, checkpointing=None, dtype="bfloat16", **settings):
     return fsdp.train_both(build, int(engine[-1]), **settings)
 
 
-@pytest.mark.parametrize("name", [name for name in packers.VARIANTS if name != "mxfp4"])
-@pytest.mark.thinned(4)
+@cases(
+    "name",
+    fast=["gptq-8bit-v2", "fp8-e8m0", "float8-block", "eetq-saved"],
+    slow=["awq-channel", "gptq-12", "fp8-tensor", "fp8-e8m0-bytes", "int4-ordered", "int8-packed", "int8-zeros"],
+    among=[name for name in packers.VARIANTS if name != "mxfp4"],
+)
 def test_every_variant_loads_and_trains(name):
     require_engine("zero3")
     assert_trains_alike(ranks().run(train, published(name), "zero3"), exact=False)
 
 
-@pytest.mark.parametrize(
-    ("name", "engine", "options"),
-    [
-        ("awq", "zero3", {"checkpointing": "reentrant"}),
+@cases(
+    "name, engine, options",
+    fast=[
         ("gptq", "fsdp1", {"checkpointing": "reentrant"}),
-        ("fp8", "fsdp2", {"checkpointing": "plain"}),
         ("mixed", "zero3", {"checkpointing": "plain", "offload_param": {"device": "cpu"}}),
+    ],
+    slow=[
+        ("awq", "zero3", {"checkpointing": "reentrant"}),
         ("eetq", "fsdp1", {"use_orig_params": True, "dtype": "float32"}),
         ("awq", "fsdp2", {"checkpointing": "reentrant", "dtype": "float16"}),
         ("gptq", "zero3", {"stage3_param_persistence_threshold": 10**6}),
         ("fp8", "zero3", {"zero_hpz_partition_size": 2}),
     ],
+    rest=[("fp8", "fsdp2", {"checkpointing": "plain"})],
 )
-@pytest.mark.thinned(3)
 def test_other_settings(name, engine, options):
     require_engine(engine)
     assert_trains_alike(ranks().run(train, published(name), engine, **options), exact=False)
@@ -229,8 +242,7 @@ def train_adapter(path, kind):
     return zero3.train_both(build, "float32", steps=2)
 
 
-@pytest.mark.parametrize("kind", ["dora", "rslora", "adalora", "ia3", "vera"])
-@pytest.mark.thinned(5)
+@cases("kind", fast=["dora"], slow=["adalora", "ia3", "vera"], rest=["rslora"])
 def test_other_adapters(kind):
     require_engine("zero3")
     if kind == "rslora":

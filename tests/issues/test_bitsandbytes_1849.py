@@ -10,6 +10,7 @@ import torch
 from parameterized import parameterized
 
 from tests.support import fsdp, jobs, memory, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.experts import through_nf4
 from tests.support.ranks import WAYS, each_way, needed, ranks, require, scratch, shows_fault
@@ -103,8 +104,11 @@ def step(path, engine, double, dtype):
     return held
 
 
-@parameterized.expand(each_way(*itertools.product(["mixtral", "qwen3_moe"], ["none", "zero3", "fsdp2"])))
-@pytest.mark.thinned(3)
+@cases(
+    "way, kind, engine",
+    fast=each_way(("mixtral", "none"), ("qwen3_moe", "zero3")),
+    among=each_way(*itertools.product(["mixtral", "qwen3_moe"], ["none", "zero3", "fsdp2"])),
+)
 def test_quantized_experts_train_like_their_dequantized_twin(way, kind, engine):
     require("transformers>=5", *(["deepspeed"] if engine == "zero3" else []))
     if shows_fault(way, "quantize_experts"):

@@ -8,6 +8,7 @@ import torch
 from parameterized import parameterized
 
 from tests.support import jobs, memory, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import (
@@ -74,8 +75,11 @@ def test_8bit_weights_are_released_without_help_from_the_engines_patches(way):
         assert held > 1.3 if fault else held < 0.6
 
 
-@parameterized.expand(each_way(*itertools.product([4, 8], [None, "reentrant", "nonreentrant"])))
-@pytest.mark.thinned(7)
+@cases(
+    "way, bits, recompute",
+    fast=each_way((4, None)),
+    among=each_way(*itertools.product([4, 8], [None, "reentrant", "nonreentrant"])),
+)
 def test_gathered_weights_are_released(way, bits, recompute):
     fault = shows_fault(way, "release_4bit_weights") if bits == 4 else shows_fault(way, "release_8bit_weights")
     if fault and recompute:

@@ -5,6 +5,7 @@ import torch
 from parameterized import parameterized
 
 from tests.support import jobs, memory, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import each_way, ranks, require_8bit, scratch, shows_fault
 
@@ -57,8 +58,7 @@ def resume_into_another_model(path, other, folder, **settings):
         return zero3.train(first), zero3.train(second)
 
 
-@parameterized.expand(each_way((4, False), (4, True), (8, False)))
-@pytest.mark.thinned(3)
+@cases("way, bits, double", fast=each_way((4, True)), rest=each_way((4, False), (8, False)))
 def test_the_engine_loads_its_own_checkpoint(way, bits, double):
     require_8bit(bits)
     arguments = resume_into_another_model, checkpoint(), checkpoint("reseeded"), scratch()

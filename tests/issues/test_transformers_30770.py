@@ -8,6 +8,7 @@ import torch
 from parameterized import parameterized
 
 from tests.support import jobs, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import WAYS, each_way, ranks, shows_fault
@@ -51,14 +52,19 @@ def test_fp16_storage_survives_bf16_training(way):
         assert_trains_alike(outcomes)
 
 
-@parameterized.expand(
-    itertools.product(
+@cases(
+    "skip, storage, dtype",
+    fast=[
+        ((), "float32", "bfloat16"),
+        ((), "bfloat16", "float32"),
+        (("zero3_partition_on_load",), "uint8", "bfloat16"),
+    ],
+    among=itertools.product(
         [(), ("zero3_partition_on_load",)],
         ["uint8", "float16", "bfloat16", "float32"],
         ["bfloat16", "float16", "float32"],
-    )
+    ),
 )
-@pytest.mark.thinned(5)
 def test_every_pairing_of_storage_and_training_dtype(skip, storage, dtype):
     if "patched" not in WAYS:
         pytest.skip("selects runtime patches")

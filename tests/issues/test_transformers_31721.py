@@ -4,6 +4,7 @@ import pytest
 from parameterized import parameterized
 
 from tests.support import fsdp, jobs, memory
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint, for_peaks
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import each_way, have, ranks, require_engine, shows_fault
@@ -44,8 +45,7 @@ def train_and_measure(path, version):
     return (max(samples) - before) / size, (jobs.train_plainly(model, 2, optimizer), reference)
 
 
-@parameterized.expand(each_way(1, 2))
-@pytest.mark.thinned(3)
+@cases("way, version", fast=each_way(2), rest=each_way(1))
 def test_no_rank_holds_the_model_until_prepare_returns(way, version):
     if way == "stock" and have(ON_FIRST_RANK_ALONE):
         pytest.skip("these releases keep the model on the first rank")

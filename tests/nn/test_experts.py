@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import experts, formats, fsdp, jobs, memory, zero3
+from tests.support.cases import cases
 from tests.support.checks import our_warnings
 from tests.support.engines import under
 from tests.support.experts import KINDS, patches_for, source
@@ -16,36 +17,17 @@ from tests.support.ranks import ranks, require_engine, scratch
 from tests.support.traffic import Collectives
 
 ENGINES = ["zero3", "fsdp2"]
-AS_PUBLISHED = [
-    ("awq", "mixtral", None),
-    ("gptq", "qwen3_moe", None),
-    ("fp8", "deepseek_v3", None),
-    ("mxfp4", "gpt_oss", None),
-    ("float8", "llama4_text", "apart"),
-]
-OTHER_LAYOUTS = [
-    ("int4", "deepseek_v3", None),
-    ("mixed", "qwen3_moe", None),
-    ("eetq", "mixtral", None),
-    ("eetq", "gpt_oss", None),
-    ("eetq-saved", "qwen3_moe", None),
-    ("fp8", "qwen3_moe", "fused"),
-    ("fp8", "llama4_text", "fused"),
-    ("nvfp4", "gpt_oss", "fused"),
-    ("int4-zeros", "llama4_text", "fused"),
-    ("gptq", "mixtral", "fused"),
-    ("gptq-128", "mixtral", None),
-    ("awq", "llama4_text", "apart"),
-]
-NF4 = [("nf4", kind, None) for kind in KINDS]
-
-
-def each(cases, *others):
-    return [
-        pytest.param(case, *rest, id="-".join(map(str, (*case, *rest))))
-        for case in cases
-        for rest in itertools.product(*others)
-    ]
+# A checkpoint is (format, architecture, layout of the experts). None is the architecture's usual layout.
+AWQ = "awq", "mixtral", None
+GPTQ = "gptq", "qwen3_moe", None
+FP8 = "fp8", "deepseek_v3", None
+MXFP4 = "mxfp4", "gpt_oss", None
+LISTED = "float8", "llama4_text", "apart"
+AS_PUBLISHED = [AWQ, GPTQ, FP8, MXFP4, LISTED]
+FUSED = "fp8", "qwen3_moe", "fused"
+FUSED_TRANSPOSED = "fp8", "llama4_text", "fused"
+MIXED = "mixed", "qwen3_moe", None
+NF4 = {kind: ("nf4", kind, None) for kind in KINDS}
 
 
 def run(function, case, *args, world=2, skip=(), **kwargs):
@@ -93,51 +75,80 @@ def step_like_the_twin(path, engine, checkpointing=None, dtype="float32", lora=N
     return sum(".experts." in name and bool(each.grad.any()) for name, each in trained(twin).items())
 
 
-@pytest.mark.parametrize(("case", "engine"), each([*AS_PUBLISHED, *NF4], ENGINES))
-@pytest.mark.thinned(3)
+@cases(
+    "case, engine",
+    fast=[
+        (AWQ, "zero3"),
+        (GPTQ, "fsdp2"),
+        (FP8, "fsdp2"),
+        (MXFP4, "zero3"),
+        (LISTED, "fsdp2"),
+        (NF4["qwen3_moe"], "zero3"),
+    ],
+    slow=[(NF4["llama4_text"], "zero3"), (NF4["gpt_oss"], "fsdp2")],
+    among=itertools.product([*AS_PUBLISHED, *NF4.values()], ENGINES),
+)
 def test_loss_and_gradients_match_the_twins(case, engine):
     require_engine(engine)
     assert run(step_like_the_twin, case, engine) == [8, 8]
 
 
-@pytest.mark.parametrize(("case", "engine"), [(case, ENGINES[i % 2]) for i, case in enumerate(OTHER_LAYOUTS)], ids=str)
-@pytest.mark.thinned(4)
+@cases(
+    "case, engine",
+    fast=[(("int4-zeros", "llama4_text", "fused"), "zero3")],
+    slow=[
+        (("int4", "deepseek_v3", None), "zero3"),
+        (MIXED, "fsdp2"),
+        (("eetq", "gpt_oss", None), "fsdp2"),
+        (("eetq-saved", "qwen3_moe", None), "zero3"),
+        (FUSED, "fsdp2"),
+        (("nvfp4", "gpt_oss", "fused"), "fsdp2"),
+        (("gptq", "mixtral", "fused"), "fsdp2"),
+    ],
+    rest=[
+        (("eetq", "mixtral", None), "zero3"),
+        (FUSED_TRANSPOSED, "zero3"),
+        (("gptq-128", "mixtral", None), "zero3"),
+        (("awq", "llama4_text", "apart"), "fsdp2"),
+    ],
+)
 def test_other_formats_and_layouts_on_three_ranks(case, engine):
     require_engine(engine)
     assert run(step_like_the_twin, case, engine, "plain", world=3) == [8] * 3
 
 
-FP8, MXFP4, LISTED = AS_PUBLISHED[2:]
 WHOLE_LAYERS = {"stage3_max_live_parameters": 10**9, "stage3_prefetch_bucket_size": 10**4}
 
 
-@pytest.mark.parametrize(
-    ("case", "engine", "options"),
-    [
+@cases(
+    "case, engine, options",
+    fast=[
+        (MXFP4, "fsdp2", {"checkpointing": "reentrant", "loading": {"experts_implementation": "eager"}}),
+        (NF4["mixtral"], "zero3", {"lora": {"target_modules": ["w1", "w2", "w3"]}}),
+    ],
+    slow=[
         (FP8, "zero3", {"stage3_max_live_parameters": 1000, "checkpointing": "reentrant"}),
-        (NF4[1], "zero3", {"skip": ["zero3_gather_by_layer"]}),
+        (NF4["qwen3_moe"], "zero3", {"skip": ["zero3_gather_by_layer"]}),
+        (NF4["mixtral"], "fsdp2", {"loading": {"experts_implementation": "batched_mm"}}),
+        (MXFP4, "zero3", {"lora": {"target_modules": [], "target_parameters": experts.STACKS}}),
+        (FP8, "fsdp2", {"skip": ["read_own_share"]}),
+        (AWQ, "fsdp2", {"dtype": "bfloat16"}),
+    ],
+    rest=[
         (MXFP4, "zero3", {"skip": ["zero3_gather_by_layer"], "checkpointing": "reentrant"}),
         (LISTED, "zero3", {"stage3_max_live_parameters": 1000}),
         (FP8, "zero3", {"skip": ["zero3_gather_by_layer"]}),
-        (NF4[0], "zero3", {"checkpointing": "reentrant", **WHOLE_LAYERS}),
-        (MXFP4, "fsdp2", {"checkpointing": "reentrant", "loading": {"experts_implementation": "eager"}}),
-        (NF4[0], "fsdp2", {"loading": {"experts_implementation": "batched_mm"}}),
+        (NF4["mixtral"], "zero3", {"checkpointing": "reentrant", **WHOLE_LAYERS}),
         (MXFP4, "zero3", {"loading": {"experts_implementation": "batched_mm"}}),
         (FP8, "zero3", {"loading": {"experts_implementation": "eager"}}),
-        (NF4[0], "zero3", {"loading": {"experts_implementation": "eager"}, "checkpointing": "plain"}),
+        (NF4["mixtral"], "zero3", {"loading": {"experts_implementation": "eager"}, "checkpointing": "plain"}),
         (FP8, "fsdp2", {"lora": {"target_modules": ["gate_proj", "up_proj", "down_proj"], "use_rslora": True}}),
-        (NF4[0], "zero3", {"lora": {"target_modules": ["w1", "w2", "w3"]}}),
-        (MXFP4, "zero3", {"lora": {"target_modules": [], "target_parameters": experts.STACKS}}),
-        (NF4[3], "zero3", {"skip": ["read_own_share"]}),
-        (OTHER_LAYOUTS[2], "zero3", {"skip": ["read_own_share"]}),
-        (FP8, "fsdp2", {"skip": ["read_own_share"]}),
+        (NF4["gpt_oss"], "zero3", {"skip": ["read_own_share"]}),
+        (("eetq", "mixtral", None), "zero3", {"skip": ["read_own_share"]}),
         (MXFP4, "zero3", {"dtype": "bfloat16", "offload_param": {"device": "cpu"}}),
-        (AS_PUBLISHED[0], "fsdp2", {"dtype": "bfloat16"}),
-        (NF4[1], "zero3", {"dtype": "bfloat16"}),
+        (NF4["qwen3_moe"], "zero3", {"dtype": "bfloat16"}),
     ],
-    ids=str,
 )
-@pytest.mark.thinned(6)
 def test_other_settings(case, engine, options):
     require_engine(engine)
     assert run(step_like_the_twin, case, engine, **options) == [8, 8]
@@ -168,18 +179,12 @@ def train_attention(path, engine, **settings):
     return jobs.train_plainly(model, 2, optimizer, accelerator.backward), expected
 
 
-@pytest.mark.parametrize(
-    ("case", "engine", "settings"),
-    [
-        (MXFP4, "fsdp1", {}),
-        (NF4[0], "fsdp1", {"use_orig_params": True}),
-        (AS_PUBLISHED[0], "fsdp1", {"mixed_precision": "bf16"}),
-        (MXFP4, "fsdp2", {"mixed_precision": "bf16"}),
-        (NF4[1], "fsdp2", {"mixed_precision": "bf16"}),
-    ],
-    ids=str,
+@cases(
+    "case, engine, settings",
+    fast=[(MXFP4, "fsdp1", {}), (NF4["qwen3_moe"], "fsdp2", {"mixed_precision": "bf16"})],
+    slow=[(NF4["mixtral"], "fsdp1", {"use_orig_params": True})],
+    rest=[(AWQ, "fsdp1", {"mixed_precision": "bf16"}), (MXFP4, "fsdp2", {"mixed_precision": "bf16"})],
 )
-@pytest.mark.thinned(3)
 def test_frozen_experts_under_fsdp(case, engine, settings):
     require_engine(engine)
     for losses, expected in run(train_attention, case, engine, **settings):
@@ -196,18 +201,16 @@ def held_and_read(path, engine):
         return read.total, (memory.live_bytes() - before) / whole, whole
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "layout", "engine"),
-    [
+@cases(
+    "name, kind, layout, engine",
+    fast=[("mxfp4", "wide_gpt_oss", None, "fsdp2")],
+    slow=[
         ("fp8-128", "mixtral", None, "zero3"),
-        ("mxfp4", "wide_gpt_oss", None, "fsdp2"),
-        ("int4", "mixtral", None, "fsdp2"),
         ("awq", "mixtral", "fused", "zero3"),
         ("eetq", "wide_gpt_oss", None, "zero3"),
-        ("eetq", "mixtral", None, "fsdp2"),
     ],
+    rest=[("int4", "mixtral", None, "fsdp2"), ("eetq", "mixtral", None, "fsdp2")],
 )
-@pytest.mark.thinned(3)
 def test_each_rank_reads_and_holds_a_quarter(name, kind, layout, engine):
     require_engine(engine)
     path = formats.published(name, kind, layout)
@@ -250,8 +253,12 @@ def logits_of_reloaded(path, folder):
         return few_tokens(model, 9).logits.cpu().numpy()
 
 
-@pytest.mark.parametrize(("case", "engine"), each([*AS_PUBLISHED, NF4[1], NF4[4]], ENGINES))
-@pytest.mark.thinned(5)
+@cases(
+    "case, engine",
+    fast=[(AWQ, "zero3")],
+    slow=[(MXFP4, "fsdp2"), (LISTED, "zero3"), (NF4["qwen3_moe"], "fsdp2")],
+    among=itertools.product([*AS_PUBLISHED, NF4["qwen3_moe"], NF4["llama4_text"]], ENGINES),
+)
 def test_stock_peft_loads_the_adapter_on_the_twin(case, engine):
     require_engine(engine)
     ours = run(train_and_save, case, engine, folder := scratch())[0]
@@ -282,11 +289,11 @@ def save_base(path, engine, folder):
     return model.save_pretrained(folder, state_dict=accelerator.get_state_dict(taken))
 
 
-@pytest.mark.parametrize(
-    ("case", "engine"),
-    each([AS_PUBLISHED[0], MXFP4, *OTHER_LAYOUTS[5:7], OTHER_LAYOUTS[1]], ["none", *ENGINES, "fsdp1"]),
+@cases(
+    "case, engine",
+    fast=[(AWQ, "none"), (MXFP4, "zero3"), (FUSED, "fsdp2"), (FUSED_TRANSPOSED, "fsdp1"), (MIXED, "zero3")],
+    among=itertools.product([AWQ, MXFP4, FUSED, FUSED_TRANSPOSED, MIXED], ["none", *ENGINES, "fsdp1"]),
 )
-@pytest.mark.thinned(5)
 def test_the_base_is_written_back_as_it_was(case, engine):
     require_engine("zero3" if engine == "none" else engine)
     run(save_base, case, engine, folder := scratch())

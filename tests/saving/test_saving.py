@@ -18,6 +18,7 @@ from parameterized import parameterized
 from safetensors.torch import load_file
 
 from tests.support import adapters, formats, fsdp, jobs, trainers, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.failures import files_limited_to
 from tests.support.ranks import ranks, require, require_modules_to_save, scratch
@@ -110,8 +111,23 @@ def assert_saves_alike(engine, kind, ways, path=None, **options):
         assert loss == pytest.approx(outcomes[0][2], abs=1e-4), way
 
 
-@pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, KINDS)])
-@pytest.mark.thinned(7)
+@cases(
+    "engine, kind",
+    fast=[("zero3", "added_tokens"), ("fsdp1", "prefix_and_head"), ("fsdp2", "modules_to_save")],
+    slow=[
+        ("zero3", "lora"),
+        ("zero3", "trainable_tokens"),
+        ("zero3", "prefix_and_head"),
+        ("zero3", "loaded_by_transformers"),
+        ("fsdp1", "added_tokens"),
+        ("fsdp1", "cartridge"),
+        ("fsdp1", "loaded_by_peft"),
+        ("fsdp2", "new_head"),
+        ("fsdp2", "prompt"),
+        ("fsdp2", "p_tuning"),
+    ],
+    among=itertools.product(ENGINES, KINDS),
+)
 def test_every_way_of_saving(engine, kind):
     require("deepspeed", "transformers>=5")
     if engine == "zero3" and "head" in kind:
@@ -119,39 +135,47 @@ def test_every_way_of_saving(engine, kind):
     assert_saves_alike(engine, kind, list(WAYS))
 
 
-@pytest.mark.parametrize(
-    ("name", "engine", "kind"),
-    [
-        *zip(formats.FORMATS, itertools.cycle(ENGINES), itertools.repeat("lora")),
-        ("fp8", "zero3", "added_tokens"),
-        ("awq", "fsdp1", "new_head"),
-        ("gptq", "fsdp2", "loaded_by_transformers"),
+@cases(
+    "name, engine, kind",
+    fast=[("awq", "zero3", "lora")],
+    slow=[
+        ("eetq", "fsdp1", "lora"),
         ("mixed", "fsdp2", "prefix"),
+        ("gptq", "fsdp2", "loaded_by_transformers"),
+        ("fp8", "zero3", "added_tokens"),
+    ],
+    rest=[
+        ("awq", "fsdp1", "new_head"),
+        ("gptq", "fsdp1", "lora"),
+        ("fp8", "fsdp2", "lora"),
+        ("mixed", "zero3", "lora"),
     ],
 )
-@pytest.mark.thinned(4)
 def test_every_way_of_saving_in_each_format(name, engine, kind):
     """Stock libraries load the adapter onto the twin."""
     require("deepspeed")
     assert_saves_alike(engine, kind, list(WAYS), formats.published(name))
 
 
-@pytest.mark.parametrize(
-    ("engine", "kind", "options"),
-    [
+@cases(
+    "engine, kind, options",
+    fast=[
         ("zero3", "added_tokens", {"zero": {"stage3_gather_16bit_weights_on_model_save": False}}),
-        ("zero3", "loaded_by_transformers", {"zero": {"stage3_gather_16bit_weights_on_model_save": False}}),
+        ("fsdp2", "added_tokens", {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}),
+    ],
+    slow=[
         ("zero3", "added_tokens", {"zero": {"offload_param": {"device": "cpu"}}}),
         ("zero3", "prefix", {"zero": {"stage3_param_persistence_threshold": 10**4}}),
         ("fsdp1", "added_tokens", {"fsdp_config": {"use_orig_params": True}}),
         ("fsdp1", "added_tokens", {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}),
-        ("fsdp2", "added_tokens", {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}),
-        ("fsdp2", "prefix", {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}),
-        ("fsdp2", "modules_to_save", {"fsdp_config": {"reshard_after_forward": False}}),
         ("fsdp2", "lora", {"fsdp_config": {"activation_checkpointing": True}}),
     ],
+    rest=[
+        ("zero3", "loaded_by_transformers", {"zero": {"stage3_gather_16bit_weights_on_model_save": False}}),
+        ("fsdp2", "prefix", {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}),
+        ("fsdp2", "modules_to_save", {"fsdp_config": {"reshard_after_forward": False}}),
+    ],
 )
-@pytest.mark.thinned(3)
 def test_other_settings(engine, kind, options):
     require("deepspeed", "transformers>=5")
     assert_saves_alike(engine, kind, ["trainer", "save_pretrained"], **options)
@@ -227,8 +251,11 @@ def loss_of_base(folder):
     return jobs.loss_of(jobs.load(folder, bits=None)).item()
 
 
-@pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, ["odd", "tied"])])
-@pytest.mark.thinned(2)
+@cases(
+    "engine, kind",
+    fast=[("zero3", "tied"), ("fsdp1", "odd"), ("fsdp2", "odd")],
+    among=itertools.product(ENGINES, ["odd", "tied"]),
+)
 def test_every_way_of_saving_the_quantized_base(engine, kind):
     require("deepspeed", "transformers>=5")
     folder = Path(scratch())
@@ -249,8 +276,11 @@ def loss_under_zero3(path, **options):
         return jobs.loss_of(jobs.load(path, **options)).item()
 
 
-@pytest.mark.parametrize(("name", "engine"), [*itertools.product(formats.FORMATS, ENGINES)])
-@pytest.mark.thinned(4)
+@cases(
+    "name, engine",
+    fast=[("awq", "zero3"), ("gptq", "fsdp1"), ("fp8", "fsdp2"), ("mixed", "fsdp2"), ("eetq", "zero3")],
+    among=itertools.product(formats.FORMATS, ENGINES),
+)
 def test_every_way_of_saving_a_published_base_writes_its_bytes_back(name, engine):
     require("deepspeed")
     path, folder = formats.published(name), Path(scratch())
@@ -364,8 +394,12 @@ def save_onto_a_full_disk(path, folder, engine, way):
     return str(caught.value)
 
 
-@parameterized.expand([("zero3", "base"), *itertools.product(ENGINES, ["trainer", "save_pretrained"])])
-@pytest.mark.thinned(3)
+@cases(
+    "engine, way",
+    fast=[("zero3", "base"), ("fsdp2", "trainer")],
+    slow=[("zero3", "trainer"), ("fsdp1", "save_pretrained")],
+    among=[("zero3", "base"), *itertools.product(ENGINES, ["trainer", "save_pretrained"])],
+)
 def test_a_failed_write_raises_on_every_rank_and_keeps_the_earlier_save(engine, way):
     require("deepspeed", "transformers>=5")
     _, other = ranks().run(save_onto_a_full_disk, checkpoint(), scratch(), engine, way, seconds=60)

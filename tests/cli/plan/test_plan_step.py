@@ -11,6 +11,7 @@ from benchmarks import checkpoints, setups
 from benchmarks.plan import planned
 from quantshard.cli import main
 from tests.support import formats
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ROOT, require, scratch
 
@@ -43,8 +44,12 @@ def parts(planned):
     return planned["step"]["parts_gib"]
 
 
-@pytest.mark.thinned(4)
-@pytest.mark.parametrize("name", list(setups.ALL)[1:] + list(setups.ALL)[:1])
+@cases(
+    "name",
+    fast=["8b-trainer", "gemma-fsdp2"],
+    slow=["70b-long", "8b-fsdp1", "8b-offloaded", "fp8-trainer", "gemma-8-bits", "gpt-oss-20b", "qwen3-30b"],
+    among=setups.ALL,
+)
 def test_the_published_table_is_the_planners_and_within_a_tenth(monkeypatch, name):
     require("transformers>=5.27")
     monkeypatch.chdir(ROOT)
@@ -183,18 +188,19 @@ def test_a_deepspeed_config_as_people_write_it(plan):
     assert parts(lean)["gathered_layers"] < parts(usual)["gathered_layers"]
 
 
-@pytest.mark.thinned(2)
-@pytest.mark.parametrize(
-    ("model", "options", "expected"),
-    [
+@cases(
+    "model, options, expected",
+    fast=[(LLAMA, "--gpus 2 --gpu-memory 4.4 --seq-len 4096 --no-checkpointing --engine fsdp1", "--checkpointing")],
+    slow=[
         (MIXTRAL, "--gpus 1 --bits 8 --gpu-memory 2.9 --seq-len 256", "--quantize-experts"),
         (LLAMA, "--gpus 2 --gpu-memory 6.7 --seq-len 2048 --batch-size 8", "--batch-size 5"),
-        (LLAMA, "--gpus 2 --gpu-memory 4.4 --seq-len 4096 --no-checkpointing --engine fsdp1", "--checkpointing"),
+    ],
+    rest=[
         (
             LLAMA | {"quantization_config": setups.CONFIGS["qwen3-14b-fp8"]["quantization_config"]},
             "--gpus 1 --gpu-memory 2.2 --seq-len 512",
             "--gpus",
-        ),
+        )
     ],
 )
 def test_every_change_that_is_named_is_accepted_and_fits(plan, model, options, expected):
@@ -212,16 +218,10 @@ def test_every_change_that_is_named_is_accepted_and_fits(plan, model, options, e
         assert again["patched"]["step_peak_gib"] == change["step_peak_gib"]
 
 
-@pytest.mark.thinned(2)
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("mxfp4", "small_gpt_oss"),
-        ("awq", "small_mixtral"),
-        ("int4", "small_llama4_text"),
-        ("gptq", "biased"),
-        ("fp8", "small_deepseek_v3"),
-    ],
+@cases(
+    "name, kind",
+    fast=[("mxfp4", "small_gpt_oss"), ("int4", "small_llama4_text"), ("fp8", "small_deepseek_v3")],
+    slow=[("awq", "small_mixtral"), ("gptq", "biased")],
 )
 def test_published_formats_with_adapters_on_their_experts(plan, name, kind):
     require("peft>=0.19")

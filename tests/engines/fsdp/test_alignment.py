@@ -2,10 +2,10 @@
 
 import itertools
 
-import pytest
 import torch
 
 from tests.support import fsdp, jobs, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import fresh_cpu_ranks, require
 
@@ -31,8 +31,7 @@ def misaligned(path, engine, **settings):
     return {name: offset for name, offset in offsets.items() if any(offset)}
 
 
-@pytest.mark.parametrize("world", [3, 1, 2, 4, 5, 6, 7])
-@pytest.mark.thinned(7)
+@cases("world", fast=[3], among=range(1, 8))
 def test_every_gathered_weight_is_aligned(world):
     require("deepspeed", "transformers>=5")
     engines = ["zero3", "fsdp1", "fsdp2"] if world > 1 else ["zero3", "fsdp2"]  # One FSDP1 rank shards nothing.

@@ -10,6 +10,7 @@ import torch
 from parameterized import parameterized
 
 from tests.support import formats, fsdp, jobs, memory
+from tests.support.cases import cases
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require, scratch
@@ -30,19 +31,17 @@ def load_both(path, **settings):
     assert jobs.bits_of(model) == expected
 
 
-@parameterized.expand(
-    [
-        ("odd", "single", {"storage": "uint8", "double": True}),
-        ("tied", "bin", {}),
+@cases(
+    "kind, layout, settings",
+    fast=[("odd", "single", {"storage": "uint8", "double": True}), ("tied", "bin", {}), ("mixtral", "single", {})],
+    slow=[
         ("opt", "sharded", {"quant_type": "fp4"}),
         ("gpt2", "single", {}),
         ("t5", "single", {"auto": "AutoModelForSeq2SeqLM"}),
-        ("llava", "single", {"auto": "LlavaForConditionalGeneration"}),
-        ("mixtral", "single", {}),
         ("remote", "single", {"trust_remote_code": True}),
-    ]
+    ],
+    rest=[("llava", "single", {"auto": "LlavaForConditionalGeneration"})],
 )
-@pytest.mark.thinned(2)
 def test_a_load_in_shares_has_the_same_bits(kind, layout, settings):
     ranks(world=3).run(load_both, checkpoint(kind, layout), **settings)
 
@@ -66,8 +65,12 @@ BEFORE = {
 }
 
 
-@parameterized.expand(itertools.product(VERSIONS, [2, 3], ["llama", "odd"], [False, True]))
-@pytest.mark.thinned(3)
+@cases(
+    "version, world, kind, double",
+    fast=[(1, 3, "odd", True), (2, 3, "odd", True)],
+    slow=[(1, 2, "odd", False), (2, 2, "odd", False)],
+    among=itertools.product(VERSIONS, [2, 3], ["llama", "odd"], [False, True]),
+)
 def test_any_shape_and_world(version, world, kind, double):
     load = {"storage": "uint8", "double": double}
     assert_trains_alike(ranks(world=world).run(train, checkpoint(kind), version, load))
@@ -77,33 +80,47 @@ def test_fsdp2_on_one_rank():
     assert_trains_alike(ranks(world=1).run(train, checkpoint(), 2))
 
 
-@parameterized.expand(itertools.product(VERSIONS, ["uint8", "float16", "bfloat16", "float32"], ["no", "bf16"]))
-@pytest.mark.thinned(3)
+@cases(
+    "version, storage, precision",
+    fast=[(1, "uint8", "bf16"), (1, "float32", "no"), (2, "float16", "bf16")],
+    slow=[(1, "float16", "bf16"), (2, "uint8", "no"), (2, "float32", "bf16")],
+    among=itertools.product(VERSIONS, ["uint8", "float16", "bfloat16", "float32"], ["no", "bf16"]),
+)
 def test_every_storage_dtype(version, storage, precision):
     outcomes = ranks().run(train, checkpoint(), version, {"storage": storage}, mixed_precision=precision)
     assert_trains_alike(outcomes, exact=precision == "no")
 
 
-@parameterized.expand(
-    itertools.product(
-        VERSIONS,
-        [
-            {"before": "reentrant"},
-            {"before": "nonreentrant"},
-            {"before": "deepcopy"},
-            {"before": "kbit", "lora": {"dtype": "float32"}},
-            {"before": "resize", "lora": {"modules_to_save": ["embed_tokens", "lm_head"]}},
-            {"lora": {"modules_to_save": ["lm_head"]}},
-            {"lora": {"init_lora_weights": "olora"}},
-            {"efficient": False},
-            {"cpu_offload": True},
-            {"patches": {"skip": ["fsdp_shard_scales"]}},
-            {"patches": {"skip": ["read_own_share"]}},
-        ],
-    )
+TRAINING = {
+    "reentrant": {"before": "reentrant"},
+    "nonreentrant": {"before": "nonreentrant"},
+    "deepcopy": {"before": "deepcopy"},
+    "kbit": {"before": "kbit", "lora": {"dtype": "float32"}},
+    "resize": {"before": "resize", "lora": {"modules_to_save": ["embed_tokens", "lm_head"]}},
+    "modules_to_save": {"lora": {"modules_to_save": ["lm_head"]}},
+    "olora": {"lora": {"init_lora_weights": "olora"}},
+    "full_load": {"efficient": False},
+    "cpu_offload": {"cpu_offload": True},
+    "unsharded_scales": {"patches": {"skip": ["fsdp_shard_scales"]}},
+    "full_reads": {"patches": {"skip": ["read_own_share"]}},
+}
+
+
+@cases(
+    "version, name",
+    fast=[
+        (1, "reentrant"),
+        (1, "kbit"),
+        (1, "unsharded_scales"),
+        (2, "nonreentrant"),
+        (2, "resize"),
+        (2, "cpu_offload"),
+    ],
+    slow=[(1, "modules_to_save"), (1, "olora"), (1, "full_load"), (2, "deepcopy"), (2, "full_reads")],
+    among=itertools.product(VERSIONS, TRAINING),
 )
-@pytest.mark.thinned(3)
-def test_training(version, options):
+def test_training(version, name):
+    options = TRAINING[name]
     if options.get("cpu_offload") and not torch.cuda.is_available():
         pytest.skip("offloading pins memory, which needs a GPU")
     assert_trains_alike(ranks().run(train, checkpoint(), version, **options))

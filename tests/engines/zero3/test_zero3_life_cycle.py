@@ -11,6 +11,7 @@ import torch.distributed as dist
 from parameterized import parameterized
 
 from tests.support import formats, jobs, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import (
@@ -96,40 +97,44 @@ def train(path, build="plain", zero=None, **settings):
     return zero3.train_both(lambda: BUILDS[build](jobs.load(path, **settings)), **(zero or {}))
 
 
-@parameterized.expand(
-    [
+@cases(
+    "kind, build, settings",
+    fast=[
         ("llama", "plain", {"storage": "uint8", "double": True}),
         ("llama", "plain", {"bits": 8}),
         ("llama", "plain", {"zero": {"offload_param": {"device": "cpu"}}}),
+        ("tied", "plain", {}),
+        ("llama", "kbit", {}),
+        ("llama", "copied", {"double": True}),
+        ("llama", "resize", {}),
+        ("llama", "olora", {"double": True}),
+    ],
+    slow=[
         ("llama", "plain", {"zero": {"zero_hpz_partition_size": 2}}),
-        ("llama", "plain", {"zero": {"stage3_prefetch_bucket_size": 10**4, "stage3_max_live_parameters": 10**5}}),
-        ("llama", "plain", {"zero": {"stage3_param_persistence_threshold": 10**5}}),
         ("llama", "plain", {"dtype": "float32"}),
         ("llama", "plain", {"storage": "float32", "patches": {"only": ["zero3_partition_on_load"]}}),
-        ("llama", "plain", {"bits": 8, "patches": {"only": ["zero3_partition_on_load"]}}),
-        ("tied", "plain", {}),
-        ("opt", "plain", {}),
         ("llava", "plain", {"auto": "LlavaForConditionalGeneration"}),
-        ("llama", "kbit", {}),
-        ("llama", "kbit_with_head", {}),
         ("llama", "edited", {}),
-        ("llama", "copied", {"double": True}),
-        ("llama", "copied", {"bits": 8}),
         ("llama", "gathered_forward_first", {}),
         ("tied", "resize_gathered", {}),
-        ("llama", "resize", {}),
-        ("tied", "resize", {}),
         ("llama", "modules_to_save", {}),
-        ("llama", "olora", {"double": True}),
         ("llama", "pissa", {"skip": ["lm_head", "v_proj"]}),
         ("llama", "loftq", {}),
         ("llama", "ia3", {"dtype": "float32", "zero": {"dtype": "float32"}}),
         ("llama", "merged_first", {}),
         ("llama", "forward_first", {}),
+    ],
+    rest=[
+        ("llama", "plain", {"zero": {"stage3_prefetch_bucket_size": 10**4, "stage3_max_live_parameters": 10**5}}),
+        ("llama", "plain", {"zero": {"stage3_param_persistence_threshold": 10**5}}),
+        ("llama", "plain", {"bits": 8, "patches": {"only": ["zero3_partition_on_load"]}}),
+        ("opt", "plain", {}),
+        ("llama", "kbit_with_head", {}),
+        ("llama", "copied", {"bits": 8}),
+        ("tied", "resize", {}),
         ("llama", "forward_first", {"bits": 8}),
-    ]
+    ],
 )
-@pytest.mark.thinned(3)
 def test_training(kind, build, settings):
     require_8bit(settings.get("bits"))
     if build in ("olora", "merged_first"):

@@ -7,6 +7,7 @@ import torch
 from parameterized import parameterized
 
 from tests.support import jobs, trainers, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint, prequantized
 from tests.support.checks import only_rank0_warns
 from tests.support.ranks import ranks, require, require_8bit, scratch
@@ -41,15 +42,23 @@ def load_both(path, zero=None, **settings):
     return {parameter.ds_tensor.device.type for parameter in model.parameters()}
 
 
-@parameterized.expand(itertools.product([1, 2, 3, 4], ["llama", "odd"], [(4, False), (4, True), (8, False)]))
-@pytest.mark.thinned(5)
+@cases(
+    "world, kind, settings",
+    fast=[(1, "llama", (4, False)), (2, "odd", (8, False)), (3, "odd", (4, True))],
+    slow=[(4, "odd", (4, False))],
+    among=itertools.product([1, 2, 3, 4], ["llama", "odd"], [(4, False), (4, True), (8, False)]),
+)
 def test_any_world_size(world, kind, settings):
     require_8bit(settings[0])
     ranks(world=world).run(load_both, checkpoint(kind), bits=settings[0], double=settings[1], storage="uint8")
 
 
-@parameterized.expand(itertools.product(["uint8", "int8", "float16", "bfloat16", "float32"], ["nf4", "fp4"]))
-@pytest.mark.thinned(3)
+@cases(
+    "storage, quant_type",
+    fast=[("uint8", "fp4"), ("float32", "nf4")],
+    slow=[("int8", "nf4"), ("float16", "fp4")],
+    among=itertools.product(["uint8", "int8", "float16", "bfloat16", "float32"], ["nf4", "fp4"]),
+)
 def test_every_storage_dtype(storage, quant_type):
     ranks(world=3).run(load_both, checkpoint(), storage=storage, quant_type=quant_type, double=quant_type == "fp4")
 
@@ -60,8 +69,12 @@ def test_tensors_of_several_pieces(bits, double):
     ranks().run(load_both, checkpoint("wide"), bits=bits, double=double)
 
 
-@parameterized.expand(itertools.product([SLOW_PATH, WHOLE_SCALES], [(4, False), (4, True), (8, False)]))
-@pytest.mark.thinned(2)
+@cases(
+    "patches, settings",
+    fast=[(SLOW_PATH, (4, True)), (WHOLE_SCALES, (8, False))],
+    slow=[(SLOW_PATH, (8, False)), (WHOLE_SCALES, (4, True))],
+    among=itertools.product([SLOW_PATH, WHOLE_SCALES], [(4, False), (4, True), (8, False)]),
+)
 def test_without_the_optional_patches(patches, settings):
     require_8bit(settings[0])
     options = {"bits": settings[0], "double": settings[1], "storage": "uint8"}
@@ -73,28 +86,24 @@ def test_file_layouts(kind, layout):
     ranks().run(load_both, checkpoint(kind, layout))
 
 
-@parameterized.expand(itertools.product([None, SLOW_PATH], [{}, {"double": True, "storage": "uint8"}, {"bits": 8}]))
-@pytest.mark.thinned(2)
+@cases(
+    "patches, settings",
+    fast=[(None, {"double": True, "storage": "uint8"}), (None, {"bits": 8})],
+    slow=[(SLOW_PATH, {})],
+    among=itertools.product([None, SLOW_PATH], [{}, {"double": True, "storage": "uint8"}, {"bits": 8}]),
+)
 def test_prequantized(patches, settings):
     if settings.get("bits") == 8:
         require("transformers>=5")  # Under ZeRO-3, transformers 4 fails on these unpatched too.
     ranks(world=3).run(load_both, prequantized(**settings), bits=None, patches=patches)
 
 
-@parameterized.expand(
-    [
-        ("tied", {}),
-        ("opt", {}),
-        ("gpt2", {}),
-        ("gpt2", {"bits": 8}),
-        ("llama", {"skip": ["lm_head", "down_proj"]}),
-        ("llama", {"dtype": "float32"}),
-        ("t5", {"auto": "AutoModelForSeq2SeqLM"}),
-        ("mixtral", {}),
-        ("remote", {"trust_remote_code": True}),
-    ]
+@cases(
+    "kind, settings",
+    fast=[("tied", {}), ("gpt2", {"bits": 8}), ("llama", {"skip": ["lm_head", "down_proj"]})],
+    slow=[("t5", {"auto": "AutoModelForSeq2SeqLM"}), ("mixtral", {}), ("remote", {"trust_remote_code": True})],
+    rest=[("opt", {}), ("gpt2", {}), ("llama", {"dtype": "float32"})],
 )
-@pytest.mark.thinned(3)
 def test_architectures(kind, settings):
     require_8bit(settings.get("bits"))
     zero = {"dtype": settings.get("dtype", "bfloat16")}

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from parameterized import parameterized
 
 from tests.support import formats, jobs, steps, traffic, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require, scratch
 
@@ -35,10 +36,11 @@ def train(path, build, settings):
         return seen
 
 
-@parameterized.expand(
-    [
+@cases(
+    "kind, world, build, settings",
+    fast=[("odd", 3, {"checkpointing": "reentrant", "storage": "uint8"}, {"accumulation": 2})],
+    slow=[
         ("llama", 2, {"checkpointing": "plain"}, {"accumulation": 2}),
-        ("odd", 3, {"checkpointing": "reentrant", "storage": "uint8"}, {"accumulation": 2}),
         ("llama", 2, {"storage": "bfloat16", "use_dora": True}, {"accumulation": 2}),
         ("odd_opt", 3, {"checkpointing": "plain", "target_modules": ["q_proj", "fc1"], "bias": "all"}, {}),
         ("llama", 2, {"checkpointing": "plain"}, {"offload_param": {"device": "cpu"}}),
@@ -47,9 +49,8 @@ def train(path, build, settings):
         ("llama", 2, {"modules_to_save": ["lm_head", "input_layernorm"]}, {"stage3_max_live_parameters": 12_000}),
         ("llama", 2, {"checkpointing": "plain"}, {"zero_hpz_partition_size": 2}),
         ("t5", 2, {"auto": "AutoModelForSeq2SeqLM", "target_modules": ["q", "v", "wo"]}, {}),
-    ]
+    ],
 )
-@pytest.mark.thinned(2)
 def test_losses_and_gradients_keep_their_bits(kind, world, build, settings):
     require_by_module(build.get("checkpointing"))
     if build.get("use_dora") or build.get("bits") or build.get("modules_to_save"):
@@ -58,8 +59,7 @@ def test_losses_and_gradients_keep_their_bits(kind, world, build, settings):
     assert by_layer == by_module
 
 
-@pytest.mark.parametrize("name", formats.FORMATS)
-@pytest.mark.thinned(5)
+@cases("name", fast=["fp8"], slow=["awq"], among=formats.FORMATS)
 def test_each_format_is_gathered_by_layer_and_keeps_its_bits(name):
     path = formats.published(name)
     by_layer, by_module = both(train, path, {"checkpointing": "reentrant"}, {})
@@ -91,8 +91,12 @@ def peak(outcome):
     return max(map(sum, outcome["layers"]))
 
 
-@parameterized.expand([(None, {}), ("plain", {"stage3_max_reuse_distance": 0}), ("reentrant", {})])
-@pytest.mark.thinned(3)
+@cases(
+    "checkpointing, settings",
+    fast=[(None, {})],
+    slow=[("plain", {"stage3_max_reuse_distance": 0})],
+    rest=[("reentrant", {})],
+)
 def test_no_more_bytes_travel_and_at_most_two_more_layers_are_present(checkpointing, settings):
     require_by_module(checkpointing)
     (by_layer, _), (by_module, _) = both(traffic_of_a_step, checkpoint("tall"), checkpointing, **settings)
