@@ -75,7 +75,7 @@ def test_shares_join_into_the_whole_quantization(seed):
         placement = Placement(ShardGroup(rank, world, CPU, CPU))
         reader.pipeline.piece_bytes = 4 * generator.randint(1, 500)
         packed.append(Bnb4Bit().read(Request(reader, placement, None, Params4bit(**settings), source, torch.bfloat16)))
-        reader.when_whole = lambda share, consume: consume(
+        reader.when_gathered = lambda share, consume: consume(
             new_sharded_parameter(share)
         )  # These ranks cannot exchange.
         rows.append(Bnb8Bit().read(Request(reader, placement, None, None, source, torch.bfloat16)))

@@ -108,9 +108,6 @@ class Toy(Format):
     has_own_layers = True
     suffixes = ("scales",)
 
-    def bits(self, settings):
-        return 8
-
     def describe(self, parts, site):
         parts.take("weight", [torch.float16], (site.outputs * site.inputs // 2, 1))
         parts.take("scales", [torch.float32], (site.outputs,))

@@ -1,0 +1,101 @@
+"""What `plan` accepts is loaded in shards, at the planned size. What it refuses, a strict load refuses."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+
+from quantshard.cli.plan.footprint import Quantization
+from quantshard.cli.plan.planner import Planner
+from quantshard.errors import CommandError
+from tests.support import experts, formats, packers, zero3
+from tests.support.formats import edited, published
+from tests.support.ranks import ranks, require_engine, scratch
+
+BF16 = Quantization(4, False, "bfloat16", "bfloat16", False)
+
+
+def without_weights(path):
+    """As `plan` sees a model on the hub."""
+    shutil.copy(Path(path, "config.json"), folder := scratch())
+    return folder
+
+
+def planned_bytes(path):
+    """The size of the model's parameters, or the refusal."""
+    try:
+        return Planner(str(path), None, False, False)._footprint(BF16).patched_bytes
+    except CommandError as refusal:
+        return str(refusal)
+
+
+def loaded_bytes(path):
+    try:
+        with zero3.configured():
+            model = tf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+    except Exception as error:
+        return str(error)
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def load(path):
+    require_engine("zero3")
+    return ranks().run(loaded_bytes, path, patches={"strict": True})[0]
+
+
+def leave_in_16_bits(tensors):
+    """The config does not say so, as often."""
+    for key in [key for key in tensors if "layers.0.mlp.up_proj" in key]:
+        del tensors[key]
+    tensors["model.layers.0.mlp.up_proj.weight"] = torch.zeros(192, 64, dtype=torch.bfloat16)
+
+
+ACCEPTED = {
+    "dense": lambda: published("gptq"),
+    "several schemes": lambda: published("mixed"),
+    "per expert": lambda: experts.source("awq", "mixtral"),
+    "fused and transposed": lambda: experts.source("mxfp4", "gpt_oss"),
+    "a layer that the config omits": lambda: edited(published("awq"), leave_in_16_bits),
+}
+
+
+@pytest.mark.parametrize("case", ACCEPTED)
+def test_what_plan_accepts_loads_at_that_size(case):
+    path = ACCEPTED[case]()
+    assert planned_bytes(path) == load(path)
+
+
+def test_from_a_config_alone_plan_knows_a_layer_by_its_name_in_the_checkpoint():
+    """transformers calls Mixtral's `block_sparse_moe` `mlp`."""
+    twin = formats.load_file(f"{published('fp8', 'small_mixtral')}/twin/model.safetensors")
+
+    def leave_experts(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            del tensors[key]
+        tensors |= {key: value.bfloat16() for key, value in twin.items() if ".experts." in key}
+
+    path = edited(published("fp8", "small_mixtral"), leave_experts, modules_to_not_convert=["block_sparse_moe"])
+    assert planned_bytes(without_weights(path)) == pytest.approx(load(path), rel=0.01)
+
+
+def quantize_the_norm(tensors):
+    tensors["model.norm.weight"] = tensors["model.norm.weight"].to(packers.E4M3)
+
+
+REFUSED = {
+    "3-bit GPTQ": lambda: edited(published("gptq"), bits=3),
+    "does not know": lambda: edited(published("awq"), rotate=True),
+    "scales has shape": lambda: edited(published("awq"), group_size=64),
+    "has no such layer": lambda: edited(published("eetq"), **packers.VARIANTS["awq"][0]),
+    "outside plain linear layers": lambda: edited(published("fp8"), quantize_the_norm),
+    "weight_scale would be ignored": lambda: formats.undeclared("modelopt"),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_plan_refuses_is_refused_for_the_same_cause(cause):
+    path = REFUSED[cause]()
+    assert cause in planned_bytes(path)
+    assert cause in load(path)
