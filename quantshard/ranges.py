@@ -1,4 +1,4 @@
-"""Which elements, bytes and blocks a rank owns. Pure functions, the same for ZeRO-3 and FSDP."""
+"""Arithmetic on index ranges: which elements, bytes and blocks a rank owns."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,16 +9,17 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 def chunk_length(numel: int, world: int, row: int = 1) -> int:
-    """Elements per rank, padding included, when no rank's part may end inside a row of `row` elements."""
+    """The elements in each rank's shard, padding included, if no shard may end inside a `row` of elements."""
     return ceil_div(ceil_div(numel, row), world) * row
 
 
 def owned(numel: int, chunk: int, rank: int) -> range:
-    """The flat indices of a rank's chunk. The last ranks may own fewer, or none."""
+    """The flat indices in a rank's shard. The last ranks may own fewer than `chunk`, or none."""
     return range(min(rank * chunk, numel), min((rank + 1) * chunk, numel))
 
 
 def scaled(span: range, factor: int) -> range:
+    """The same range in a unit that is `factor` times smaller, such as bytes for elements."""
     return range(span.start * factor, span.stop * factor)
 
 
@@ -28,7 +29,7 @@ def overlap(first: range, second: range) -> range:
 
 
 def within(span: range, origin: int) -> slice:
-    """`span` as an index into a buffer whose first element is number `origin`."""
+    """`span` as a slice of a buffer whose first element has the index `origin`."""
     return slice(span.start - origin, span.stop - origin)
 
 
@@ -41,16 +42,17 @@ def blocks_to_quantize(packed_bytes: range, bytes_per_block: int, scales: range)
 
 
 def covering(span: range, step: int) -> range:
-    """The numbers of the runs of `step` elements that `span` touches."""
+    """The indices of the blocks of `step` elements that `span` touches."""
     return range(span.start // step, ceil_div(span.stop, step))
 
 
 def widened(span: range, step: int) -> range:
+    """`span`, extended to whole blocks of `step` elements."""
     return scaled(covering(span, step), step)
 
 
 def aligned_pieces(span: range, length: int, grain: int) -> Iterator[range]:
-    """Pieces of about `length` that meet at multiples of `grain`."""
+    """Split `span` into pieces of about `length` that meet at multiples of `grain`."""
     return (overlap(piece, span) for piece in pieces(widened(span, grain), max(1, length // grain) * grain) if span)
 
 
@@ -65,4 +67,5 @@ def consecutive(numbers: Sequence[int | None]) -> Iterator[tuple[int, range]]:
 
 
 def pieces(span: range, length: int) -> Iterator[range]:
+    """Split `span` into pieces of `length`. The last may be shorter."""
     return (range(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length))

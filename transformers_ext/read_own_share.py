@@ -1,6 +1,6 @@
-"""Read and quantize only the blocks that cover this rank's share.
+"""Each rank reads and quantizes only the blocks that cover its own shard.
 
-Any tensor that cannot be sliced is left to transformers, and cut once it is loaded.
+A tensor that cannot be sliced is left to transformers, and sharded once it is loaded.
 """
 
 import sys
@@ -18,6 +18,7 @@ _SWITCH_SECONDS = 0.0002
 
 
 def _start_readers(proceed: Proceed) -> object:
+    """Start the reading threads before the first weight is loaded."""
     load = sharded_load()
     if load and not load.slices and load.files and all(path.endswith(".safetensors") for path in load.files):
         assert load.group and load.quant_format
@@ -30,6 +31,7 @@ def _start_readers(proceed: Proceed) -> object:
 
 
 def _convert(proceed: Proceed, self: object, layer_name: str, model: nn.Module, loading_info: Any) -> object:
+    """Read this rank's slice in the place of transformers' conversion, if that is possible."""
     load = sharded_load()
     if load and load.slices:
         path, _, name = layer_name.rpartition(".")
@@ -50,7 +52,7 @@ PATCH = Patch(
     extends=("zero3_partition_on_load", "fsdp_shard_on_load", "quantize_experts"),
     landed=("transformers.integrations.shard_reader:ShardReader",),
     hooks=(
-        Hook("transformers.modeling_utils:get_model_conversion_mapping", _start_readers),
+        Hook("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _start_readers),
         *(Hook(target, _convert) for target in CONVERTERS),
     ),
 )

@@ -10,5 +10,4 @@ from quantshard.checkpoint.stored_tensor import (
     fuse_experts,
     index_files,
     is_one_byte,
-    sample_checksums,
 )

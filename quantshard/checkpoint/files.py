@@ -1,11 +1,11 @@
-"""A checkpoint's file, opened once, from which several threads read at once."""
+"""A checkpoint's file, which is opened once and read by several threads at a time."""
 
 import os
 import weakref
 
 _open_files: "weakref.WeakSet[File]" = weakref.WeakSet()
 _MOST_OPEN = 512
-"""Half of the usual limit of a process. Further files are opened for each read."""
+"""Half of a process's usual limit of descriptors. Further files are opened again for each read."""
 
 
 class File:
@@ -18,6 +18,7 @@ class File:
             _open_files.add(self)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill all of `buffer` with the bytes from `offset` on."""
         while buffer.nbytes:
             if not (count := self._read_some(buffer, offset)):
                 raise OSError(f"{self.path} is truncated: it ends before byte {offset + 1}")

@@ -1,4 +1,4 @@
-"""Overlaps reading, upload and quantization. Each thread's buffers are as large as its largest piece."""
+"""A thread pool that overlaps reading, upload to the GPU and quantization."""
 
 import threading
 from collections import deque
@@ -11,7 +11,7 @@ from quantshard.checkpoint.stored_tensor import StoredTensor
 
 
 class _Stage:
-    """One thread's buffers."""
+    """One thread's staging buffers, on the host and on the GPU. They are as large as its largest piece."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"
@@ -40,6 +40,8 @@ class _Stage:
 
 
 class Pipeline:
+    """Reads pieces of tensors in the background. `submitted` counts them."""
+
     def __init__(self, device: torch.device) -> None:
         # The CPU kernels make several float32 copies of their input.
         self.piece_bytes, threads = (2**24, 4) if device.type == "cuda" else (2**20, 2)
@@ -63,7 +65,7 @@ class Pipeline:
             self._thread.stage.run(source, values, consume)
 
     def wait_for(self, submitted: int) -> None:
-        """Wait for the first so many pieces."""
+        """Wait until the first `submitted` pieces are done, and raise the error of one that failed."""
         while self.submitted - len(self._pending) < submitted:
             self._pending.popleft().result()
 

@@ -1,12 +1,10 @@
-"""Where each tensor's bytes lie in a safetensors checkpoint."""
+"""`StoredTensor`: a tensor in safetensors files, of which any range can be read without the rest."""
 
 import bisect
 import functools
 import itertools
 import json
 import math
-import random
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,19 +17,19 @@ from quantshard.checkpoint.files import File
 from quantshard.distributed import as_bytes
 
 Extent = tuple[File | None, range]
-"""A file's bytes, or so many zeros."""
-_SAMPLED_TENSORS = 2048
-_SAMPLED_VALUES = 128
+"""A range of a file's bytes, or with None that many zeros."""
 _MAX_HEADER_BYTES = 100_000_000
 """safetensors' own limit: MAX_HEADER_SIZE in its tensor.rs."""
 
 
 @dataclass(eq=False)
 class StoredTensor:
+    """A tensor that has not been read. It may be put together from pieces of several files."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     extents: tuple[Extent, ...]
-    """End to end, they are the tensor in row-major order."""
+    """Laid end to end, they are the tensor in row-major order."""
 
     @property
     def numel(self) -> int:
@@ -43,10 +41,11 @@ class StoredTensor:
 
     @property
     def grain(self) -> int:
-        """Reading any value costs as much as reading all of its run of so many."""
+        """The number of consecutive values that are read together, however few of them are wanted."""
         return 1
 
     def read_into(self, buffer: memoryview, values: range) -> None:
+        """Read these flat values into the start of `buffer`."""
         for place, file, offset in self._locate(ranges.scaled(values, self.dtype.itemsize)):
             if file is None:
                 buffer[place] = bytes(buffer[place].nbytes)
@@ -54,13 +53,14 @@ class StoredTensor:
                 file.read_into(buffer[place], offset)
 
     def read(self, values: range) -> torch.Tensor:
+        """These flat values, as a new tensor on the CPU."""
         data = torch.empty(len(values), dtype=self.dtype, device="cpu")
         if values:
             self.read_into(memoryview(data.view(torch.uint8).numpy()), values)
         return data
 
     def mapped(self) -> torch.Tensor:
-        """A view of the file, for reads that skip. Only for a tensor as `index_files` gives it."""
+        """A memory-mapped view, for strided reads. Only for a tensor as `index_files` gives it."""
         import numpy
 
         ((file, extent),) = self.extents
@@ -71,7 +71,7 @@ class StoredTensor:
         return torch.from_numpy(data).view(self.dtype).view(self.shape)
 
     def transposed(self) -> "StoredTensor":
-        """With each of its matrices transposed."""
+        """The same tensor with its last two dimensions swapped."""
         return _Transposed(self.dtype, (*self.shape[:-2], self.shape[-1], self.shape[-2]), self.extents)
 
     @functools.cached_property
@@ -79,13 +79,14 @@ class StoredTensor:
         return list(itertools.accumulate((len(extent) for _, extent in self.extents), initial=0))
 
     def _locate(self, wanted: range) -> Iterator[tuple[slice, File | None, int]]:
+        """For each piece of the `wanted` bytes: its slice among them, its file, and its offset there."""
         starts = [0, self.nbytes] if len(self.extents) == 1 else self._starts
         for index in range(bisect.bisect_right(starts, wanted.start) - 1, bisect.bisect_left(starts, wanted.stop)):
             (file, extent), start = self.extents[index], starts[index]
             if part := ranges.overlap(wanted, range(start, start + len(extent))):
                 yield ranges.within(part, wanted.start), file, extent.start + part.start - start
 
-    # transformers takes these three for a safetensors slice.
+    # With these three methods, transformers takes it for a safetensors slice.
     def __getitem__(self, index: Any) -> torch.Tensor:
         return self.read(range(self.numel)).view(self.shape)[index]
 
@@ -106,6 +107,8 @@ def is_one_byte(tensor: Any) -> bool:
 
 
 class _Transposed(StoredTensor):
+    """Reads whole matrices, and transposes them."""
+
     @property
     def grain(self) -> int:
         return self.shape[-2] * self.shape[-1]
@@ -122,7 +125,7 @@ class _Transposed(StoredTensor):
 
 @functools.cache
 def _dtypes() -> dict[str, torch.dtype]:
-    """safetensors reads and writes e8m0, but its table lacks it. So does torch before 2.7."""
+    """torch's dtypes by safetensors' names. Its own table lacks e8m0, and so does torch before 2.7."""
     from safetensors.torch import _TYPES
 
     return {**_TYPES, "F8_E8M0": getattr(torch, "float8_e8m0fnu", torch.uint8)}
@@ -130,13 +133,15 @@ def _dtypes() -> dict[str, torch.dtype]:
 
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
+    """safetensors' name for a dtype."""
     return next(name for name, each in _dtypes().items() if each == dtype)
 
 
 def index_files(paths: Iterable[str], closing: ExitStack | None = None) -> dict[str, StoredTensor]:
-    """The safetensors library gives no byte offsets, and its slices fault in mapped pages one at a time.
+    """The tensors of safetensors files by key, from their headers, which are checked against the files' sizes.
 
-    The files stay open until `closing` ends, or their tensors are dropped.
+    The files stay open until `closing` ends, or their tensors are dropped. The safetensors library does not serve
+    here: it gives no byte offsets, and its slices fault in mapped pages one at a time.
     """
     tensors, dtypes = {}, _dtypes()
     for file in (File(str(path)) for path in paths if str(path).endswith(".safetensors")):
@@ -172,6 +177,7 @@ def index_files(paths: Iterable[str], closing: ExitStack | None = None) -> dict[
 
 
 def bytes_of(tensor: StoredTensor | torch.Tensor, values: range | None = None) -> bytearray:
+    """The bytes of a tensor, or of these flat values of it."""
     values = range(math.prod(tensor.shape)) if values is None else values
     if not isinstance(tensor, StoredTensor):
         return bytearray(as_bytes(tensor.reshape(-1)[ranges.within(values, 0)]).cpu().numpy())
@@ -179,18 +185,11 @@ def bytes_of(tensor: StoredTensor | torch.Tensor, values: range | None = None) -
     return data
 
 
-def sample_checksums(tensors: Mapping[str, StoredTensor | torch.Tensor]) -> dict[str, str]:
-    """A checksum of each tensor's first and last values, which tells one fine-tune from another."""
-    checksums = {}
-    for key in random.Random(0).sample(sorted(tensors), min(len(tensors), _SAMPLED_TENSORS)):
-        values = range(math.prod(tensors[key].shape))
-        ends = (bytes_of(tensors[key], end) for end in (values[:_SAMPLED_VALUES], values[-_SAMPLED_VALUES:]))
-        checksums[key] = f"{zlib.crc32(b''.join(ends)):08x}"
-    return checksums
-
-
 def fuse_experts(projections: Sequence[Sequence[StoredTensor]]) -> StoredTensor | None:
-    """The tensor that results from stacking each projection's experts, then joining the projections row-wise."""
+    """One unread tensor (experts, projections * out, in), from each projection's (out, in) matrix for each expert.
+
+    None unless all have the same dtype and shape.
+    """
     first = projections[0][0]
     uniform = all(
         len(experts) == len(projections[0]) and (expert.dtype, expert.shape) == (first.dtype, first.shape)

@@ -1,4 +1,4 @@
-"""Which device is this rank's own."""
+"""Finds the device that belongs to this rank."""
 
 import os
 
@@ -6,11 +6,12 @@ import torch
 
 
 def own_gpu_index(current: int, local_rank: int, count: int) -> int:
-    """A device that the script has selected wins. Some launchers show each rank one GPU only."""
+    """The GPU that the script has selected, or else the local rank's. Some launchers show each rank only one."""
     return current or max(local_rank, 0) % count
 
 
 def own_device() -> torch.device:
+    """This rank's accelerator, or the CPU."""
     kind = "cuda" if torch.cuda.is_available() else "cpu"
     if hasattr(torch, "accelerator") and torch.accelerator.is_available():  # New in torch 2.6.
         kind = torch.accelerator.current_accelerator().type

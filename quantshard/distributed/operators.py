@@ -1,4 +1,4 @@
-"""The table of operations: what each of torch's operators needs from a sharded tensor.
+"""Classifies torch's operators by what they need from a sharded tensor.
 
 An operator's schema says whether it views or writes an argument. Only the exceptions are listed by name.
 """
@@ -11,11 +11,11 @@ from torch._ops import OpOverload
 
 
 class Kind(enum.Enum):
-    DESCRIBE = "needs only shape, dtype and device: nothing travels"
-    VIEW = "gives a sharded view of the same values: nothing travels"
-    COPY = "casts or moves: a cast of the whole tensor casts the share, and anything else is a read"
+    DESCRIBE = "needs only shape, dtype and device, so it does not communicate"
+    VIEW = "gives a sharded view of the same values, so it does not communicate"
+    COPY = "casts or moves: a cast of the full tensor casts the shard, and anything else is a read"
     READ = "works on a copy that is gathered for this call and then dropped"
-    WRITE = "makes the written arguments whole, until an engine takes them"
+    WRITE = "all-gathers the written arguments, which stay unsharded until an engine takes them"
 
 
 _BY_NAME = {
@@ -41,5 +41,6 @@ def kind_of(operator: OpOverload) -> Kind:
 
 
 def written_by(operator: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """The arguments of this call that the operator writes to."""
     given = {**dict(zip((formal.name for formal in operator._schema.arguments), args, strict=False)), **kwargs}
     return [given.get(name) for name in _written_arguments(operator)]

@@ -1,7 +1,7 @@
-"""The sharded parameter: it holds this rank's share, and answers as the whole tensor would.
+"""`ShardedParameter`: between the load and the engine, it holds one rank's shard and behaves as the full tensor.
 
-It is a wrapper subclass, so every operator reaches `__torch_dispatch__`, which follows the table in `operations`.
-The methods beside it are those that torch implements without an operator.
+It is a wrapper subclass without memory of its own, so every operator reaches `__torch_dispatch__`, which treats it as
+`operators` says. The other methods are those that torch implements without an operator.
 """
 
 import copy
@@ -19,28 +19,30 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quantshard.distributed.operators import Kind, kind_of, written_by
 from quantshard.distributed.shard import Shard, all_gather
-from quantshard.distributed.storage import Values
+from quantshard.distributed.storage import Storage
 from quantshard.patching.fallback import warn_or_refuse
 from quantshard.patching.patcher import combined
 
 _set_data = torch._C.TensorBase.data.__set__
 _UNMAPPED = 1 << 62
-_OWN_ATTRIBUTES = ("_values", "_is_param", "engine_attribute")
+_OWN_ATTRIBUTES = ("_memory", "_is_param", "engine_attribute")
 
 
 class ShardedParameter(Tensor):
-    _values = Values.of(torch.empty(0, device="cpu"))  # A memory meter may meet one that is still being made.
+    """A parameter, or a view of one, whose values may be spread over the ranks. Reading them is a collective."""
+
+    _memory = Storage.of(torch.empty(0, device="cpu"))  # A memory meter may meet one that is still being made.
     engine_attribute: Callable[["ShardedParameter", str], object] | None = None
-    """Answers for the attributes that an engine's own parameters have, until it takes this one. Else its group may."""
+    """Looks up attributes that an engine's own parameters have, such as `ds_id`, until the engine takes this one."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, *args: object, **kwargs: object) -> Tensor:
-        """Libraries build a replacement as `type(weight)(data, ...)`."""
+        """Make a parameter of the original class, for libraries that call `type(weight)(data, ...)`."""
         return (nn.Parameter if cls is ShardedParameter else cls.__bases__[-1])(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        content = self._values.content if "_is_param" in vars(self) else None
+        content = self._memory.content if "_is_param" in vars(self) else None
         answer = self.engine_attribute or (isinstance(content, Shard) and getattr(content.group, "claim", None))
         return answer(self, name) if answer else object.__getattribute__(self, name)
 
@@ -50,27 +52,27 @@ class ShardedParameter(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return _view(self._values, self) if is_shard(self) else full_tensor(self)
+        return _view(self._memory, self) if is_shard(self) else full_tensor(self)
 
     @data.setter
     def data(self, other: Tensor) -> None:
         _set_data(self, other)
-        self._values = other._values if isinstance(other, ShardedParameter) else Values.of(other)
+        self._memory = other._memory if isinstance(other, ShardedParameter) else Storage.of(other)
 
     def to(self, *args: object, **kwargs: object) -> Tensor:
-        """A format's own class builds a new parameter even for a move that changes nothing."""
+        """Skip a move that changes nothing, for which bitsandbytes' classes would build a new parameter."""
         options = {key: value for key, value in kwargs.items() if key != "copy"}
         device, dtype, *_ = torch._C._nn._parse_to(*(arg for arg in args if not isinstance(arg, bool)), **options)
         stays = device in (None, self.device, torch.device(self.device.type)) and dtype in (None, self.dtype)
         return Tensor.to(self, *args, **kwargs) if stays else super().to(*args, **kwargs)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """What this rank really holds."""
-        content = self._values.content
+        """The memory that this rank really holds."""
+        content = self._memory.content
         return content.local.untyped_storage() if isinstance(content, Shard) else content
 
     def data_ptr(self) -> int:
-        """A share's address tells tensors apart, but is unmapped: a raw read must fail, not return other memory."""
+        """For a shard, a unique but unmapped address, so that a raw read fails and never returns other memory."""
         address = self.untyped_storage().data_ptr() + self.storage_offset() * self.itemsize
         return int(address | _UNMAPPED if is_shard(self) else address)
 
@@ -90,9 +92,9 @@ class ShardedParameter(Tensor):
         return format(repr(self) if self.ndim else full_tensor(self), spec)
 
     def numpy(self, *, force: bool = False) -> object:
-        """On the CPU the array is the tensor's own memory, and may be written to at any time."""
-        whole = writable_tensor(self) if self.is_cpu and (force or not self.requires_grad) else full_tensor(self)
-        return whole.requires_grad_(self.requires_grad).numpy(force=force)
+        """On the CPU the array can be written to, so the tensor stays unsharded from now on."""
+        full = writable_tensor(self) if self.is_cpu and (force or not self.requires_grad) else full_tensor(self)
+        return full.requires_grad_(self.requires_grad).numpy(force=force)
 
     def _on_own_memory(self, method: str, *args: object, **kwargs: object) -> object:
         return getattr(writable_tensor(self), method)(*args, **kwargs)
@@ -102,7 +104,7 @@ class ShardedParameter(Tensor):
     map_ = functools.partialmethod(_on_own_memory, "map_")
 
     def __repr__(self) -> str:
-        """Printing a parameter involves no other rank. Printing a part of one is a read."""
+        """Describe a parameter without communicating. Printing a part of one all-gathers it."""
         if shard := local_shard(self):
             return f"<share {shard.group.rank + 1}/{shard.group.size} of {self.dtype} {tuple(self.shape)}>"
         return repr(_ordinary(self))
@@ -111,33 +113,33 @@ class ShardedParameter(Tensor):
         return _ordinary(self).__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:
-        twin = _parameter_like(self, self._values) if isinstance(self, nn.Parameter) else self.data
+        twin = _parameter_like(self, self._memory) if isinstance(self, nn.Parameter) else self.data
         twin.__dict__.update(_attributes(self))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """A parameter's copy is a copy of the share. A plain tensor's is whole, like its `clone()`."""
-        values = self._values
-        if not isinstance(self, nn.Parameter) and id(values) in memo:
-            return _view(memo[id(values)], self)
-        if not (isinstance(values.content, Shard) and isinstance(self, nn.Parameter)):
+        """Copy a parameter's shard. The copy of a plain tensor is unsharded, like its `clone()`."""
+        memory = self._memory
+        if not isinstance(self, nn.Parameter) and id(memory) in memo:
+            return _view(memo[id(memory)], self)
+        if not (isinstance(memory.content, Shard) and isinstance(self, nn.Parameter)):
             return copy.deepcopy(_ordinary(self), memo)
-        memo[id(values)] = replace(values, content=replace(values.content, local=values.content.local.clone()))
-        twin = memo[id(self)] = _parameter_like(self, memo[id(values)])
+        memo[id(memory)] = replace(memory, content=replace(memory.content, local=memory.content.local.clone()))
+        twin = memo[id(self)] = _parameter_like(self, memo[id(memory)])
         twin.__dict__.update(copy.deepcopy(_attributes(self), memo))
         return twin
 
 
 def is_shard(tensor: object) -> bool:
-    """Whether it is a sharded tensor, or a view of one, whose values take the other ranks."""
-    return isinstance(tensor, ShardedParameter) and isinstance(tensor._values.content, Shard)
+    """Whether it is a sharded tensor, or a view of one, so that reading it takes the other ranks."""
+    return isinstance(tensor, ShardedParameter) and isinstance(tensor._memory.content, Shard)
 
 
 def local_shard(tensor: object) -> Shard | None:
-    """This rank's share of `tensor`, in its dtype and shape. None for a partial view, and for a whole tensor."""
-    if not (isinstance(tensor, ShardedParameter) and tensor._values.fills(tensor)):
+    """This rank's shard of `tensor`, in its dtype and shape. None for a partial view or an unsharded tensor."""
+    if not (isinstance(tensor, ShardedParameter) and tensor._memory.fills(tensor)):
         return None
-    shard = tensor._values.content
+    shard = tensor._memory.content
     if not isinstance(shard, Shard) or shard.local.nbytes % tensor.itemsize:
         return None
     if (shard.shape, shard.local.dtype) == (tensor.shape, tensor.dtype):
@@ -150,31 +152,31 @@ def new_sharded_parameter(shard: Shard, requires_grad: bool = False) -> nn.Param
 
 
 def set_shard(parameter: nn.Parameter, shard: Shard, is_packed: bool = False) -> nn.Parameter:
-    """Make `parameter`, in place, hold `share` instead of its data."""
+    """Turn `parameter`, in place, into a `ShardedParameter` that holds `shard`."""
     layout = torch.empty(shard.shape, dtype=shard.local.dtype, device="meta")
-    values = Values(shard, layout.nbytes, is_packed)
+    memory = Storage(shard, layout.nbytes, is_packed)
     if not isinstance(parameter, ShardedParameter):
         _watch_assignments()
         cls = ShardedParameter if type(parameter) is nn.Parameter else combined(ShardedParameter, parameter.__class__)
-        _exchange(parameter, _view(values, layout, cls).requires_grad_(parameter.requires_grad))
-        parameter._values, parameter._is_param = values, True
+        _exchange(parameter, _view(memory, layout, cls).requires_grad_(parameter.requires_grad))
+        parameter._memory, parameter._is_param = memory, True
         return parameter
-    if parameter._values.fills(parameter):  # Its views follow.
-        values = parameter._values
-        values.content = shard
-    parameter.data = _view(values, layout)
+    if parameter._memory.fills(parameter):  # Its views follow.
+        memory = parameter._memory
+        memory.content = shard
+    parameter.data = _view(memory, layout)
     return parameter
 
 
 def gather_in_place(tensors: Iterable[Tensor], purpose: str | None) -> None:
-    """Give the sharded ones among `tensors` all their values. All ranks must call this alike."""
-    pending = {tensor._values: tensor._values.content for tensor in filter(is_shard, tensors)}
-    for values, whole in zip(pending, all_gather(pending.values(), purpose), strict=True):
-        values.content = whole.untyped_storage()
+    """All-gather the sharded ones among `tensors`, which keep the result. Every rank must call this alike."""
+    pending = {tensor._memory: tensor._memory.content for tensor in filter(is_shard, tensors)}
+    for memory, full in zip(pending, all_gather(pending.values(), purpose), strict=True):
+        memory.content = full.untyped_storage()
 
 
 def materialize(parameters: Iterable[object], purpose: str | None) -> None:
-    """`make_whole`, after which nothing of this module is left on the parameters."""
+    """All-gather parameters, and turn them back into their original classes. Every rank must call this alike."""
     sharded = [*dict.fromkeys(parameter for parameter in parameters if isinstance(parameter, ShardedParameter))]
     gather_in_place(sharded, purpose)
     for parameter in sharded:
@@ -183,20 +185,20 @@ def materialize(parameters: Iterable[object], purpose: str | None) -> None:
 
 @torch.inference_mode(False)
 def set_full_data(parameter: ShardedParameter, data: Tensor) -> None:
-    """Make `parameter`, in place, an ordinary one that holds `data`."""
+    """Turn `parameter`, in place, back into its original class, with `data`."""
     former = Tensor._make_subclass(_ordinary_class(parameter), data, parameter.requires_grad)
     _exchange(parameter, former)
     vars(former).update({name: parameter.__dict__.pop(name) for name in _OWN_ATTRIBUTES if name in vars(parameter)})
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """An ordinary tensor with the same values. For a share that is a copy, and takes all ranks."""
-    return tensor._values.read(tensor) if isinstance(tensor, ShardedParameter) else tensor
+    """A plain tensor with the same values. For a shard that is a copy, and every rank must call this."""
+    return tensor._memory.read(tensor) if isinstance(tensor, ShardedParameter) else tensor
 
 
 def writable_tensor(tensor: Tensor) -> Tensor:
-    """An ordinary tensor on the same memory, which becomes whole for that."""
-    if is_shard(tensor) and tensor._values.is_packed:
+    """A plain tensor on the same memory. A shard is all-gathered for that, and stays unsharded."""
+    if is_shard(tensor) and tensor._memory.is_packed:
         warn_or_refuse(
             "this may change a quantized weight, so every rank holds that weight whole until the engine takes it. "
             "To only read it, work on `weight.detach().clone()`, which leaves it sharded."
@@ -214,8 +216,8 @@ def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         with no_dispatch():
             return func(*args, **kwargs)
     if kind is Kind.VIEW and is_shard(tensor):
-        layouts = func(args[0]._values.layout_of(tensor), *args[1:], **kwargs)
-        return tree_map_only(Tensor, functools.partial(_view, args[0]._values), layouts)
+        layouts = func(args[0]._memory.layout_of(tensor), *args[1:], **kwargs)
+        return tree_map_only(Tensor, functools.partial(_view, args[0]._memory), layouts)
     if kind is Kind.COPY and (cast := _cast_shard(args[0], kwargs)) is not None:
         return cast
     for written in tree_leaves(written_by(func, args, kwargs)):
@@ -223,13 +225,14 @@ def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     real_args, real_kwargs = tree_map_only(ShardedParameter, full_tensor, (args, kwargs))
     result = func(*real_args, **real_kwargs)
     if func is torch.ops.aten.detach.default:  # `nn.Parameter(tensor)` insists on getting its class back.
-        return _view(Values.of(result), result)
+        return _view(Storage.of(result), result)
     if torch.Tag.inplace_view in func.tags and isinstance(tensor, ShardedParameter):
         tensor.data = result
     return result
 
 
 def _cast_shard(tensor: ShardedParameter, options: Mapping[str, Any]) -> Tensor | None:
+    """The result of `to` where that needs no communication: a cast of the shard, or a meta tensor. Otherwise None."""
     dtype, device = options.get("dtype"), options.get("device")
     if device is not None and device.type == "meta":
         return torch.empty_like(tensor, dtype=dtype, device=device)
@@ -240,17 +243,17 @@ def _cast_shard(tensor: ShardedParameter, options: Mapping[str, Any]) -> Tensor 
 
 
 @torch.inference_mode(False)
-def _view(values: Values, layout: Tensor, cls: type = ShardedParameter) -> ShardedParameter:
-    """A tensor without memory of its own, laid out over `values` as `layout` is."""
+def _view(memory: Storage, layout: Tensor, cls: type = ShardedParameter) -> ShardedParameter:
+    """A tensor without memory of its own, with the shape, strides and offset of `layout` over `memory`."""
     geometry = layout.shape, layout.stride(), layout.storage_offset()
-    device = values.content.group.device if isinstance(values.content, Shard) else values.content.device
+    device = memory.content.group.device if isinstance(memory.content, Shard) else memory.content.device
     view = Tensor._make_wrapper_subclass(cls, *geometry, dtype=layout.dtype, device=device, storage_size=0)
-    view._values = values
+    view._memory = memory
     return view
 
 
-def _parameter_like(parameter: ShardedParameter, values: Values) -> ShardedParameter:
-    twin = _view(values, parameter, type(parameter)).requires_grad_(parameter.requires_grad)
+def _parameter_like(parameter: ShardedParameter, memory: Storage) -> ShardedParameter:
+    twin = _view(memory, parameter, type(parameter)).requires_grad_(parameter.requires_grad)
     twin._is_param = True
     return twin
 
@@ -266,13 +269,14 @@ def _attributes(tensor: ShardedParameter) -> dict[str, object]:
 
 
 def _ordinary(tensor: ShardedParameter) -> Tensor:
+    """A tensor of the original class, with the full values and the same attributes."""
     twin = Tensor._make_subclass(_ordinary_class(tensor), full_tensor(tensor), tensor.requires_grad)
     twin.__dict__.update(_attributes(tensor))
     return twin
 
 
 def _exchange(parameter: Tensor, other: Tensor) -> None:
-    """`torch.utils.swap_tensors`, but attributes, gradient and hooks stay, and weak references are no obstacle."""
+    """Like `torch.utils.swap_tensors`, but attributes, gradient and hooks stay, and weak references are allowed."""
     kept = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
     kept["grad"] = parameter.grad if parameter.shape == other.shape else None
     torch._C._swap_tensor_impl(parameter, other)
@@ -284,7 +288,10 @@ def _exchange(parameter: Tensor, other: Tensor) -> None:
 
 @functools.cache
 def _watch_assignments() -> torch.library.Library:
-    """`ordinary.data = sharded` calls no method of ours. torch only asks this operator whether the two go together."""
+    """Unshard the source of `plain.data = sharded`.
+
+    That assignment calls no method of ours. torch only asks one operator whether the two types are compatible.
+    """
     question = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def go_together(target: Tensor, source: Tensor) -> object:

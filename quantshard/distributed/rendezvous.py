@@ -40,22 +40,23 @@ def is_single_process() -> bool:
 
 
 def wait_seconds() -> float | None:
+    """The user's timeout for a call that takes every rank, if one is set."""
     value = os.environ.get("QUANTSHARD_WAIT_SECONDS")
     return float(value) if value else None
 
 
 class Rendezvous:
-    """The ranks' common view of one task, such as a load: they pass its steps together, or all fail with one cause."""
+    """One task that takes all ranks, such as a load. They pass its steps together, or all fail with one cause."""
 
     def __init__(self, task: str = LOAD, load_group: dist.ProcessGroup | None = None) -> None:
         self._task, self._team = task, load_group
         self.token = ""
-        """That of the first meeting, which names this task in the store. Empty until the task has started."""
+        """The token of the task's first barrier, which names it in the store. Empty until then."""
         self._all_know = False
         self._last_poll = 0.0
 
     def store_and_rank(self) -> tuple[dist.Store, int, int] | None:
-        """The store, this rank's place and the number of ranks; None without other ranks."""
+        """The store, this rank's index and the number of ranks. None if there are no other ranks."""
         if is_single_process():
             return None
         store = dist.distributed_c10d._get_default_store()
@@ -64,38 +65,40 @@ class Rendezvous:
         return store, dist.get_rank(self._team), dist.get_world_size(self._team)
 
     def exchange(self, purpose: str, payload: object = None, conclude: Conclude = any, patience: float = 0) -> Any:
-        """What `conclude` makes of all ranks' payloads. It runs on rank 0, and its `RankError` is raised on all.
+        """Wait for all ranks, and return `conclude(payloads)`. That runs on rank 0, and its `RankError` is raised on
+        all.
 
-        With `patience`, the result is None if some rank has not come in that many seconds.
+        With a `patience`, the result is None if some rank has not come in that many seconds.
         """
         if not self.store_and_rank():
             return conclude([payload])
-        meeting = self._meeting(bool(self.token), patience)
+        store_barrier = self._barrier(bool(self.token), patience)
         try:
-            outcome = meeting.hold([purpose, payload], functools.partial(_decide, conclude))
+            outcome = store_barrier.wait([purpose, payload], functools.partial(_decide, conclude))
         except AbsentError as error:
             if patience:
                 return None
             absent, (why, cause) = error.args
-            outcome = {"error": cause[0] if why == _FAILED else self._absence(absent, meeting.seconds)}
+            outcome = {"error": cause[0] if why == _FAILED else self._absence(absent, store_barrier.seconds)}
         except dist.DistError as error:
             outcome = {"error": self._lost_peer(error)}
         if "error" in outcome:
             self._all_know = True
             raise RankError(outcome["error"])
-        self.token = self.token or meeting.token
+        self.token = self.token or store_barrier.token
         return outcome["result"]
 
-    def require_same(self, what: str, facts: Mapping[str, object], patience: float = 0) -> None:
-        """Raise on every rank unless all hold the same facts. The facts travel only if their digests differ."""
+    def require_same(self, what: str, facts: Mapping[str, object], timeout: float = 0) -> None:
+        """Raise on every rank unless all have the same `facts`. Those are sent only if their digests differ."""
         digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-        if (pair := self.exchange(f"compare {what}", digest, _usual_and_odd, patience)) and (
+        if (pair := self.exchange(f"compare {what}", digest, _usual_and_odd, timeout)) and (
             member := self.store_and_rank()
         ):
             describe = functools.partial(_raise_difference, what, *pair)
             self.exchange(f"compare {what}", facts if member[1] in pair else None, describe)
 
     def raise_if_failed(self) -> None:
+        """Raise if another rank has reported a failure. It is cheap enough to call for each tensor."""
         if self.token and time.monotonic() - self._last_poll > _POLL_SECONDS:
             self._last_poll = time.monotonic()
             if (store := self._store("failures")).check([self.token]):
@@ -122,12 +125,12 @@ class Rendezvous:
         return error if isinstance(error, RankError) else RankError(cause)
 
     def _report(self, failure: list[str], stay: bool) -> dict[str, Any]:
-        """Raise soon, so that the launcher ends the job. If the script goes on instead, late ranks still hear."""
-        meeting, outcome = self._meeting(False, 0 if stay else _REPORT_SECONDS), {}
+        """Post a failure in a thread, so that this rank can raise soon and late ranks still hear of it."""
+        store_barrier, outcome = self._barrier(False, 0 if stay else _REPORT_SECONDS), {}
 
         def attend() -> None:
             with suppress(AbsentError, dist.DistError):
-                outcome.update(meeting.hold([_FAILED, failure], functools.partial(_decide, any)))
+                outcome.update(store_barrier.wait([_FAILED, failure], functools.partial(_decide, any)))
 
         _reports.append(thread := threading.Thread(target=attend, daemon=True))
         thread.start()
@@ -139,8 +142,8 @@ class Rendezvous:
         assert member is not None
         return dist.PrefixStore(f"quantshard/{prefix}", member[0])
 
-    def _meeting(self, inside: bool, patience: float) -> StoreBarrier:
-        """Ranks enter and report failures at one board, and pass the steps in between at another."""
+    def _barrier(self, inside: bool, timeout: float) -> StoreBarrier:
+        """A barrier for a step `inside` the task, or for entering it and reporting failures, which use other keys."""
         member = self.store_and_rank()
         assert member is not None
         while _reports and self._task == LOAD:  # An earlier load's report comes first.
@@ -152,14 +155,15 @@ class Rendezvous:
             seconds = chosen
 
         def remind(absent: list[int], waited: float) -> None:
-            if not patience:
+            if not timeout:
                 logger.warning("quantshard: %s", self._absence(absent, waited))
 
-        board = "steps" if inside else "loads" if self._task == LOAD else "calls"
+        channel = "steps" if inside else "loads" if self._task == LOAD else "calls"
         interrupt = self.raise_if_failed if inside else lambda: None
-        return StoreBarrier(self._store(board), *member[1:], patience or seconds, remind, interrupt)
+        return StoreBarrier(self._store(channel), *member[1:], timeout or seconds, remind, interrupt)
 
     def _absence(self, ranks: list[int], seconds: float) -> str:
+        """The message for ranks that have not come."""
         if self._team is not None:
             ranks = [dist.get_global_rank(self._team, rank) for rank in ranks]
         waiting = f"rank {dist.get_rank()} is waiting for ranks {ranks}"
@@ -184,12 +188,13 @@ class Rendezvous:
 
 
 def _is_lost_peer(error: Exception) -> bool:
-    """gloo and NCCL have no exception type for it."""
+    """Whether a connection broke. gloo and NCCL have no exception type for that."""
     broke = re.search("(?s)(gloo|NCCL).*(by peer|remote process exited|Broken pipe)", str(error))
     return bool(broke) or isinstance(error, dist.DistNetworkError)
 
 
 def _decide(conclude: Conclude, entries: list[Any]) -> dict[str, Any]:
+    """Rank 0's verdict on the entries, each (purpose, payload): an error, or the result of `conclude`."""
     if failures := [payload for purpose, payload in entries if purpose == _FAILED]:
         alike = len(failures) == len(entries) and len({kind for _, kind in failures}) == 1
         return {"error": failures[0][0], "alike": alike}
@@ -204,6 +209,7 @@ def _decide(conclude: Conclude, entries: list[Any]) -> dict[str, Any]:
 
 
 def _usual_and_odd(digests: list[str]) -> list[int]:
+    """A rank with the most common digest, and one with another. Empty if all are equal."""
     usual = digests.index(Counter(digests).most_common(1)[0][0])
     return next(([usual, rank] for rank, other in enumerate(digests) if other != digests[usual]), [])
 
@@ -223,15 +229,15 @@ current_rendezvous: ContextVar[Rendezvous | None] = ContextVar("quantshard_agree
 def barrier(
     purpose: str, payload: object = None, conclude: Conclude = any, load_group: dist.ProcessGroup | None = None
 ) -> Any:
-    """Wait for every rank, or all of `team`, to come for the same `purpose`.
+    """Wait until every rank, or all of `load_group`, has come for the same `purpose`. See `Rendezvous.exchange`.
 
-    This guards collectives that we add to calls which a script might make on one rank alone.
+    Call it before a collective inside a function that a script might call on one rank alone.
     """
     return (current_rendezvous.get() or Rendezvous(purpose, load_group)).exchange(purpose, payload, conclude)
 
 
 def require_same_order(names: list[list[str]]) -> None:
-    """Concludes a meeting before a collective that would mix up tensors unless every rank brings the same ones."""
+    """A `conclude` function that raises unless every rank is about to gather the same tensors in the same order."""
     for rank, other in enumerate(names):
         for ours, theirs in zip_longest(names[0], other, fillvalue="nothing"):
             if ours != theirs:

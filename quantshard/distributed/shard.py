@@ -1,4 +1,4 @@
-"""One rank's flat part of a tensor, and the collective that makes tensors whole again."""
+"""Shards of tensors, their placement among the ranks, and the collectives on them."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,21 +17,22 @@ _WIDEST_ITEM = 16
 
 @dataclass(frozen=True)
 class ShardGroup:
-    """The ranks that divide a model, and how they cut each tensor."""
+    """The ranks among which a model is sharded, and how their engine cuts a tensor."""
 
     rank: int
     size: int
     device: torch.device
     """Where this rank quantizes and computes."""
     home: torch.device
-    """Where its shares are kept: the CPU when parameters are offloaded."""
+    """Where this rank keeps its shards: the CPU if parameters are offloaded."""
     whole_rows: bool = False
-    """FSDP2 cuts along dimension 0; ZeRO-3 cuts the flattened tensor anywhere."""
+    """Whether tensors are cut along dimension 0, as by FSDP2. ZeRO-3 cuts the flattened tensor anywhere."""
     process_group: dist.ProcessGroup | None = None
     load_group: dist.ProcessGroup | None = None
-    """The ranks that load and use the model together, if not all do."""
+    """The ranks that load and use the model together, if not all ranks do."""
 
     def chunk_length(self, shape: Sequence[int]) -> int:
+        """The number of elements in each rank's shard of a tensor of this shape, padding included."""
         return ranges.chunk_length(math.prod(shape), self.size, max(1, math.prod(shape[1:])) if self.whole_rows else 1)
 
 
@@ -68,26 +69,30 @@ class Placement(NamedTuple):
 
 @dataclass(eq=False)
 class Shard:
+    """One rank's part of a tensor of this `shape`."""
+
     group: ShardGroup
     shape: torch.Size
     local: torch.Tensor
     """Flat, and padded with zeros to the same length on every rank."""
     name: str = "a tensor"
-    """The same on every rank."""
+    """For messages, and to check that all ranks gather the same tensor."""
     multiple: int = 0
-    """That of its `Placement`."""
+    """The `Placement.multiple` by which it was cut."""
 
     @property
     def span(self) -> range:
+        """The flat indices of the full tensor that this rank holds."""
         return ranges.owned(self.shape.numel(), len(self.local), self.group.rank)
 
     @property
     def fits_group(self) -> bool:
-        """Whether its group would cut it so. A view in another shape or dtype may not fit."""
+        """Whether the group's engine would cut it like this. A view in another shape or dtype may not fit."""
         return bool(self.local.shape == (self.group.chunk_length(self.shape),))
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat uint8 view of the tensor."""
     flat = tensor.data.reshape(-1)
     return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
 
@@ -101,25 +106,26 @@ def reinterpret_as(tensor: torch.Tensor, dtype: torch.dtype, multiple: int = 1) 
 
 
 def all_gather(shards: Iterable[Shard], purpose: str | None) -> Iterator[torch.Tensor]:
-    """Yield each share's whole tensor, with one collective per bucket of small ones.
+    """Yield each shard's full tensor, with one collective for each bucket of small ones.
 
-    With a `purpose` the ranks meet first. Pass None only where the engine runs collectives of its own anyway.
+    With a `purpose`, such as "save the model", a barrier first checks that all ranks have come for the same tensors.
+    Pass None only where the engine runs collectives of its own anyway.
     """
     bucket: list[Shard] = []
     size = 0
     for shard in shards:
-        whole_bytes = shard.local.nbytes * shard.group.size
-        if bucket and (size + whole_bytes > _BUCKET_BYTES or shard.group != bucket[0].group):
-            yield from _assemble_bucket(bucket, purpose)
+        full_bytes = shard.local.nbytes * shard.group.size
+        if bucket and (size + full_bytes > _BUCKET_BYTES or shard.group != bucket[0].group):
+            yield from _all_gather_bucket(bucket, purpose)
             bucket, size = [], 0
         bucket.append(shard)
-        size += whole_bytes
+        size += full_bytes
     if bucket:
-        yield from _assemble_bucket(bucket, purpose)
+        yield from _all_gather_bucket(bucket, purpose)
 
 
 def all_gather_range(shard: Shard, wanted: range, purpose: str) -> tuple[int, torch.Tensor]:
-    """A run of the whole tensor's bytes that has those which each rank wants, and where it starts."""
+    """All-gather only the bytes that some rank wants. Returns the offset at which they start, and the bytes."""
     group, chunk = shard.group, shard.local.nbytes
     if len(wanted) < shard.shape.numel() * shard.local.itemsize:
         ends = [wanted.start - wanted.start % _WIDEST_ITEM, wanted.stop]
@@ -136,12 +142,12 @@ def all_gather_range(shard: Shard, wanted: range, purpose: str) -> tuple[int, to
 
 
 @torch.inference_mode(False)  # In older torch, gloo writes the result from a thread that is not in that mode.
-def _assemble_bucket(shards: list[Shard], purpose: str | None) -> list[torch.Tensor]:
+def _all_gather_bucket(shards: list[Shard], purpose: str | None) -> list[torch.Tensor]:
     group = shards[0].group
     if group.size == 1:
         return [shard.local.to(group.device)[: shard.shape.numel()].view(shard.shape) for shard in shards]
     lengths = [shard.local.nbytes for shard in shards]
-    # Allocate before meeting: a rank that runs out of memory must do so while the others can still hear of it.
+    # Allocate before the barrier: a rank that runs out of memory must do so while the others can still hear of it.
     table = torch.empty(group.size, sum(lengths), dtype=torch.uint8, device=group.device)
     own = torch.cat([as_bytes(shard.local) for shard in shards]).to(group.device)
     if purpose:
@@ -158,7 +164,7 @@ def _assemble_bucket(shards: list[Shard], purpose: str | None) -> list[torch.Ten
 def broadcast_from_rank0(
     tensor: torch.Tensor, device: torch.device, purpose: str | None = None, load_group: dist.ProcessGroup | None = None
 ) -> torch.Tensor:
-    """The first rank's bytes, on `device`. Overwrites `tensor` if it is there already."""
+    """The first rank's values, on `device`. It overwrites `tensor` if that is on the device already."""
     result = tensor.data.to(device).contiguous()
     if dist.is_initialized() and result.numel():
         if purpose:

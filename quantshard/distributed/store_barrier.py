@@ -1,7 +1,7 @@
-"""One meeting of all ranks in a key-value store: each posts an entry, and all read what rank 0 makes of them.
+"""A barrier in a key-value store: each rank posts an entry, and all read the result that rank 0 computes from them.
 
-Rank 0 opens the meeting on the board, a single key, under a random token. A rank accepts only the outcome of a meeting
-that it saw open. A dead rank 0 concludes nothing, so what torchrun's store keeps across a restart is harmless.
+Rank 0 opens the barrier by writing a random token to one key, and closes it by adding the result there. A rank accepts
+only the result of a barrier that it saw open, so keys that torchrun's store keeps across a restart are harmless.
 """
 
 import json
@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.distributed import Store
 
-_BOARD = "board"
+_STATE = "board"
 _READING_SECONDS = 20.0
 _REMINDER_SECONDS = 45.0
 # All ranks together ask the store at most this often: at first, and once they have waited a while.
@@ -22,11 +22,13 @@ _LATER_POLLS_PER_SECOND = 5_000
 
 
 class AbsentError(Exception):
-    """Its arguments are the absent ranks, and the entry of the rank that ended the meeting."""
+    """The barrier timed out. Its arguments are the absent ranks, and the entry of the rank that gave up."""
 
 
 @dataclass
 class StoreBarrier:
+    """One barrier among `world` ranks, with a timeout of `seconds`."""
+
     store: Store
     rank: int
     world: int
@@ -34,52 +36,56 @@ class StoreBarrier:
     remind: Callable[[list[int], float], None]
     """Called now and then, with the absent ranks and the seconds waited."""
     interrupt: Callable[[], None]
-    """Called while waiting; it raises to abandon the meeting."""
+    """Called while waiting; it raises to leave the barrier."""
     token: str = ""
 
-    def hold(self, entry: object, decide: Callable[[list[Any]], object]) -> Any:
-        """What `decide` returns on rank 0, given all entries. The first rank to lose patience ends it for all."""
-        board = self._chair(entry, decide) if self.rank == 0 else self._attend(entry)
-        if "absent" in board:
-            raise AbsentError(board["absent"], board.get("entry", entry))
-        return board["outcome"]
+    def wait(self, entry: object, decide: Callable[[list[Any]], object]) -> Any:
+        """Post `entry`, and return `decide(entries)` as rank 0 computes it. The first rank to time out ends it for
+        all.
+        """
+        state = self._coordinate(entry, decide) if self.rank == 0 else self._participate(entry)
+        if "absent" in state:
+            raise AbsentError(state["absent"], state.get("entry", entry))
+        return state["outcome"]
 
-    def _chair(self, entry: object, decide: Callable[[list[Any]], object]) -> dict[str, Any]:
+    def _coordinate(self, entry: object, decide: Callable[[list[Any]], object]) -> dict[str, Any]:
+        """Rank 0's side."""
         self._post(uuid.uuid4().hex, entry)
-        self.store.set(_BOARD, self._opened)
-        self._wait(lambda: not self._absent() or self._read(_BOARD) != self._opened)
+        self.store.set(_STATE, self._opened)
+        self._poll(lambda: not self._absent() or self._read(_STATE) != self._opened)
         if absent := self._absent():
-            board = self._close(absent=absent, entry=entry)
+            state = self._close(absent=absent, entry=entry)
         else:
             entries = dict(map(json.loads, self._read(f"{self.token}/entries").splitlines()))
-            board = self._close(outcome=decide([entries[rank] for rank in range(self.world)]))
-        # The next meeting overwrites the board, and the store may end with this process.
+            state = self._close(outcome=decide([entries[rank] for rank in range(self.world)]))
+        # The next barrier overwrites the state, and the store may end with this process.
         readers = self.world - len(absent) - 1
-        if not self._wait(lambda: self.store.add(f"{self.token}/read", 0) >= readers, _READING_SECONDS):
-            self.store.set(f"{self.token}/{_BOARD}", json.dumps(board))
+        if not self._poll(lambda: self.store.add(f"{self.token}/read", 0) >= readers, _READING_SECONDS):
+            self.store.set(f"{self.token}/{_STATE}", json.dumps(state))
         for key in ("entries", "came", "read"):
             self.store.delete_key(f"{self.token}/{key}")
-        return board
+        return state
 
-    def _attend(self, entry: object) -> dict[str, Any]:
-        board: dict[str, Any] = {}
+    def _participate(self, entry: object) -> dict[str, Any]:
+        """Every other rank's side."""
+        state: dict[str, Any] = {}
 
         def concluded() -> bool:
-            nonlocal board
-            board = json.loads(self._read(_BOARD) or "{}")
-            if self.token and board["token"] != self.token and self.store.check([f"{self.token}/{_BOARD}"]):
-                board = json.loads(self._read(f"{self.token}/{_BOARD}"))  # This rank stalled, and rank 0 went on.
-            is_open = board.keys() == {"token"}
-            if is_open and board["token"] != self.token:
-                self._post(board["token"], entry)
-            return not is_open and board.get("token") == self.token
+            nonlocal state
+            state = json.loads(self._read(_STATE) or "{}")
+            if self.token and state["token"] != self.token and self.store.check([f"{self.token}/{_STATE}"]):
+                state = json.loads(self._read(f"{self.token}/{_STATE}"))  # This rank stalled, and rank 0 went on.
+            is_open = state.keys() == {"token"}
+            if is_open and state["token"] != self.token:
+                self._post(state["token"], entry)
+            return not is_open and state.get("token") == self.token
 
-        if not self._wait(concluded):
-            board = self._close(absent=self._absent() or [0], entry=entry) if self.token else {}
-            if board.get("token") != self.token:
+        if not self._poll(concluded):
+            state = self._close(absent=self._absent() or [0], entry=entry) if self.token else {}
+            if state.get("token") != self.token:
                 return {"absent": [0]}
         self.store.add(f"{self.token}/read", 1)
-        return board
+        return state
 
     @property
     def _opened(self) -> str:
@@ -91,7 +97,8 @@ class StoreBarrier:
         self.store.append(f"{token}/came", f"{self.rank} ")
 
     def _close(self, **result: object) -> dict[str, Any]:
-        return json.loads(self.store.compare_set(_BOARD, self._opened, json.dumps({"token": self.token, **result})))
+        """Write the result, unless another rank has closed the barrier first. Returns the one that counts."""
+        return json.loads(self.store.compare_set(_STATE, self._opened, json.dumps({"token": self.token, **result})))
 
     def _read(self, key: str) -> str:
         return self.store.compare_set(key, "", "").decode()  # `get` would block on a missing key.
@@ -101,7 +108,8 @@ class StoreBarrier:
             return [0]
         return sorted(set(range(self.world)) - set(map(int, self._read(f"{self.token}/came").split())))
 
-    def _wait(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+    def _poll(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+        """Poll until `condition` holds, more slowly over time and in a larger world. False on a timeout."""
         start = reminded = time.monotonic()
         pause = max(0.0002, self.world / _FIRST_POLLS_PER_SECOND)
         while not condition():

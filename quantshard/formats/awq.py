@@ -1,4 +1,4 @@
-"""AWQ's GEMM layout: 4-bit codes and zeros, transposed, and a scale for each group of inputs."""
+"""AWQ's GEMM layout: 4-bit codes and zero points stored as (in, out), and a scale for each group of inputs."""
 
 import torch
 

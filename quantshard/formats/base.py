@@ -1,9 +1,9 @@
 """The `Format` protocol: how a quantized checkpoint is recognised, laid out, decoded and encoded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from quantshard.architectures import is_plain_linear
 from quantshard.checkpoint import Request, Stored, is_one_byte
 from quantshard.formats.packing import Packing, Parts
 from quantshard.formats.scales import Scales
+from quantshard.formats.settings import ANY_FORMAT, require_known
 
 Settings = Mapping[str, Any]
 """The fields of a `quantization_config`."""
@@ -59,7 +60,7 @@ class Decoder(Protocol):
 class Format(ABC):
     """One way to store quantized weights.
 
-    Most formats set `name`, `method` and `marks`, and write `bits` and `describe`. Their layers are `PackedLinear`s.
+    Most formats set `name`, `method` and `marks`, and write `describe`. Their layers are `PackedLinear`s.
     A format whose library brings layers of its own, as bitsandbytes does, also overrides the last section.
     """
 
@@ -70,6 +71,10 @@ class Format(ABC):
     """Key suffixes that only a quantized layer has, such as `qweight`."""
     unused: tuple[str, ...] = ()
     """Key suffixes of small tensors outside the linear layers, which only quantized activations would use."""
+    known_keys: Collection[str] = ANY_FORMAT
+    """The settings that may have any value."""
+    known_values: ClassVar[Mapping[str, Collection[object]]] = {}
+    """The settings that may have only these values."""
     quantizes_on_load = False
     """Whether a 16-bit checkpoint can be quantized to it while loading."""
 
@@ -81,11 +86,12 @@ class Format(ABC):
 
     def check(self, settings: Settings) -> None:
         """Refuse unknown settings, and raise `NotCoveredError` for a known variant that cannot be decoded."""
-        return None
+        if not self.has_own_layers:  # A library checks its own.
+            require_known(self.name, settings, self.known_keys, self.known_values)
 
-    @abstractmethod
     def bits(self, settings: Settings) -> int:
         """The width of its narrowest codes."""
+        return 8
 
     def is_quantized(self, stored: Stored) -> bool:
         """Whether these tensors of one layer, by suffix, are quantized."""

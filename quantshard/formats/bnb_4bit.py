@@ -23,7 +23,7 @@ _SETTINGS = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
 
 
 def quant_state(holder: Tensor | nn.Module | None) -> Any:
-    """FSDP swaps a layer's weight for a plain tensor, and then only the layer has the state."""
+    """The `QuantState` of a weight or layer, if any. Under FSDP the weight is plain, and the layer has it."""
     own = getattr(holder, "__dict__", {}).get("quant_state")
     return (quant_state(holder._parameters.get("weight")) or own) if isinstance(holder, nn.Module) else own
 
@@ -139,21 +139,22 @@ class Bnb4Bit(Bitsandbytes):
 
 
 def _decode_into(values: Tensor, state: Any, data: Tensor, start: int) -> None:
-    """Fill `values` with a weight's values from number `start` on. `data` is all of its bytes."""
+    """Fill `values` with a weight's flat values from the index `start` on. `data` has all of the weight's bytes."""
     dequantize, wanted = torch.ops.bitsandbytes.dequantize_4bit, range(start, start + values.numel())
-    whole = ranges.overlap(ranges.widened(wanted, state.blocksize), range(state.shape.numel()))
-    codes = data[whole.start // 2 : ranges.ceil_div(whole.stop, 2)].view(-1, 1)
-    scales = _scales(state, ranges.covering(whole, state.blocksize))
+    blocks = ranges.overlap(ranges.widened(wanted, state.blocksize), range(state.shape.numel()))
+    codes = data[blocks.start // 2 : ranges.ceil_div(blocks.stop, 2)].view(-1, 1)
+    scales = _scales(state, ranges.covering(blocks, state.blocksize))
     # With AVX-512 the CPU kernel takes wrong scales for rows that end inside a block, so it gets a single row.
-    shape = values.shape if data.is_cuda and whole == wanted else (1, len(whole))
+    shape = values.shape if data.is_cuda and blocks == wanted else (1, len(blocks))
     arguments = codes, scales, state.blocksize, state.quant_type, shape, state.dtype
-    if data.is_cuda and whole == wanted and values.dtype == state.dtype:
+    if data.is_cuda and blocks == wanted and values.dtype == state.dtype:
         dequantize.out(*arguments, out=values)
     else:
-        values.view(-1).copy_(dequantize.default(*arguments).view(-1)[ranges.within(wanted, whole.start)])
+        values.view(-1).copy_(dequantize.default(*arguments).view(-1)[ranges.within(wanted, blocks.start)])
 
 
 def _scales(state: Any, blocks: range) -> Tensor:
+    """The float32 scales of these blocks, with double quantization undone."""
     stored = full_tensor(state.absmax)
     if not state.nested:
         return stored[ranges.within(blocks, 0)]
@@ -179,19 +180,20 @@ def _quantize(request: Request) -> nn.Parameter:
     code = _code(quant_type, placement.group.device).clone()  # safetensors refuses to save shared tensors.
     state = QuantState(new_sharded_parameter(scales), torch.Size(source.shape), code, blocksize, quant_type, dtype)
     if empty.compress_statistics:
-        reader.when_whole(scales, functools.partial(_keep_compressed, state, placement))
+        reader.when_gathered(scales, functools.partial(_keep_compressed, state, placement))
     return _parameter(weight, state, empty.compress_statistics, empty.module)
 
 
 @functools.cache
 def _code(quant_type: str, device: torch.device) -> Tensor:
+    """The 16 values that the codes stand for."""
     from bitsandbytes.functional import get_4bit_type
 
     return get_4bit_type(quant_type, device=device)
 
 
 def compress_scales(state: Any, absmax: Tensor) -> Tensor:
-    """Double quantization subtracts the mean of all of a weight's scales."""
+    """Double quantization: set the nested state, and return the scales' codes. It needs the mean of all scales."""
     from bitsandbytes.functional import quantize_blockwise
 
     state.offset, state.nested = absmax.mean(), True
@@ -200,6 +202,7 @@ def compress_scales(state: Any, absmax: Tensor) -> Tensor:
 
 
 def _keep_compressed(state: Any, placement: Placement, absmax: Tensor) -> None:
+    """Double-quantize a weight's gathered scales, and keep this rank's shard of them."""
     state.absmax = new_sharded_parameter(placement.for_scales.shard_of(compress_scales(state, absmax)))
 
 
@@ -216,6 +219,7 @@ def _read_packed(request: Request) -> nn.Parameter:
 
 
 def _parameter(weight: Shard, state: Any, nested: bool, layer: nn.Module | None) -> nn.Parameter:
+    """A sharded `Params4bit`."""
     from bitsandbytes.nn import Params4bit
 
     settings = {"blocksize": state.blocksize, "quant_type": state.quant_type, "quant_storage": weight.local.dtype}
@@ -226,6 +230,7 @@ def _parameter(weight: Shard, state: Any, nested: bool, layer: nn.Module | None)
 
 
 def _trim_padding(size: int, layer: nn.Module, args: object) -> None:
+    """A forward pre-hook that drops the bytes with which FSDP1 has padded a weight."""
     from bitsandbytes.nn import Params4bit
 
     if layer.weight.nbytes != size:

@@ -1,4 +1,4 @@
-"""bitsandbytes' LLM.int8: an int8 matrix, and a scale for each row. The scales are small, and stay whole."""
+"""bitsandbytes' LLM.int8: an int8 matrix, and a scale for each row. The scales are small, and are not sharded."""
 
 import functools
 import math
@@ -18,13 +18,13 @@ from quantshard.patching import patcher
 
 
 class _FollowingWeight:
-    """A layer's state has a second handle on the weight, which would keep it whole. This one reads the parameter."""
+    """For a layer's `state`, whose reference to the weight would keep it gathered. This one reads the parameter."""
 
     CB = property(lambda state: state.layer._parameters["weight"].data, lambda state, value: None)
 
 
 def _row_scales(layer: nn.Module) -> Tensor | None:
-    """They move from the weight to the layer's state in the first forward pass."""
+    """The scales, which move from the weight to the layer's state in the first forward pass."""
     return layer.weight.SCB if layer.weight.SCB is not None else layer.state.SCB
 
 
@@ -56,9 +56,6 @@ class Bnb8Bit(Bitsandbytes):
 
     def handles(self, settings: Settings) -> bool:
         return is_8bit(settings)
-
-    def bits(self, settings: Settings) -> int:
-        return 8
 
     def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
         return super().stored_shape(stored, settings) if "SCB" in stored else None
@@ -102,7 +99,7 @@ class Bnb8Bit(Bitsandbytes):
         elif source.dtype.is_floating_point:
             weight, row = placement.empty_shard(source.shape, torch.int8), source.shape[1]
             scales = reader.quantize(source, weight, row, row, quantize)
-            reader.when_whole(scales, functools.partial(setattr, parameter, "SCB"))
+            reader.when_gathered(scales, functools.partial(setattr, parameter, "SCB"))
         else:
             return None
         parameter.CB = set_shard(parameter, weight, is_packed=True).data

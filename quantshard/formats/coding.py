@@ -1,6 +1,6 @@
-"""How a matrix follows from its codes, zeros and scales, and the plain torch that computes it.
+"""`Coding`: how a matrix follows from its codes, zero points and scales, and the plain torch that decodes it.
 
-Every format here is `(code - zero) * scale`, in float32, rounded to the format's own dtype and then to the caller's.
+Each value is `(code - zero) * scale` in float32, rounded to the format's own dtype and then to the caller's.
 """
 
 import enum
@@ -24,7 +24,7 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Order(enum.IntEnum):
-    """How a matrix of small integers is stored. In a 32-bit word, the lowest bits come first."""
+    """How a matrix of small integers is packed. In a 32-bit word, the lowest bits come first."""
 
     PLAIN = 0
     """One to an element."""
@@ -38,6 +38,7 @@ class Order(enum.IntEnum):
     """Two rows take turns every 64 bytes. Of 16 columns, the first eight alternate with the others."""
 
     def stored_shape(self, rows: int, columns: int, bits: int) -> tuple[int, int]:
+        """The shape of the tensor that holds a (rows, columns) matrix of such codes."""
         if self is Order.DOWN:
             return ceil_div(rows * bits, 32), columns
         return (rows, ceil_div(columns * bits, 32)) if self in (Order.ACROSS, Order.AWQ) else (rows, columns)
@@ -45,32 +46,37 @@ class Order(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Coding:
+    """Describes one quantized matrix by the parts of its packing. Equal codings decode alike."""
+
     shape: tuple[int, int]
-    """Rows and columns as they are stored."""
+    """(rows, columns) of the codes once unpacked: (out, in), or (in, out) if `transposed`."""
     bits: int
     codes: Part
     order: Order
     scales: Part
     """One for each block. One-byte integers are powers of two (e8m0)."""
     block: tuple[int, int]
+    """The (rows, columns) that share one scale and zero point."""
     rounding: torch.dtype
+    """The dtype in which the format's own kernels give the result."""
     transposed: bool = False
-    """Whether the rows are the layer's inputs."""
+    """Whether the stored rows are the layer's inputs."""
     is_float: bool = False
     """Whether the codes are e4m3 or e2m1."""
     offset: int = 0
-    """A zero for the whole matrix."""
+    """A zero point for the whole matrix."""
     zeros: Part | None = None
     zeros_order: Order = Order.PLAIN
     zeros_correction: int = 0
-    """Added to each word of zeros."""
+    """Added to each packed word of zero points before it is unpacked."""
     groups: Part | None = None
-    """Each input's block, if the inputs of a block are not neighbours."""
+    """Each input's block, as in GPTQ's `g_idx`, if the inputs of a block are not consecutive."""
     divisor: Part | None = None
     """One number that divides all scales."""
 
     @property
     def grid(self) -> tuple[int, int]:
+        """The shape of the scales: the number of blocks down and across."""
         return grid_of(self.shape, self.block)
 
     def dequantize(self, data: Tensor, dtype: torch.dtype) -> Tensor:
@@ -91,6 +97,7 @@ class Coding:
                 matrix.copy_(self._of_expert(expert, stride).in_torch(data, matrix.dtype))
 
     def _of_expert(self, expert: int, stride: int) -> "Coding":
+        """The same coding with its parts moved to another expert's."""
         parts = {name: part for name, part in vars(self).items() if isinstance(part, Part)}
         moved = {
             name: part._replace(start=part.start + expert * (part.step or stride)) for name, part in parts.items()
@@ -98,15 +105,17 @@ class Coding:
         return replace(self, **moved)  # type: ignore[arg-type]
 
     def in_torch(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        """The matrix in the stored orientation, without Triton."""
         return self._decode(lambda part: part.view(data), [range(size) for size in self.shape]).to(dtype)
 
     def window(self, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
+        """A (len(outputs), len(inputs)) window of the matrix, from its tensors by suffix."""
         spans = (inputs, outputs) if self.transposed else (outputs, inputs)
         matrix = self._decode(lambda part: tensors[part.suffix], spans)
         return matrix.T if self.transposed else matrix
 
     def _decode(self, view: Callable[[Part], Tensor], spans: Sequence[range]) -> Tensor:
-        """These of the stored rows and columns."""
+        """Decode the stored rows and columns in `spans`. `view` gives the tensor of a part."""
         values = _unpack(view(self.codes), self.order, self.bits, self.shape, spans)
         if self.is_float and self.bits == 4:
             table = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=values.device)
@@ -151,7 +160,7 @@ def is_e8m0(dtype: torch.dtype) -> bool:
 
 
 def take_groups(parts: Parts, suffix: str, inputs: int, size: int) -> Part | None:
-    """None if the groups are in order."""
+    """Take the tensor with each input's group, and check it. None if the groups are simply in order."""
     part, groups = parts.take(suffix, [torch.int32], (inputs,)), parts.read(suffix)
     if groups is None or groups.equal(torch.arange(inputs, dtype=torch.int32, device=groups.device) // size):
         return None
@@ -167,6 +176,7 @@ def _cut(matrix: Tensor, spans: Sequence[range]) -> Tensor:
 def _unpack(
     stored: Tensor, order: Order, bits: int, shape: tuple[int, int], spans: Sequence[range], correction: int = 0
 ) -> Tensor:
+    """The integers in the rows and columns `spans` of a packed matrix of this `shape`."""
     if order is Order.PLAIN:
         return _cut(stored.view(shape), spans)
     if order is Order.EETQ:
@@ -182,6 +192,7 @@ def _unpack(
 
 
 def _as_float(scales: Tensor) -> Tensor:
+    """Scales in float32. An e8m0 scale is an exponent: 0 is subnormal, and 255 is NaN."""
     if not is_e8m0(scales.dtype):
         return scales.float()
     exponents = scales.view(torch.uint8).int()

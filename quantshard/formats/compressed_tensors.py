@@ -40,6 +40,7 @@ Scheme = dict[str, Any]
 
 
 def _groups(settings: Settings) -> list[dict[str, Any]]:
+    """The config's groups that quantize weights."""
     groups = (settings.get("config_groups") or {}).values()
     return [group for group in groups if isinstance(group, dict) and group.get("weights")]
 
@@ -64,18 +65,20 @@ def _is_nvfp4(scheme: Scheme) -> bool:
 
 
 @functools.cache
-def _sorted_out(targets: tuple[str, ...]) -> tuple[frozenset[str], list[tuple[str, re.Pattern[str]]]]:
+def _names_and_patterns(targets: tuple[str, ...]) -> tuple[frozenset[str], list[tuple[str, re.Pattern[str]]]]:
+    """The targets as a set, and the regular expressions among them, compiled."""
     return frozenset(targets), [(each, re.compile(each[3:])) for each in sorted(targets) if each.startswith("re:")]
 
 
 def _best_target(targets: Iterable[str], site: Site) -> str | None:
-    """A name counts before a pattern, and a pattern before the class."""
-    names, patterns = _sorted_out(tuple(targets))
+    """The target that matches the site: its exact name, or else a pattern, or else its class."""
+    names, patterns = _names_and_patterns(tuple(targets))
     matches = (target for target, pattern in patterns if any(map(pattern.match, site.names)))
     return next(itertools.chain(filter(names.__contains__, site.names), matches, names & {"Linear"}), None)
 
 
 def _target_of(site: Site) -> str | None:
+    """The target that decides the site's scheme. None if the config ignores the site."""
     if _best_target(site.settings.get("ignore") or (), site):
         return None
     return _best_target([target for group in _groups(site.settings) for target in group["targets"]], site)
@@ -129,7 +132,9 @@ class CompressedTensors(Format):
         return None if all(scheme["symmetric"] for scheme in _schemes(settings)) else "drops their zero points"
 
     def around_stock(self) -> AbstractContextManager[None]:
-        """Where it finds a process group, the library broadcasts the empty model: one rank fails and the rest wait."""
+        """Hide the process group. With one, the library broadcasts the empty model, and a rank fails while the rest
+        wait.
+        """
         library = sys.modules.get("compressed_tensors.compressors.model_compressors.model_compressor")
         asks = hasattr(library, "is_distributed")
         return patcher.wrapping(library, "is_distributed", lambda ask: False) if asks else nullcontext()
@@ -175,6 +180,7 @@ def _describe_nvfp4(parts: Parts, shape: tuple[int, int], scheme: Scheme) -> Cod
 
 
 def _describe_affine(parts: Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
+    """The coding of int4, int8 or FP8 weights, with scales by tensor, channel, group or block."""
     strategy, is_float = _strategy(scheme), scheme["type"] == "float"
     blocks = {"tensor": shape, "channel": (1, shape[1]), "group": (1, scheme.get("group_size", 0))}
     rows, columns = blocks.get(strategy) or scheme["block_structure"]

@@ -1,6 +1,7 @@
 """EETQ: int8 codes and a float16 scale for each output, in the order that its kernels read on SM75 to SM89."""
 
 import functools
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,12 @@ from quantshard.distributed import Shard, reinterpret_as
 from quantshard.formats.base import Format, Settings, Site
 from quantshard.formats.coding import Coding, Order
 from quantshard.formats.packing import ALIGNMENT, Parts
-from quantshard.formats.settings import ANY_FORMAT, require_known
 
 _TILE = 64
 
 
 def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The flat codes and the scales of an even number of rows."""
+    """Quantize an (out, in) matrix with an even number of rows. Returns the flat codes, and a scale for each row."""
     scales = torch.linalg.vector_norm(rows, torch.inf, dim=1).float() / 128
     # C's round() takes halves away from zero, and the cast below truncates. Adding 0.5 would carry 0.49999997 too.
     steps = (rows / scales[:, None]).add_(rows.sign(), alpha=0.49999997)
@@ -31,13 +31,8 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
 class Eetq(Format):
     name, method = "EETQ", "eetq"
     marks = ("weight_scales",)
+    known_values: ClassVar = {"weights": ["int8"]}
     quantizes_on_load = True
-
-    def bits(self, settings: Settings) -> int:
-        return 8
-
-    def check(self, settings: Settings) -> None:
-        require_known(self.name, settings, ANY_FORMAT, {"weights": ["int8"]})
 
     def select(self, model: nn.Module, sites: list[Site]) -> list[Site]:
         from transformers.quantizers import HfQuantizer
@@ -73,7 +68,7 @@ class Eetq(Format):
         return {"weight": codes.view(torch.int8).view(matrix.shape[::-1]), "weight_scales": scales}
 
     def read(self, request: Request) -> nn.Parameter | None:
-        """A stack's bytes are those of one tall matrix."""
+        """Read a stored weight, or quantize a 16-bit one. A stack is quantized as one tall matrix."""
         reader, placement, _, empty, stored, dtype = request
         if len(stored) > 1:
             return super().read(request)
@@ -85,12 +80,12 @@ class Eetq(Format):
 
         shard, pair = placement.empty_shard((packing.nbytes,), torch.uint8), 2 * source.shape[-1]
         scales = reader.quantize(source, shard, pair, pair, quantize_pairs)
-        reader.when_whole(scales, functools.partial(_keep_scales, shard, packing.parts[1].span))
+        reader.when_gathered(scales, functools.partial(_keep_scales, shard, packing.parts[1].span))
         return packing.sharded_weight(shard)
 
 
 def _keep_scales(shard: Shard, span: range, scales: Tensor) -> None:
-    """They follow the codes, so they belong to the last ranks."""
+    """Copy this rank's part of the scales into its shard. They follow the codes, so the last ranks have them."""
     if own := ranges.overlap(shard.span, range(span.start, shard.span.stop)):
         padded = reinterpret_as(scales, torch.uint8, ALIGNMENT)
         shard.local[ranges.within(own, shard.span.start)].copy_(padded[ranges.within(own, span.start)])

@@ -1,31 +1,30 @@
 """Fine-grained FP8: e4m3 codes, and a scale for each block. The blocks at the edges may be smaller."""
 
+from typing import ClassVar
+
 import torch
 
 from quantshard.formats.base import Format, NotCoveredError, Settings, Site
 from quantshard.formats.coding import Coding, Order, grid_of
 from quantshard.formats.packing import Parts
-from quantshard.formats.settings import ANY_FORMAT, require_known
+from quantshard.formats.settings import ANY_FORMAT
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
-_KEYS = {
-    *ANY_FORMAT,
-    *("fmt", "weight_block_size", "weight_per_tensor", "modules_to_convert", "is_checkpoint_fp8_serialized"),
-    *("activation_scheme", "act_per_tensor", "kv_cache_scheme"),
-}
-_VALUES = {"scale_fmt": ["float", "ue8m0"], "expert_dtype": ["fp8", "fp4"], "store_dtype": ["fp8"]}
 
 
 class Fp8(Format):
     name, method = "FP8", "fp8"
     marks = _SCALES
     unused = ("k_scale", "v_scale", "kv_scale")
-
-    def bits(self, settings: Settings) -> int:
-        return 8
+    known_keys = (
+        *ANY_FORMAT,
+        *("fmt", "weight_block_size", "weight_per_tensor", "modules_to_convert", "is_checkpoint_fp8_serialized"),
+        *("activation_scheme", "act_per_tensor", "kv_cache_scheme"),
+    )
+    known_values: ClassVar = {"scale_fmt": ["float", "ue8m0"], "expert_dtype": ["fp8", "fp4"], "store_dtype": ["fp8"]}
 
     def check(self, settings: Settings) -> None:
-        require_known(self.name, settings, _KEYS, _VALUES)
+        super().check(settings)
         if (kind := settings.get("fmt") or "e4m3") != "e4m3":
             raise NotCoveredError(f"FP8 in {kind}")
 

@@ -1,4 +1,4 @@
-"""GPTQ: 4-bit or 8-bit codes and zeros, transposed, a scale for each group of inputs, and each input's group."""
+"""GPTQ: 4-bit or 8-bit codes and zero points stored as (in, out), a scale for each group of inputs, and `g_idx`."""
 
 import re
 
@@ -77,7 +77,7 @@ class Gptq(Format):
             transposed=True,
             zeros=zeros,
             zeros_order=Order.ACROSS,
-            # The first format subtracts from whole words, so a zero of 0 has borrowed from its neighbour.
+            # Version 1 subtracts 1 from each zero point, by whole words, so a 0 has borrowed from its neighbour.
             zeros_correction=_ONE_IN_EACH_FIELD[bits] if _layout(site.settings) == "gptq" else 0,
             groups=take_groups(parts, "g_idx", site.inputs, block[0]) if has_groups else None,
         )

@@ -23,6 +23,8 @@ _PARTS = ("CODES", "SCALES", "ZEROS", "GROUPS", "DIVISOR")
 
 
 class Kernel:
+    """The kernel's compile-time constants for one coding, and its launch."""
+
     def __init__(self, coding: "Coding", tile_rows: int = 8, warps: int = 4) -> None:
         """`tile_rows` is a multiple of 8, the most rows that share a word."""
         (rows, columns), tile_runs = coding.shape, 32 * warps
@@ -56,12 +58,13 @@ class Kernel:
         }
 
     def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        """The matrix in the stored orientation, from its packing's bytes."""
         matrix = data.new_empty(self._shape, dtype=dtype)
         self._launch(data.clone() if data.data_ptr() % ALIGNMENT else data, matrix, 0, 1, self._constants)
         return matrix
 
     def fill(self, matrices: Tensor, data: Tensor, first: int, stride: int) -> Tensor:
-        """As `Coding.fill`, with the rows and columns that are stored."""
+        """Like `Coding.fill`, but `matrices` has the stored orientation."""
         if matrices.stride(-1) != 1:
             return matrices.copy_(self.fill(matrices.new_empty(matrices.shape), data, first, stride))
         steps = {f"{name}_STEP": part.step or stride for name, part in self._parts.items() if part}
@@ -75,18 +78,19 @@ class Kernel:
 
 
 def _start(part: Part | None) -> int:
-    """The codes are first, so 0 stands for a part that is not there."""
+    """A part's byte offset. The codes come first, so 0 can stand for a part that is absent."""
     return part.start if part else 0
 
 
 @triton.jit
 def _at(data: tl.tensor, TYPE: tl.constexpr, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load from `data`, taken as an array of `TYPE`."""
     return tl.load(data.to(tl.pointer_type(TYPE)) + index, mask=mask, other=0)
 
 
 @triton.jit
 def _group(data: tl.tensor, index: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Whatever the bytes are, no other memory is read."""
+    """Load group indices, wrapped into range so that no bytes can cause a read outside the scales."""
     return (_at(data, tl.int32, index, mask) & 0xFFFF) % COUNT
 
 
@@ -114,7 +118,7 @@ def _scale(stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _plus_2_to_23(code: tl.tensor) -> tl.tensor:
-    """A conversion would take longer, and the difference of two such numbers is exact."""
+    """The float `code + 2**23`, built from bits. That is faster than converting, and a difference of two is exact."""
     return (code | 0x4B000000).to(tl.float32, bitcast=True)
 
 
@@ -130,7 +134,7 @@ def _across(
     ORDER: tl.constexpr,
     CORRECTION: tl.constexpr,
 ) -> tl.tensor:
-    """Eight neighbouring columns of a matrix that is packed along its rows."""
+    """The codes of eight consecutive columns, in a matrix that is packed along its rows."""
     WORDS: tl.constexpr = (COLUMNS * BITS + 31) // 32
     if BITS == 4:
         words = _at(data, tl.int32, row * WORDS + run, mask & (run < WORDS))

@@ -5,7 +5,6 @@ import torch
 from quantshard.formats.base import Format, Settings, Site
 from quantshard.formats.coding import Coding, Order, grid_of
 from quantshard.formats.packing import Parts
-from quantshard.formats.settings import ANY_FORMAT, require_known
 
 _BLOCK = 1, 32
 
@@ -16,9 +15,6 @@ class Mxfp4(Format):
 
     def bits(self, settings: Settings) -> int:
         return 4
-
-    def check(self, settings: Settings) -> None:
-        require_known(self.name, settings, ANY_FORMAT)
 
     def select(self, model: torch.nn.Module, sites: list[Site]) -> list[Site]:
         return [site for site in sites if site.experts and not self.is_excluded(site)]

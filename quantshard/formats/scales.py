@@ -1,4 +1,4 @@
-"""Scales that an engine shards, gathers and releases like a parameter, though their format keeps them elsewhere."""
+"""Lets an engine shard, gather and free a weight's scales like a parameter, wherever their library keeps them."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ from quantshard.patching.patcher import mix_in
 
 
 class ScaleBuffer(torch.nn.Module):
-    """Holds scales as raw words, in whichever dtype lets them travel in one collective with their weight."""
+    """Holds the bytes of scales as a parameter, `words`, in a dtype that lets them be gathered with their weight."""
 
     def __init__(self, words: Tensor, like: Tensor) -> None:
         super().__init__()
@@ -23,10 +23,10 @@ class ScaleBuffer(torch.nn.Module):
         self.shape, self.dtype = like.shape, like.dtype
         self.size = like.numel() * like.dtype.itemsize
         self.store: Callable[[Tensor, Tensor], None] | None = None
-        """How the engine replaces `words`, if it can."""
+        """The engine's function to replace the values of `words`, if it has one."""
 
     def decode(self, words: Tensor) -> Tensor:
-        """The scales in `words`; empty if those are not whole, like a partitioned weight."""
+        """`words` in the scales' own dtype and shape. Empty while they are sharded, like a ZeRO-3 parameter."""
         size = self.size
         if hasattr(words, "placements") or (length := words.nbytes) < size or words.untyped_storage().nbytes() < size:
             return torch.empty(0, dtype=self.dtype, device=words.device)
@@ -36,6 +36,7 @@ class ScaleBuffer(torch.nn.Module):
         return (data.clone() if data.storage_offset() % 4 else data).view(self.dtype).view(self.shape)
 
     def assign(self, scales: Tensor) -> None:
+        """Handle the library's assignment of new scales."""
         present = self.decode(self.words)
         if not scales.numel() or present.equal(scales.to(present.device)):
             return  # A move between devices: the engine decides where they are.
@@ -44,7 +45,7 @@ class ScaleBuffer(torch.nn.Module):
         self.store(self.words, scales)
 
     def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
-        """Checkpoints have upstream's keys only."""
+        """Load nothing: checkpoints have only the library's own keys."""
 
 
 @dataclass(frozen=True)
@@ -60,25 +61,29 @@ class Scales:
 
     @property
     def in_engine(self) -> ScaleBuffer | None:
+        """The buffer that holds them, once an engine has taken them."""
         return vars(self.owner).get("_scale_words")
 
     @property
     def stored(self) -> Tensor:
+        """The tensor to gather in order to read them."""
         return self.in_engine.words if self.in_engine else self.tensor
 
-    def decode(self, whole: Tensor) -> Tensor:
-        """The scales, given all of `stored`."""
-        return self.in_engine.decode(whole) if self.in_engine else whole
+    def decode(self, full: Tensor) -> Tensor:
+        """The scales, given the gathered `stored`."""
+        return self.in_engine.decode(full) if self.in_engine else full
 
     def move_to(self, words: Tensor) -> ScaleBuffer:
-        """From now on the attribute reads `words`, which an engine is about to take."""
+        """Move the scales into a buffer of `words`, for an engine. From now on the attribute reads that buffer."""
         module = vars(self.owner)["_scale_words"] = ScaleBuffer(words, vars(self.owner).pop(self.name))
-        mix_in(self.owner, _reading_words(self.name))
+        mix_in(self.owner, _reading_buffer(self.name))
         return module
 
 
 @functools.cache
-def _reading_words(name: str) -> type:
+def _reading_buffer(name: str) -> type:
+    """A mixin whose attribute `name` reads the owner's `ScaleBuffer`. A deep copy gets plain scales again."""
+
     def deepcopy(owner: Any, memo: dict[int, object]) -> object:
         twin: object = object.__new__(type(owner).__bases__[-1])
         attributes = {key: value for key, value in vars(owner).items() if key != "_scale_words"}
@@ -89,4 +94,4 @@ def _reading_words(name: str) -> type:
         lambda owner: owner._scale_words.decode(owner._scale_words.words),
         lambda owner, scales: owner._scale_words.assign(scales),
     )
-    return type("ReadingWords", (), {name: attribute, "__deepcopy__": deepcopy})
+    return type("ReadingBuffer", (), {name: attribute, "__deepcopy__": deepcopy})

@@ -1,12 +1,11 @@
-"""Refuses a quantization config with a key or value that its format does not know, as that could change the numbers.
+"""The keys of quantization configs that are known. An unknown one is refused, as it could change the numbers.
 
-The known keys are those that transformers, GPTQModel, AutoAWQ, AutoRound and compressed-tensors write.
+They are those that transformers, GPTQModel, AutoAWQ, AutoRound and compressed-tensors write.
 """
 
 from collections.abc import Collection, Mapping
 
 from quantshard.errors import UnsupportedSetupError
-from quantshard.formats.base import Settings
 
 ANY_FORMAT = {
     *("quant_method", "method", "modules_to_not_convert", "ignored_layers", "lm_head"),
@@ -32,9 +31,12 @@ GPTQ_AND_AWQ = {
 
 
 def require_known(
-    name: str, settings: Settings, keys: Collection[str], values: Mapping[str, Collection[object]] | None = None
+    name: str,
+    settings: Mapping[str, object],
+    keys: Collection[str],
+    values: Mapping[str, Collection[object]] | None = None,
 ) -> None:
-    """Each setting must be unset, be among `keys`, or have one of its `values`. `name` is the format's."""
+    """Refuse a setting unless it is unset, is among `keys`, or has one of its `values`. `name` is the format's."""
     for key, value in settings.items():
         if value not in (None, {}, []) and key not in keys and value not in (values or {}).get(key, ()):
             raise UnsupportedSetupError(

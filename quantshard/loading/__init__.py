@@ -1,1 +1,1 @@
-"""Takes transformers' `from_pretrained` from the checkpoint, through a format, to shares for an engine."""
+"""Makes transformers' `from_pretrained` read a quantized checkpoint in shards, ready for an engine to take."""

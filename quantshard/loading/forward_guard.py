@@ -1,4 +1,4 @@
-"""Makes a sharded model whole if it runs before an engine has taken it."""
+"""All-gathers a sharded model if it is run before an engine has taken it."""
 
 import torch
 from torch import nn
@@ -11,6 +11,8 @@ from quantshard.patching import fallback
 
 
 class _Guard:
+    """A forward pre-hook on every module. The first call gathers that module's parameters, and removes the hooks."""
+
     @torch.compiler.disable  # The first call takes the hook off every layer, before dynamo traces those.
     def __call__(self, module: nn.Module, args: object) -> None:
         # Once, not per layer: without an engine, nothing keeps the ranks' forward passes in step.
@@ -38,7 +40,7 @@ class _Guard:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A pickled model is whole, and must open without quantshard: its hook just returns the arguments."""
+        """A pickled model is unsharded and must open without quantshard, so it gets a hook that does nothing."""
         return getattr, ({}, "get")
 
 

@@ -1,4 +1,4 @@
-"""Gives each `from_pretrained` call its `Load`, and turns one rank's failure into every rank's."""
+"""Gives each `from_pretrained` call its `Load`, and makes a failure on one rank an error on every rank."""
 
 import functools
 import gc
@@ -27,6 +27,7 @@ POSTPROCESS = "transformers.quantizers.base:HfQuantizer.postprocess_model"
 _DISTRIBUTING = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
 
 _taking_turns = ContextVar("quantshard_taking_turns", default=False)
+"""Set inside `main_process_first`, where the ranks load one after another."""
 
 
 def _asks_for_tensor_parallelism(settings: Any) -> bool:
@@ -49,7 +50,8 @@ def _new_load(kwargs: dict[str, object]) -> Load:
 
 
 @contextmanager
-def _sharing_failures(load: Load, kwargs: dict[str, object]) -> Iterator[None]:
+def _reporting_failures(load: Load, kwargs: dict[str, object]) -> Iterator[None]:
+    """Tell the other ranks of an exception in the block, once, so that they do not wait for this one."""
     try:
         yield
     except Exception as error:
@@ -65,6 +67,7 @@ def _sharing_failures(load: Load, kwargs: dict[str, object]) -> Iterator[None]:
 
 
 def _from_pretrained(proceed: Proceed, **options: object) -> object:
+    """Load in shards. If the checkpoint's headers then show a variant that is not covered, start again without."""
     if scope.is_disabled():
         with scope.setting(current_load, None):
             return proceed()
@@ -79,7 +82,7 @@ def _attempt(proceed: Proceed, load: Load, options: dict[str, object]) -> object
     with (
         scope.setting(current_load, load),
         scope.setting(current_rendezvous, load.rendezvous),
-        _sharing_failures(load, options),
+        _reporting_failures(load, options),
         load.cleanup,
     ):
         if load.together:
@@ -91,20 +94,22 @@ def _attempt(proceed: Proceed, load: Load, options: dict[str, object]) -> object
 
 def _auto_from_pretrained(proceed: Proceed, **options: object) -> object:
     """The Auto classes read the config first, and that can fail on one rank too."""
-    with nullcontext() if scope.is_disabled() else _sharing_failures(_new_load(options), options):
+    with nullcontext() if scope.is_disabled() else _reporting_failures(_new_load(options), options):
         return proceed()
 
 
 def _offer_load(engine: Engine, scales: str, proceed: Proceed, self: Any, device_map: object = None) -> object:
-    load, weights = current_load.get(), format_for(vars(self.quantization_config))
-    if load and weights and load.together and engine.is_configured():
-        load.unsupported_reason = load.unsupported_reason or engine.unsupported_reason(weights, device_map)
+    """Give the load to `engine` if that is configured and can take it. With the patch `scales`, it shards those."""
+    load, quant_format = current_load.get(), format_for(vars(self.quantization_config))
+    if load and quant_format and load.together and engine.is_configured():
+        load.unsupported_reason = load.unsupported_reason or engine.unsupported_reason(quant_format, device_map)
         if not load.unsupported_reason and format_loaded_by(self):
             load.engine, load.shards_scales = engine, patcher.is_applied(scales)
     return proceed()
 
 
 def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] | None = None) -> object:
+    """Once the quantizer is known, and before any weight is read, have the ranks compare their settings."""
     if load := current_load.get():
         load.files = list(map(str, checkpoint_files or ()))
     result = proceed()
@@ -141,10 +146,10 @@ RENDEZVOUS_HOOKS = (
     Hook("accelerate.state:PartialState.local_main_process_first", _main_process_first, "accelerate"),
     Hook("transformers.training_args:TrainingArguments.main_process_first", _main_process_first),
 )
-"""They go in with any selection of patches, so that ranks with different selections can tell."""
+"""These are installed with any selection of patches, so that ranks with different selections notice."""
 
 
 def load_for(engine: Engine, scales_patch: str) -> tuple[Hook, ...]:
-    """The hooks for a load in shares. `scales_patch` is the patch with which `engine` takes scales as shares too."""
+    """The hooks that shard a load for `engine`. With the patch `scales_patch`, the scales stay sharded too."""
     offer = Hook(PREPROCESS, functools.partial(_offer_load, engine, scales_patch))
     return (*RENDEZVOUS_HOOKS, *v4.HOOKS, *v5.HOOKS, *raw_memory.HOOKS, *old_torch.HOOKS, offer)

@@ -1,4 +1,4 @@
-"""The state of one `from_pretrained` call, and its steps from the first agreement to the sharded model."""
+"""The state of one `from_pretrained` call, and its steps from the first barrier to the sharded model."""
 
 import functools
 import time
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from quantshard import log
-from quantshard.checkpoint import StoredTensor, index_files, sample_checksums
+from quantshard.checkpoint import StoredTensor, index_files
 from quantshard.distributed import Placement, Rendezvous, ShardGroup, is_shard, local_shard, materialize
 from quantshard.engines.base import Engine
 from quantshard.engines.sharded_models import register_sharded_model
@@ -25,7 +25,7 @@ from quantshard.loading.slices import Slices, Started
 from quantshard.nn import quantized_weights
 from quantshard.patching import fallback, patcher
 
-_UNSHARDED_PATIENCE_SECONDS = 10.0
+_UNSHARDED_TIMEOUT_SECONDS = 10.0
 _PIECES_AHEAD = 16
 
 
@@ -38,34 +38,36 @@ class Load:
     cleanup: ExitStack = field(default_factory=ExitStack)
     started_at: float = field(default_factory=time.perf_counter)
     is_quantized: bool = False
-    """Set as soon as it is known that the other ranks will come to an agreement."""
+    """Set as soon as it is known that the other ranks will come to a barrier."""
     not_covered: NotCoveredError | None = None
-    """Why a `Format` leaves this load to transformers."""
+    """Why the format leaves this load to transformers."""
     quant_format: Format | None = None
     quantizer: Any = None
     engine: Engine | None = None
-    """The one that has accepted this load."""
+    """The engine for which the model is being sharded."""
     unsupported_reason: str | None = None
-    """Why none has, if that is known."""
+    """Why no engine can take it, if that is known."""
     self_distributed: bool = False
     """Whether transformers itself spreads the model over the ranks."""
     is_tensor_parallel: bool = False
     shards_scales: bool = False
     group: ShardGroup | None = None
-    """Set for as long as the load keeps shares."""
+    """Set for as long as parameters are sharded as they arrive."""
     files: list[str] = field(default_factory=list)
     keys: dict[int, str] = field(default_factory=dict)
     """The checkpoint key of each unread tensor, by `id`."""
     slices: Slices | None = None
+    """Set if each rank reads only its own slices of the files."""
     progress: Progress = field(default_factory=Progress)
     finished: bool = False
 
     def begin(self, settings: Mapping[str, object]) -> None:
+        """Check that all ranks have the same patches and settings, and get the engine's group."""
         if self.together:
             facts = {**dict.fromkeys(patcher.applied_ids, "applied"), "a sharded load": bool(self.engine), **settings}
             facts["dtype"] = str(torch.get_default_dtype())
-            patience = 0 if self.engine else _UNSHARDED_PATIENCE_SECONDS
-            self.rendezvous.require_same("patches or settings", facts, patience)
+            timeout = 0 if self.engine else _UNSHARDED_TIMEOUT_SECONDS
+            self.rendezvous.require_same("patches or settings", facts, timeout)
         if self.engine:
             with torch.device("cpu"):  # We are inside the model's meta-device context.
                 self.group = self.engine.open_group()
@@ -74,17 +76,17 @@ class Load:
 
     @functools.cached_property
     def stored(self) -> dict[str, StoredTensor]:
+        """The checkpoint's unread tensors, by key."""
         return index_files(self.files, self.cleanup)
 
     def check_checkpoint(
         self, state_dict: Mapping[str, Any], stored: Mapping[str, StoredTensor], files: Sequence[str]
     ) -> None:
-        """Each rank keeps a part of what it reads, so different checkpoints would give a mixture."""
+        """Check that all ranks have the same checkpoint. Each keeps a part, so different ones would give a mixture."""
         self.progress.expect(state_dict, stored)
         if self.together:
             read = {key: value for key, value in state_dict.items() if torch.is_tensor(value) and not value.is_meta}
             facts = {key: _describe(value) for key, value in state_dict.items()}
-            facts |= {f"{key}'s sample checksum": value for key, value in sample_checksums(stored or read).items()}
             self.rendezvous.require_same("checkpoints", facts)
             require_same_values(self.rendezvous, files, stored or read)
 
@@ -119,18 +121,19 @@ class Load:
     def finish(self, model: nn.Module) -> None:
         group, self.group = self.group, None
         if group and self.engine:
-            self._hand_over(model, self.engine, group)
+            self._finish_sharded(model, self.engine, group)
         elif group:
             materialize(with_scales(model.parameters()), None)
         self.finished = True
 
-    def _hand_over(self, model: nn.Module, engine: Engine, group: ShardGroup) -> None:
+    def _finish_sharded(self, model: nn.Module, engine: Engine, group: ShardGroup) -> None:
+        """Shard what is left, and make the model ready to wait for its engine."""
         named = {name: value for name, value in model.named_parameters() if not value.is_meta}
         parameters = list(named.values())
         self.rendezvous.require_same("parameters", {name: _describe(value) for name, value in named.items()})
         if any(is_packed(parameter) and not is_shard(parameter) for parameter in parameters):
             fallback.report("transformers loaded weights past our hooks. Use a release that quantshard has tested.")
-        for name, parameter in named.items():  # Still whole are new heads, and what transformers has changed.
+        for name, parameter in named.items():  # New heads, and what transformers has changed, are still unsharded.
             path, _, own = name.rpartition(".")
             broadcast_and_shard(
                 parameter, engine.placement(group, model.get_submodule(path), own), self.shards_scales, name
@@ -157,7 +160,7 @@ current_load: ContextVar[Load | None] = ContextVar("quantshard_load", default=No
 
 
 def sharded_load() -> Load | None:
-    """The load in progress, if it keeps shares."""
+    """The load in progress, if it shards the model."""
     load = current_load.get()
     return load if load and load.group else None
 
@@ -171,6 +174,7 @@ def format_loaded_by(quantizer: Any) -> Format | None:
 
 
 def _describe(tensor: Any) -> str:
+    """The dtype and shape of a tensor, or of an unread one."""
     if hasattr(tensor, "get_shape"):
         return f"{tensor.get_dtype()} {tensor.get_shape()}"
     return f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, torch.Tensor) else type(tensor).__name__

@@ -7,7 +7,7 @@ from quantshard.patching.patch import Hook, Proceed
 
 
 def _is_instance(proceed: Proceed, self: type, instance: object) -> object:
-    """A tensor subclass that serves as a parameter passes for every class of parameter, `Params4bit` included."""
+    """Before torch 2.6, a tensor subclass that is a parameter passes for every parameter class, even `Params4bit`."""
     if self is not nn.Parameter and issubclass(type(instance), ShardedParameter):
         return issubclass(type(instance), self)
     return proceed()

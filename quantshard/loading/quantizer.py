@@ -1,4 +1,8 @@
-"""The quantizer that transformers is given for a `LayerFormat`. Its own ones each need a package of kernels."""
+"""The quantizer that transformers gets for a format with `PackedLinear` layers.
+
+Its own quantizers for those formats each need a package of kernels. `register_quantizer` refuses their names, and
+would replace them for unsharded loads too, so `stock_or_packed` passes this one in for one load.
+"""
 
 from torch import nn
 from transformers.quantizers import HfQuantizer
@@ -10,14 +14,14 @@ from quantshard.loading.load import current_load
 
 
 class StoredConfig(QuantizationConfigMixin):
-    """A checkpoint's settings as they stand, so that saving writes the same."""
+    """A checkpoint's quantization settings, unchanged, so that saving writes the same."""
 
     def __init__(self, **settings: object) -> None:
         self.__dict__.update(settings)
 
 
 class PackingQuantizer(HfQuantizer):
-    """The layers are replaced later, in `packed_layers`, when the checkpoint's keys are known."""
+    """It replaces no layer itself. `packed_layers` does that once the checkpoint's keys are known."""
 
     packs_layers = is_trainable = True
 
@@ -28,11 +32,11 @@ class PackingQuantizer(HfQuantizer):
         return device_map or {"": own_device()}
 
     def _convert_model_for_quantization(self, model: nn.Module) -> None:
-        """transformers makes a module of each of Llama 4's experts, even for a checkpoint that has them fused."""
+        """Let transformers split Llama 4's experts into modules only if the checkpoint has them so."""
         load = current_load.get()
         if not (load and load.stored) or any(".experts.0." in key for key in load.stored):
             super()._convert_model_for_quantization(model)
 
     def _process_model_before_weight_loading(self, model: nn.Module, **options: object) -> None:
         if (load := current_load.get()) and not load.engine:
-            raise NotCoveredError()  # The engine's objection is the cause, and the stock load reports it.
+            raise NotCoveredError()  # The stock load reports why the engine could not take this one.

@@ -1,4 +1,4 @@
-"""Hands ordinary tensors to the library functions that reach for a tensor's memory past torch's operators."""
+"""Gives plain tensors to the library functions that reach for a sharded tensor's memory without an operator."""
 
 from torch import Tensor
 from torch.utils._pytree import tree_map_only

@@ -54,7 +54,7 @@ def require_same_values(rendezvous: Rendezvous, files: Sequence[str], tensors: S
 
 
 def _identity(path: str) -> str:
-    """Equal for one file, on any host that mounts it, and for files that the hub's cache names by the same hash."""
+    """A text that is equal for one file on any host that mounts it, and for files with one hash in the hub's cache."""
     if blob := re.search(r"/blobs/([0-9a-f]{64}|[0-9a-f]{40})$", os.path.realpath(path)):
         return blob[1]
     status = os.stat(path)
@@ -62,6 +62,7 @@ def _identity(path: str) -> str:
 
 
 def _first_rank_with_each(identities: list[str]) -> list[int]:
+    """For each rank, the first rank that has the same copy of the checkpoint."""
     first: dict[str, int] = {}
     return [first.setdefault(identity, rank) for rank, identity in enumerate(identities)]
 

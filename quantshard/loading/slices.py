@@ -1,6 +1,6 @@
-"""Decides which of transformers 5's conversions can be replaced by reading a slice, and starts those reads.
+"""Replaces transformers 5's loading of a tensor with reading this rank's slice, where no conversion prevents it.
 
-That follows from the checkpoint's headers, which all ranks have agreed on.
+That follows from the checkpoint's headers alone, so all ranks decide alike.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,17 +17,19 @@ from quantshard.mapping.key_map import is_fusing, is_transposing, transposes
 Index = Mapping[str, StoredTensor]
 Place = Callable[[nn.Module, str], Placement]
 Started = tuple[nn.Parameter | None, int]
-"""The parameter, or None if it cannot be sliced, and how many pieces must arrive before it is complete."""
+"""The sharded parameter, or None if it cannot be sliced, and how many pieces must arrive before it is complete."""
 
 
 class Slices:
+    """Starts the reads for one load, each only once."""
+
     def __init__(self, reader: Reader, place: Place, quant_format: Format, index: Index, quantizer: Any) -> None:
         self.reader, self._place, self._format, self._index = reader, place, quant_format, index
         self._unpacking = [list(map(type, each.operations)) for each in quantizer.get_weight_conversions()]
         self._started: dict[tuple[StoredTensor, torch.dtype, int], Started] = {}
 
     def read_ahead(self, model: nn.Module) -> dict[str, Started]:
-        """Start on the tensors that seem to need no renaming, and return those that can be sliced, by key."""
+        """Start to read the tensors whose keys the model has as they are. Returns those that can be sliced, by key."""
         started = {}
         for path, module in model.named_modules():
             for name, empty in module.named_parameters(recurse=False):
@@ -36,6 +38,7 @@ class Slices:
         return {key: each for key, each in started.items() if each[0] is not None}
 
     def replace(self, conversion: Any, module: nn.Module, name: str) -> Started:
+        """Start to read what transformers' `conversion` would make for the parameter `name` of `module`."""
         empty, unread = module._parameters.get(name), conversion.collected_tensors
         tensors = [tensor for group in unread.values() for tensor in group]
         if empty is None or not all(getattr(tensor, "key", None) in self._index for tensor in tensors):

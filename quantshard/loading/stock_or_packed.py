@@ -1,4 +1,4 @@
-"""Decides whether a checkpoint in a `Format` gets packed layers, or the stock load and a warning."""
+"""Decides whether a checkpoint in AWQ, GPTQ, FP8 and so on gets packed layers, or the stock load and a warning."""
 
 import copy
 from typing import Any
@@ -21,11 +21,13 @@ _DEQUANTIZE = (
 
 
 def _format_of(config: Any) -> Format | None:
+    """The format of a quantization config, if its layers would be `PackedLinear`s."""
     quant_format = config and format_for(config if isinstance(config, dict) else vars(config))
     return quant_format if quant_format and not quant_format.has_own_layers else None
 
 
 def _as_settings(config: Any) -> dict[str, Any]:
+    """The fields of a quantization config, which may be an object, a dict or None."""
     fields = config if isinstance(config, dict) else {**vars(config), **config.to_dict()} if config else {}
     if not isinstance(config, dict):
         fields.pop("quantization_config", None)  # compressed-tensors' own object, which `to_dict` has spelled out.
@@ -33,23 +35,22 @@ def _as_settings(config: Any) -> dict[str, Any]:
 
 
 def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, device_map: object) -> object:
+    """Give transformers our quantizer in the place of its own, if the format covers these settings."""
     if not ((load := current_load.get()) and load.together):
         return proceed()
     holders = config, config.get_text_config(decoder=True)
     own = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
     quant_format = _format_of(own or quantization_config)
-    if quant_format is None or quant_format is not _format_of(
-        quantization_config or own
-    ):  # transformers refuses two kinds.
+    # transformers itself refuses two different formats.
+    if quant_format is None or quant_format is not _format_of(quantization_config or own):
         return proceed()
     stored, asked = _as_settings(own), _as_settings(quantization_config)
     load.is_quantized = True
     if cause := load.not_covered or _cause_for_stock(quant_format, stored, asked):
         if cause.args:
             load.unsupported_reason = f"{cause.args[0]} is not covered, so transformers loads it."
-            fallback.report(
-                load.unsupported_reason, first_to_load()
-            )  # Now, as the stock load may want a package first.
+            # Reported now, as the stock load may fail for want of a package.
+            fallback.report(load.unsupported_reason, first_to_load())
         load.not_covered = cause
         return proceed()
 
@@ -61,6 +62,7 @@ def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, devi
 
 
 def _cause_for_stock(quant_format: Format, stored: Settings, asked: Settings) -> NotCoveredError | None:
+    """Why transformers must load it, going by the `stored` settings and those that the script `asked` for."""
     try:
         if any(each.get("dequantize") or each.get("run_compressed") is False for each in (stored, asked)):
             raise NotCoveredError(f"{quant_format.name} with {_DEQUANTIZE}")
@@ -73,7 +75,7 @@ def _cause_for_stock(quant_format: Format, stored: Settings, asked: Settings) ->
 
 
 def _keep_stored_config(proceed: Proceed, config_dict: dict[str, Any], **options: object) -> object:
-    """The Auto classes let `quantization_config=None` erase the checkpoint's, and then leave its layers random."""
+    """Ignore `quantization_config=None`. The Auto classes would erase the checkpoint's, leaving layers random."""
     is_erased = options.get("quantization_config", ()) is None and options.get("return_unused_kwargs")
     if not is_erased or scope.is_disabled() or not any(engine.is_configured() for engine in access.ENGINES):
         return proceed()
@@ -96,7 +98,7 @@ def _finalize(proceed: Proceed, model: nn.Module, loading_info: Any) -> object:
 
 
 def _refuse_random_weights(load: Load, model: nn.Module, missing: set[str]) -> None:
-    """Only a class other than the checkpoint's own may have a new head."""
+    """Refuse a load with missing weights. Only a class other than the checkpoint's own may have a new head."""
     missing = missing & dict(model.named_parameters(remove_duplicate=False)).keys() if missing else missing
     missing = {key for key in missing if not NOT_FOR_DECODING.fullmatch(key.rpartition(".")[2])}
     if type(model).__name__ in (model.config.architectures or ()):

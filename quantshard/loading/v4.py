@@ -1,6 +1,5 @@
-"""Adapter for transformers 4's loader, which takes a whole file per call: we feed it one module at a time."""
+"""Shards each parameter as transformers 4 loads it. That loader takes a file per call, so we feed it by module."""
 
-import re
 from collections import defaultdict
 from typing import Any
 
@@ -8,10 +7,8 @@ from torch import nn
 
 from quantshard.checkpoint import index_files
 from quantshard.loading.load import sharded_load
+from quantshard.mapping.key_map import module_of
 from quantshard.patching.patch import Hook, Proceed
-
-# A pre-quantized weight's scales have keys below the weight's own, and must stay with it.
-_TENSOR_NAME = re.compile(r"(^|\.)(weight\.(\w*absmax|\w*quant_map|quant_state\.\w+)|[^.]+)$")
 
 
 def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object], shard_file: str = "") -> object:
@@ -21,7 +18,7 @@ def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]
     load.check_checkpoint(state_dict, index_files([shard_file]), [shard_file] if shard_file else load.files)
     keys_by_module = defaultdict(list)
     for key in state_dict:
-        keys_by_module[_TENSOR_NAME.sub("", key)].append(key)
+        keys_by_module[module_of(key)].append(key)
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, keys in keys_by_module.items():
         module = modules.get(path, modules.get(path.removeprefix(model.base_model_prefix).removeprefix(".")))
@@ -35,7 +32,7 @@ def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]
 
 
 def _load_files(proceed: Proceed, checkpoint_files: Any = None, resolved_archive_file: Any = None) -> object:
-    """Releases before 4.50 have the second name, and a string for a single file."""
+    """Note the checkpoint's files. Releases before 4.50 use the second name, and a string for a single file."""
     if load := sharded_load():
         files = checkpoint_files or resolved_archive_file or []
         load.files = list(map(str, [files] if isinstance(files, str) else files))

@@ -1,4 +1,4 @@
-"""Adapter for transformers 5's loader: one tensor at a time, each cut down to a share as it is set."""
+"""Shards each parameter as transformers 5 loads it, one tensor at a time."""
 
 import functools
 from collections.abc import Container, Iterator
@@ -24,7 +24,9 @@ CONVERTERS = tuple(f"transformers.core_model_loading:{name}.convert" for name in
 
 
 def _load_files(proceed: Proceed, state_dict: object) -> object:
-    """transformers would open the files again, and read all of them into RAM where it must not map them."""
+    """Pass our unread tensors. transformers would open the files again, and read them into RAM where it cannot map
+    them.
+    """
     if (load := sharded_load()) and load.stored and state_dict is None:
         return proceed(state_dict=dict(load.stored))
     return proceed()
@@ -46,11 +48,12 @@ def _load_state_dict(
 
 
 def _load_reading_ahead(proceed: Proceed, load: Load, key_map: KeyMap, tensors: dict[str, Any], config: Any) -> object:
+    """For a format with layers of its own, which transformers has built. Reads start while it matches the keys."""
     _fuse_experts(key_map, load, tensors)
     started = load.slices.read_ahead(key_map.model) if load.slices else {}
     _check(load, tensors)
     plain = {key: each for key, each in started.items() if key in tensors and _is_plain(key, key_map, load, config)}
-    result = _leave_the_rest(proceed, load, _without(tensors, plain))
+    result = _load_with_transformers(proceed, load, _without(tensors, plain))
     for key, each in plain.items():
         load.take_slice(key_map.modules[key.rpartition(".")[0]], key, each, [key])
     result[0].missing_keys -= set(plain)
@@ -58,12 +61,13 @@ def _load_reading_ahead(proceed: Proceed, load: Load, key_map: KeyMap, tensors: 
 
 
 def _load_packed_first(proceed: Proceed, load: Load, key_map: KeyMap, tensors: dict[str, Any], config: Any) -> object:
+    """For a format with packed layers. Those are loaded first, and transformers gets the remaining tensors."""
     load.cleanup.enter_context(scope.setting(show_packed, True))
     _check(load, tensors)
     rest = _without(tensors, packed_layers.load_into(key_map, load, tensors))
     _fuse_experts(key_map, load, rest)
     with _as_unquantized(load.quantizer):
-        result = _leave_the_rest(proceed, load, rest)
+        result = _load_with_transformers(proceed, load, rest)
     result[0].missing_keys -= {packed.key for packed in quantized_weights(key_map.model)}
     return result
 
@@ -77,14 +81,14 @@ def _without(tensors: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
     return {key: tensor for key, tensor in tensors.items() if key not in keys}
 
 
-def _leave_the_rest(proceed: Proceed, load: Load, tensors: dict[str, Any]) -> Any:
+def _load_with_transformers(proceed: Proceed, load: Load, tensors: dict[str, Any]) -> Any:
     load.keys = {id(tensor): key for key, tensor in tensors.items()}
     return proceed(state_dict=tensors)
 
 
 @contextmanager
 def _as_unquantized(quantizer: Any) -> Iterator[None]:
-    """What the packed layers have left is that. transformers 5.17 would not cast a key that it renames."""
+    """The remaining tensors are unquantized, so have transformers cast them. 5.17 would skip renamed keys."""
     before, quantizer.pre_quantized = quantizer.pre_quantized, False
     try:
         yield
@@ -93,7 +97,7 @@ def _as_unquantized(quantizer: Any) -> Iterator[None]:
 
 
 def _is_plain(key: str, key_map: KeyMap, load: Load, config: Any) -> bool:
-    """Whether transformers would only confirm the read that has begun, while the readers wait for the interpreter."""
+    """Whether transformers would neither rename nor cast this tensor, so that it need not see it at all."""
     keeps_dtype = (
         not (config.dtype_plan or load.quantizer.pre_quantized)
         and getattr(key_map.empty.get(key), "dtype", None) == config.dtype
@@ -118,7 +122,7 @@ def _fuse_experts(key_map: KeyMap, load: Load, tensors: dict[str, Any]) -> None:
 
 
 def _mark_loaded(module: nn.Module) -> bool:
-    """Keep `_init_weights` away from loaded modules: some read a weight before they check its flag."""
+    """Keep `_init_weights` away from loaded modules, since some read a weight before they check its flag."""
     children = [_mark_loaded(child) for child in module.children()]
     parameters = [parameter for parameter in module._parameters.values() if parameter is not None]
     loaded = all(children) and not module._buffers and all(map(is_shard, parameters))
@@ -128,7 +132,7 @@ def _mark_loaded(module: nn.Module) -> bool:
 
 
 def _spawn(proceed: Proceed, thread_pool: object, tensor: object, dtype: torch.dtype | None) -> object:
-    """The pool would read ahead without bound. Without it the result reads when called, and can say what it is."""
+    """Return a function that reads the tensor, and has its `key`. The thread pool would read ahead without bound."""
     if (load := sharded_load()) is None:
         return proceed()
     unread = functools.partial(proceed(thread_pool=None))
@@ -137,12 +141,12 @@ def _spawn(proceed: Proceed, thread_pool: object, tensor: object, dtype: torch.d
 
 
 def source_keys(conversion: Any) -> list[str | None]:
-    """Those of the checkpoint's tensors that a conversion has yet to read."""
+    """The checkpoint keys that a conversion has yet to read."""
     return [getattr(tensor, "key", None) for group in conversion.collected_tensors.values() for tensor in group]
 
 
 def _convert(proceed: Proceed, self: object, layer_name: str) -> object:
-    """transformers notes a failed conversion and goes on, while the other ranks need the cause now."""
+    """Raise at once if a conversion fails. transformers would go on, while the other ranks need the cause."""
     from transformers.core_model_loading import SkipParameters
 
     if (load := sharded_load()) is None:
@@ -164,7 +168,7 @@ def _set_parameter(proceed: Proceed, model: nn.Module, target_name: str) -> None
 
 
 def _skip_warmup(proceed: Proceed) -> None:
-    """The warm-up reserves room for the whole model."""
+    """Skip the allocator's warm-up, which reserves room for the full model."""
     if sharded_load() is None:
         proceed()
 

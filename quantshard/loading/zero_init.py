@@ -19,7 +19,7 @@ _skipping = ContextVar("quantshard_skipping_zero_init", default=False)
 
 @contextmanager
 def skip_zero_init() -> Iterator[None]:
-    """Inside the block, models are built, and unquantized ones loaded, whole: `with zero.Init()` does nothing.
+    """Inside the block, models are built, and unquantized ones loaded, unsharded: `with zero.Init()` does nothing.
 
     It nests, suspends a `zero.Init` around it, and needs no `apply_patches()`.
     """
@@ -38,7 +38,7 @@ def _enter_or_exit(proceed: Proceed) -> object:
 
 
 def _build(proceed: Proceed) -> object:
-    """With ZeRO-3 configured, transformers fills in weights on rank 0 alone, and counts on a gather to share them."""
+    """Hide the ZeRO-3 config. With it, transformers initialises weights on rank 0 only, for a later gather."""
     from transformers.integrations import deepspeed
 
     config = deepspeed._hf_deepspeed_config_weak_ref

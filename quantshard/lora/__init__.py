@@ -1,1 +1,1 @@
-"""peft's adapters on packed linear layers, and on packed experts."""
+"""peft's adapters on packed linear layers and on quantized experts."""

@@ -1,4 +1,4 @@
-"""peft adapts a stack of experts by adding `B @ A` to it. On a packed stack, the same adapter is a low-rank term.
+"""LoRA on quantized experts. peft would add `B @ A` to the stack; here it becomes a term of the frozen matmul.
 
 The wrapper, its parameters and so the saved adapter stay peft's own.
 """
@@ -14,7 +14,7 @@ from quantshard import errors, log
 from quantshard.engines import units
 from quantshard.engines.zero3 import param_wrappers
 from quantshard.formats import Decoder
-from quantshard.lora.linears import needs_the_matrix
+from quantshard.lora.linears import setting_that_rewrites_weights
 from quantshard.nn import LowRankTerm, quantized_weights
 from quantshard.nn.moe.experts import active_terms
 from quantshard.patching import patcher, scope
@@ -24,10 +24,12 @@ _STACKS = 'target_parameters=["experts.gate_up_proj", "experts.down_proj"]'
 
 
 def _stacks(module: nn.Module) -> dict[str, Decoder]:
+    """The decoders of the module's quantized stacks, by name."""
     return {each.name: each.decoder for each in quantized_weights(module, recurse=False) if each.is_stack}
 
 
 def _shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    """The shapes of the stacks that an adapter can target. A list of experts has those of the 16-bit model."""
     return vars(module).get("fused_shapes") or {name: stack.shape for name, stack in _stacks(module).items()}
 
 
@@ -39,7 +41,7 @@ def _stand_in(module: nn.Module, name: str) -> Tensor:
 
 
 class _BesidePackedStack:
-    """For peft's `ParamWrapper`."""
+    """A mixin for peft's `ParamWrapper` around a quantized stack."""
 
     def get_param(self: Any) -> Tensor:
         return _stand_in(self.get_base_layer(), self.parameter_name)
@@ -52,6 +54,7 @@ class _BesidePackedStack:
             yield
 
     def _term(self: Any, adapter: str) -> LowRankTerm:
+        """The adapter's update, oriented as the stack is. peft keeps all experts' factors in two matrices."""
         first, second = self.lora_A[adapter], self.lora_B[adapter]
         if hasattr(first, "_fsdp_wrapped_module"):
             raise errors.UnsupportedSetupError(
@@ -77,6 +80,7 @@ class _BesidePackedStack:
 
 
 def _new_wrapper(base: type) -> object:
+    """For unpickling, since the mixed class has no importable name."""
     return object.__new__(patcher.combined(_BesidePackedStack, base))
 
 
@@ -85,7 +89,7 @@ def _wrap_parameter(
 ) -> None:
     module = base_layer.get_base_layer() if hasattr(base_layer, "get_base_layer") else base_layer
     if parameter_name in _shapes(module):
-        if setting := config and needs_the_matrix(config):
+        if setting := config and setting_that_rewrites_weights(config):
             raise errors.UnsupportedSetupError(
                 f"{setting} reads or rewrites the experts, which stay packed. Use LoRA's default initialisation."
             )
@@ -94,7 +98,7 @@ def _wrap_parameter(
 
 
 def _inject_parameters(proceed: Proceed, model: nn.Module) -> object:
-    """A list of experts shows the stacks that the 16-bit model has in its place."""
+    """Let `target_parameters` find, on a list of experts, the stacks that the 16-bit model has in its place."""
     with ExitStack() as stack:
         for module in model.modules():
             if shapes := vars(module).get("fused_shapes"):
@@ -108,7 +112,7 @@ def _inject_parameters(proceed: Proceed, model: nn.Module) -> object:
 
 
 def _all_linear(proceed: Proceed, peft_config: Any, model: nn.Module) -> object:
-    """Llama 4's router is a linear layer by class, but returns a pair, on which an adapter fails."""
+    """Leave Llama 4's router out of "all-linear". It is a linear layer by class, but returns a pair."""
     was_named, config = not isinstance(getattr(peft_config, "target_modules", None), str), proceed()
     if not (was_named or isinstance(config.target_modules, str)) and any(map(_shapes, model.modules())):
         config.target_modules -= {
@@ -118,7 +122,7 @@ def _all_linear(proceed: Proceed, peft_config: Any, model: nn.Module) -> object:
 
 
 def _inject_adapter(proceed: Proceed, self: Any, model: nn.Module, adapter_name: str) -> object:
-    """What peft's names reach differs by model, and peft does not say."""
+    """Tell the user if `target_modules` missed the experts, or gave each its own adapter. peft does not say."""
     if not (experts := list(filter(_shapes, model.modules()))):
         return proceed()
     asked = getattr(self.peft_config[adapter_name], "target_modules", None) or ()

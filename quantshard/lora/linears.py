@@ -1,4 +1,4 @@
-"""peft treats a `PackedLinear` as any linear layer, which is right until it takes the weight for the matrix."""
+"""Lets peft adapt a `PackedLinear` like any linear layer, but refuses the methods that would change its weight."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -23,10 +23,11 @@ def _inject_adapter(proceed: Proceed, self: nn.Module, model: nn.Module) -> obje
 
 
 def _adapt_layer(create: Proceed, config: Any, name: str, target: Any, *args: object, **kwargs: object) -> object:
+    """Wraps peft's `_create_and_replace`, to check each layer before it gets its adapter."""
     layer = target.get_base_layer() if hasattr(target, "get_base_layer") else target
     if isinstance(layer, PackedLinear):
         is_wrapped = kwargs.get("parameter_name") == "weight"
-        if setting := "target_parameters" if is_wrapped else needs_the_matrix(config):
+        if setting := "target_parameters" if is_wrapped else setting_that_rewrites_weights(config):
             raise errors.UnsupportedSetupError(
                 f"{setting} reads or rewrites the base weights, which stay packed in {layer.packing.format.name}. Use "
                 "LoRA or DoRA with the default initialisation, or start from the 16-bit model."
@@ -34,7 +35,8 @@ def _adapt_layer(create: Proceed, config: Any, name: str, target: Any, *args: ob
     return create(config, name, target, *args, **kwargs)
 
 
-def needs_the_matrix(config: Any) -> str | None:
+def setting_that_rewrites_weights(config: Any) -> str | None:
+    """The setting of a peft config with which peft would initialise from, or change, the base weights. Or None."""
     if config.peft_type not in _METHODS:
         return type(config).__name__
     if (initialisation := getattr(config, "init_lora_weights", True)) not in _INITIALISATIONS:

@@ -127,6 +127,11 @@ def key_map_for(model: nn.Module, conversions: Sequence[Any] | None = None) -> K
     return KeyMap(model, get_model_conversion_mapping(model) if conversions is None else conversions)
 
 
+def module_of(key: str) -> str:
+    """The path of the module that a checkpoint's key belongs to. bitsandbytes has keys like `layer.weight.absmax`."""
+    return key.rpartition(".weight.")[0] or key.rpartition(".")[0]
+
+
 def _rename(key: str, *arguments: object) -> tuple[str, str | None]:
     from transformers.core_model_loading import rename_source_key
 

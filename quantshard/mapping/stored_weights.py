@@ -16,7 +16,7 @@ from torch import nn
 from quantshard.architectures import fused_experts, is_transposed
 from quantshard.checkpoint import StoredTensor, fuse_experts
 from quantshard.formats import Format, Settings, Site
-from quantshard.mapping.key_map import PER_EXPERT, KeyMap, is_transposing
+from quantshard.mapping.key_map import PER_EXPERT, KeyMap, is_transposing, module_of
 
 
 class StoredMatrix(NamedTuple):
@@ -93,8 +93,7 @@ def stored_weights(key_map: KeyMap, tensors: Mapping[str, Any], quant_format: Fo
             for key in stack.keys:
                 del rest[key]
     for key in rest:
-        path = key.rpartition(".weight.")[0] or key.rpartition(".")[0]  # bitsandbytes has keys like `weight.absmax`.
-        layers[path][key.removeprefix(f"{path}.")] = key
+        layers[module_of(key)][key.removeprefix(f"{module_of(key)}.")] = key
     yield from (_layer(key_map, path, keys, tensors) for path, keys in layers.items())
 
 

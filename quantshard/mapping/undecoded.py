@@ -16,7 +16,7 @@ from quantshard.errors import UnsupportedSetupError
 from quantshard.mapping.key_map import KeyMap, Target
 
 NOT_FOR_DECODING = re.compile(r"(input|output|activation|act|kv|[qkv])_\w+|weight_shape|weight_format")
-"""Names of tensors that a layer's weight does not depend on, such as the scales of its activations."""
+"""The names of tensors that a layer's weight does not depend on, such as the scales of its activations."""
 _DROPPED_FOR_EXPERTS = ("weight_global_scale", "weight_zero_point")
 """transformers collects these as it stacks compressed-tensors' experts, but decodes without them."""
 _WAY_OUT = (
@@ -26,7 +26,7 @@ _WAY_OUT = (
 
 
 def refuse_undecoded(key_map: KeyMap, tensors: Stored, has_decoder: bool) -> None:
-    """`has_decoder` is whether a quantizer expects a quantized checkpoint."""
+    """Raise if loading `tensors` would cast or drop quantized ones. With `has_decoder`, a quantizer expects them."""
     layers = list(_quantized_layers(tensors))
     own, target_of = key_map.model.state_dict(keep_vars=True) if layers else {}, key_map.target
     for layer in layers:
@@ -47,7 +47,7 @@ def _problem_loading(
     target_of: Callable[[str], Target],
     has_decoder: bool,
 ) -> str | None:
-    """What would go wrong with codes for which the model has a place. Plain FP8 without scales is rightly cast."""
+    """What would go wrong with codes that the model has a place for, or None. FP8 without scales is rightly cast."""
     codes, target = layer[key], target_of(key)
     if not isinstance(parameter := own[target.key], nn.Parameter):  # A mask.
         return None
@@ -80,7 +80,7 @@ def _quantized_layers(tensors: Stored) -> Iterator[dict[str, Any]]:
 
 
 def _holds_codes(key: str, layer: Mapping[str, Any]) -> bool:
-    """Indices are int64. bitsandbytes may keep its codes in any dtype."""
+    """Whether this tensor of the layer holds quantized codes. Indices are int64, and bitsandbytes uses any dtype."""
     dtype, shape = layer[key].dtype, layer[key].shape
     is_packed = not dtype.is_floating_point and dtype.itemsize in (2, 4)
     if len(shape) < 2 or re.search("scale|zero", key.rpartition(".")[2]):

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from quantshard.formats import Packing
 from quantshard.nn import state_dict
-from quantshard.nn.lazy_matrix import LazyMatrix, packed_behind
+from quantshard.nn.lazy_matrix import LazyMatrix, packed_behind, refuse_write
 from quantshard.nn.matmul import autocast, frozen_matmul
 from quantshard.nn.weights import QuantizedWeight
 
@@ -43,7 +43,10 @@ class PackedLinear(nn.Linear):
         del self.__dict__["weight"]
 
     def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, packed_behind(value))  # As in peft's `new.weight = old.weight`.
+        value = packed_behind(value)  # For peft's `new.weight = old.weight`.
+        if name == "weight" and isinstance(value, Tensor) and value.shape[1:] == (self.in_features,):
+            refuse_write(self._record)  # Its numbers would be decoded as packed bytes.
+        super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
         matmul = torch.compiler.disable(frozen_matmul) if torch.compiler.is_compiling() else frozen_matmul

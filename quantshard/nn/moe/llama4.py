@@ -1,6 +1,7 @@
-"""Llama 4 gives every token to every expert, as zeros where it is not routed there.
+"""Skips the rows that Llama 4 does not route to an expert.
 
-Such a row yields zeros, and so does its gradient, since the gate and the up projection are both zero. It is left out.
+Llama 4 gives every token to every expert, as zeros where it is not routed there. Such a row yields zeros, and so does
+its gradient, since the gate and the up projection are both zero.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,16 +16,20 @@ _ROW_STEP = 128
 
 
 def takes_all_tokens(module: nn.Module) -> bool:
+    """Whether these are Llama 4's fused experts."""
     return type(module).__name__ == "Llama4TextExperts"
 
 
 def is_expert_list(module: nn.Module) -> bool:
-    """transformers puts one in the place of the fused experts, for a checkpoint in compressed-tensors."""
+    """Whether these are Llama 4's experts as modules, which transformers builds for some quantized checkpoints."""
     return type(module).__name__ == "SequentialLlama4TextExperts"
 
 
 def on_routed_tokens(run: Callable[[Sequence[int], Tensor], Tensor], hidden: Tensor, count: int) -> Tensor:
-    """`run` gets the experts that have tokens, and equally many rows for each."""
+    """Run fused experts on `hidden`, (count * tokens, width), without most of its zero rows.
+
+    `run` gets the experts that have tokens, and equally many rows for each of them.
+    """
     is_routed = hidden.view(count, -1, hidden.shape[-1]).any(-1)
     sizes, length = is_routed.sum(1).tolist(), is_routed.shape[1]
     busy = [expert for expert, size in enumerate(sizes) if size] or [0]  # An adapter must get its gradient.
@@ -36,9 +41,11 @@ def on_routed_tokens(run: Callable[[Sequence[int], Tensor], Tensor], hidden: Ten
     return output.new_zeros(hidden.shape).index_copy_(0, rows, output)
 
 
-def by_expert(run: Callable[[int, Tensor], Tensor], hidden: Tensor, count: int) -> Tensor:
-    """`run` gets each expert and its rows, even if it has none: every rank must call the same modules."""
-    is_routed = hidden.any(-1)
+def by_expert(run: Callable[[int, Tensor], Tensor], hidden_states: Tensor, count: int) -> Tensor:
+    """The same for a list of experts. `run` gets every expert, even without rows, as all ranks must call the same
+    modules.
+    """
+    is_routed = hidden_states.any(-1)
     rows, sizes = is_routed.nonzero()[:, 0], is_routed.view(count, -1).sum(1).tolist()
-    output = torch.cat([run(expert, own) for expert, own in enumerate(hidden[rows].split(sizes))])
-    return hidden.new_zeros(hidden.shape).index_copy_(0, rows, output.to(hidden.dtype))
+    output = torch.cat([run(expert, own) for expert, own in enumerate(hidden_states[rows].split(sizes))])
+    return hidden_states.new_zeros(hidden_states.shape).index_copy_(0, rows, output.to(hidden_states.dtype))
