@@ -49,5 +49,5 @@ PATCH = Patch(
     optional=("bitsandbytes",),
     fixed_in="accelerate<1.6",
     landed=("accelerate.utils.fsdp_utils:_broadcast_unquantized_tensors",),
-    hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model),),
+    hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model, "accelerate>=1.6"),),
 )

@@ -2,9 +2,11 @@
 
 from torch import nn
 
+from accelerate_ext import fsdp2_packed_weights, fsdp_save_scales
 from quantshard.engines.fsdp import common as fsdp
 from quantshard.engines.fsdp import fsdp1, fsdp2
 from quantshard.patching.patch import Hook, Patch, Proceed
+from torch_ext import fsdp1_packed_weights
 
 
 def _make_fsdp1_unit(proceed: Proceed, state: nn.Module, fully_sharded_module: nn.Module) -> object:
@@ -26,8 +28,11 @@ PATCH = Patch(
     needs=("bitsandbytes",),
     requires=("fsdp_save_scales",),
     proposed_to="accelerate",
-    keeps=("fsdp_save_scales", "fsdp1_packed_weights", "fsdp2_packed_weights"),
     hooks=(
+        # The diffs of these patches expect every rank to have all the scales.
+        *fsdp1_packed_weights.PATCH.shared_hooks,
+        *fsdp2_packed_weights.PATCH.shared_hooks,
+        *fsdp_save_scales.PATCH.shared_hooks,
         Hook(fsdp1.UNIT, _make_fsdp1_unit, beside="fsdp1_packed_weights"),
         Hook(fsdp2.UNIT, _make_fsdp2_unit, beside="fsdp2_packed_weights"),
     ),

@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from deepspeed_ext import zero3_gather_by_layer
 from quantshard.engines.zero3 import byte_gather, partitions
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import has_packed
@@ -70,9 +71,9 @@ PATCH = Patch(
     module=__name__,
     symptom="deepspeed.initialize takes several times as long as a sharded load",
     requires=("zero3_gather_by_layer",),
-    keeps=("zero3_gather_by_layer",),
     proposed_to="deepspeed",
     hooks=(
+        *zero3_gather_by_layer.PATCH.shared_hooks,  # They set up the gather that `_gather_trainable` uses.
         Hook(f"{zero3.OPTIMIZER}.__init__", _make_optimizer),
         Hook(f"{zero3.OFFLOAD}._convert_to_zero_parameters", _partition_new_parameters),
         Hook(f"{zero3.OPTIMIZER}.create_reduce_and_remove_grad_hooks", _create_gradient_hooks),

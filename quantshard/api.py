@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from quantshard.patching import activation, on_import, registry, scope
 from quantshard.patching.activation import PatchStatus
-from quantshard.patching.requirements import installed_versions
 from quantshard.patching.selection import Selection, as_ids
 
 
@@ -18,9 +17,10 @@ def apply_patches(
 ) -> dict[str, PatchStatus]:
     """Apply the patches that the installed libraries need, and return `status()`.
 
-    `only` names patches that must apply (those that they depend on come along), and `skip` names patches to leave
+    `only` names patches that must apply (with those that they depend on), and `skip` names patches to leave
     out. `quantize_experts` also quantizes the fused experts of MoE models, which changes the numbers. With `strict`,
-    a quantized model that an engine would get whole is an error. A later call adds to an earlier one.
+    a quantized model that would be loaded unsharded is an error, and so is a hook that cannot be installed. A later
+    call adds to an earlier one.
     """
     on_import.finish()
     selection = Selection(None if only is None else as_ids(only), as_ids(skip), quantize_experts, strict)
@@ -29,7 +29,7 @@ def apply_patches(
 
 
 def remove_patches() -> None:
-    """Give the libraries their own functions back. A model that is already sharded stays so, and can be saved."""
+    """Restore the libraries' own functions. A model that is already sharded stays sharded, and can be saved."""
     on_import.cancel()
     activation.reset()
 
@@ -39,9 +39,9 @@ def status() -> dict[str, PatchStatus]:
     on_import.finish()
     if activation.decided:
         return dict(activation.decided)
-    versions, states = installed_versions(), dict[str, PatchStatus]()
+    probe, states = activation.Activation(Selection()), dict[str, PatchStatus]()
     for patch in registry.all_patches().values():
-        obstacle = activation.obstacle(patch, versions, states, lambda module: True)
+        obstacle = probe.obstacle(patch, states, lambda module: True)
         state, reason = obstacle or ("skipped", "apply_patches() has not been called")
         states[patch.id] = PatchStatus(patch.id, patch.library, state, reason)
     return states
@@ -49,7 +49,7 @@ def status() -> dict[str, PatchStatus]:
 
 @contextmanager
 def load_shares(ranks: object = None) -> Iterator[None]:
-    """Inside the block, `from_pretrained` keeps only this rank's share of a quantized model, for `fully_shard`.
+    """Inside the block, `from_pretrained` keeps only this rank's shard of a quantized model, for `fully_shard`.
 
     `ranks` is the `DeviceMesh` that `fully_shard` will get, or a process group; by default, all ranks. Each rank in
     it must make the same loads. If the patches are not on yet, this applies them, and they stay.

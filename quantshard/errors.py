@@ -10,7 +10,7 @@ class RankError(RuntimeError):
 
 
 class UnsupportedSetupError(ValueError):
-    """This set-up would give wrong numbers or lose data. The message names the way out."""
+    """This set-up would give wrong numbers or lose data. The message says what to do instead."""
 
 
 class CommandError(Exception):

@@ -11,7 +11,6 @@ logger = logging.getLogger("quantshard")
 
 _NOT_THE_CALLER = {
     "quantshard",
-    "torch",
     "contextlib",
     "importlib",
     *LIBRARIES,
@@ -20,7 +19,7 @@ _NOT_THE_CALLER = {
 
 
 def show_log() -> None:
-    """Print our few lines to stderr, unless the program has set up logging of its own."""
+    """Prints quantshard's log to stderr, unless the program has configured logging itself."""
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     if not logger.handlers:
@@ -35,7 +34,7 @@ def warn_once(message: str) -> None:
 
 
 def _callers_level() -> int:
-    """How far up the stack the script, or its trainer, is."""
+    """The `stacklevel` of the first frame outside quantshard and the patched libraries."""
     frame, level = inspect.currentframe(), 0
     while frame and frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_CALLER:
         frame, level = frame.f_back, level + 1

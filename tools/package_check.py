@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = {"quantshard", "transformers_ext", "deepspeed_ext", "bitsandbytes_ext", "accelerate_ext", "peft_ext"}
+PACKAGES = {"quantshard", *(path.name for path in ROOT.glob("*_ext"))}
 
 
 def _python(*arguments: str | Path, cwd: Path) -> str:

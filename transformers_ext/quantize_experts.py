@@ -9,7 +9,8 @@ from quantshard.loading import bnb_experts, from_pretrained, v5
 from quantshard.loading.load import current_load
 from quantshard.lora import experts as adapting
 from quantshard.nn.moe import experts
-from quantshard.patching.patch import BEYOND_THEIR_DIFFS, Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
+from transformers_ext import _runtime_loader, warn_unquantized_experts
 
 _forward = experts.forward  # The first release's pickles name it here.
 
@@ -54,7 +55,6 @@ PATCH = Patch(
     requires=("save_gathered_model",),
     option="quantize_experts",
     proposed_to="transformers",
-    keeps=(*BEYOND_THEIR_DIFFS, "warn_unquantized_experts"),
     hooks=(
         *from_pretrained.RENDEZVOUS_HOOKS,
         *v5.HOOKS,
@@ -62,5 +62,7 @@ PATCH = Patch(
         Hook(v5.SET_PARAMETER, _quantize_loaded),
         Hook(from_pretrained.POSTPROCESS, _wrap_forward),
         *adapting.HOOKS,
+        *_runtime_loader.HOOKS,
+        *warn_unquantized_experts.PATCH.shared_hooks,  # Silences transformers' own warning about experts.
     ),
 )

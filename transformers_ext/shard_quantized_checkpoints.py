@@ -1,5 +1,7 @@
 """Under an engine, AWQ, GPTQ, FP8, compressed-tensors, EETQ and MXFP4 weights stay packed, and are sharded."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,12 +12,13 @@ from quantshard.engines import units
 from quantshard.engines.fsdp import fsdp1, fsdp2
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import is_packed
-from quantshard.loading import stock_or_packed
+from quantshard.loading import from_pretrained, stock_or_packed
 from quantshard.lora import experts, linears
 from quantshard.nn import quantized_weights
-from quantshard.patching.patch import BEYOND_THEIR_DIFFS, Hook, Patch, Proceed
+from quantshard.patching.patch import Hook, Patch, Proceed
 from quantshard.patching.requirements import FSDP2_TORCH
 from quantshard.saving import upstream_keys
+from transformers_ext import _runtime_loader
 
 
 def _stock_fp8_weights(*roots: nn.Module) -> list[nn.Parameter]:
@@ -76,6 +79,21 @@ def _configure_model(proceed: Proceed, model: nn.Module) -> None:
         _refuse_cast("This DeepSpeed", "Upgrade it")
 
 
+def _except_for_bitsandbytes(hook: Hook) -> Hook:
+    """Limits a hook that starts a sharded load to the other formats. Any other hook is returned unchanged.
+
+    bitsandbytes models are left to the loader's own patches, and to transformers once their diffs have landed.
+    """
+
+    @functools.wraps(hook.wrapper)
+    def wrapper(proceed: Proceed, self: Any, **arguments: object) -> object:
+        is_bitsandbytes = self.quantization_config.quant_method == "bitsandbytes"
+        return proceed() if is_bitsandbytes else hook.wrapper(proceed, self=self, **arguments)
+
+    starts_a_load = hook.target == from_pretrained.PREPROCESS and hook not in from_pretrained.RENDEZVOUS_HOOKS
+    return replace(hook, wrapper=wrapper) if starts_a_load else hook
+
+
 PATCH = Patch(
     module=__name__,
     symptom="AWQ, GPTQ, FP8, compressed-tensors, EETQ and MXFP4 models are whole on every rank, or decoded to 16 bits",
@@ -85,8 +103,8 @@ PATCH = Patch(
     requires=("save_gathered_model", "fsdp2_sync_new_weights"),
     extends=("zero3_partition_on_load", "fsdp_shard_on_load"),
     proposed_to="transformers",
-    keeps=BEYOND_THEIR_DIFFS,
     hooks=(
+        *map(_except_for_bitsandbytes, _runtime_loader.HOOKS),
         *stock_or_packed.HOOKS,
         *upstream_keys.HOOKS,
         *linears.HOOKS,

@@ -1,26 +1,26 @@
-"""Decides each patch's state, and puts its hooks in: all at once, or as far as the libraries have been imported."""
+"""Decides each patch's state and installs its hooks, either all at once or for the libraries imported so far."""
 
-import functools
 import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from quantshard import log
-from quantshard.errors import IncompatiblePatchError, UnsupportedSetupError
-from quantshard.patching import fallback, patcher, registry
-from quantshard.patching.patch import Hook, Patch
-from quantshard.patching.requirements import FSDP2_TORCH, State, Versions, installed_versions, rule_out, satisfied
+from quantshard import errors, log
+from quantshard.patching import Hook, Patch, fallback, patcher, registry
+from quantshard.patching.requirements import FSDP2_TORCH, State, installed_versions, libraries_of, rule_out, satisfied
 from quantshard.patching.selection import Selection
 
 MayImport = Callable[[str], bool]
-"""Whether a module may be imported now. What lies in the others is taken on trust until it may."""
+"""Says whether a module may be imported now. Targets in other modules are assumed to exist, and are checked later."""
 Verdict = tuple[State, str]
+"""A state and the reason for it."""
 
 
 @dataclass(frozen=True)
 class PatchStatus:
+    """The state of one patch in this process, and the reason for it."""
+
     id: str
     library: str
     state: State
@@ -32,156 +32,169 @@ class PatchStatus:
 
 
 decided: dict[str, PatchStatus] = {}
-_left_in: list[Hook] = []
-"""The hooks that `reset` has kept. The next activation starts without them."""
+"""The state of each patch, by id. Empty until the patches are applied."""
+_kept_for_saving: list[Hook] = []
+"""The hooks that `reset` left installed. The next activation removes them first."""
 
 
 class Activation:
-    """One selection on its way into the libraries. It adds to the patches that were on when it was made."""
+    """Applies one selection of patches, in addition to those that were already applied when it was created."""
 
     def __init__(self, selection: Selection) -> None:
         self._selection, self._patches, self._versions = selection, registry.all_patches(), installed_versions()
-        self._can_hook = registry.can_import_patches()
-        self._earlier = set(patcher.applied_ids)
+        self._earlier = {entry.id for entry in decided.values() if entry.state == "applied"}
         self._installed: list[Hook] = []
         if unknown := sorted({*(selection.only or ()), *selection.skip} - self._patches.keys()):
             raise ValueError(f"unknown patch {unknown[0]!r}; the patches are {', '.join(self._patches)}")
 
     def decide(self, may_import: MayImport) -> dict[str, PatchStatus]:
-        """Raises if the selection cannot be honoured. It changes nothing."""
+        """Returns the state that each patch would get, or raises if the selection cannot be met. Installs nothing."""
         wanted, states = self._wanted(), dict[str, PatchStatus]()
-        kept = self._kept((wanted - {*self._selection.skip}) | self._earlier)
         for patch in self._patches.values():
             if patch.id in self._earlier:
-                verdict: Verdict = "applied", patch.symptom
+                verdict: Verdict | None = None
             elif patch.id in self._selection.skip:
                 verdict = "skipped", "named in skip="
             elif patch.id not in wanted:
                 verdict = "skipped", f"opt in with {patch.option}=True" if patch.option else "not named in only="
             else:
-                record = replace(patch, landed=()) if patch.id in kept else patch
-                found = obstacle(record, self._versions, states, may_import) or _unmet_dependency(patch, states)
-                verdict = found or ("applied", patch.symptom)
-            states[patch.id] = PatchStatus(patch.id, patch.library, *verdict)
+                verdict = self.obstacle(patch, states, may_import) or _unmet_dependency(patch, states)
+            states[patch.id] = PatchStatus(patch.id, patch.library, *(verdict or ("applied", patch.symptom)))
 
         for patch_id in sorted({*(self._selection.only or ())} - {*self._selection.skip}):
             if not states[patch_id].is_in_effect:
-                raise IncompatiblePatchError(f"{patch_id} cannot be applied: {states[patch_id].reason}")
-        if self._selection.strict and self._versions["torch"]:  # Without torch, a process loads no model.
-            _require_an_engine(states)
+                raise errors.IncompatiblePatchError(f"{patch_id} cannot be applied: {states[patch_id].reason}")
+        # Strict mode fails early if no engine would shard. Without torch, a process loads no model.
+        missing = {engine: missing_for(engine, states) for engine in fallback.ENGINE_PATCHES}
+        if self._selection.strict and self._versions["torch"] and all(missing.values()):
+            causes = (f"{name}: {each.id} is not applied ({each.reason})." for name, each in missing.items() if each)
+            raise errors.UnsupportedSetupError(f"strict mode: no load would be sharded here. {' '.join(causes)}")
         return states
 
     def advance(self, may_import: MayImport = lambda module: True) -> None:
+        """Installs the hooks of the applied patches, as far as `may_import` allows. It may be called again."""
         states = self.decide(may_import)
-        applied = [self._patches[entry.id] for entry in states.values() if entry.state == "applied"]
-        due = functools.partial(_due_hooks, versions=self._versions, states=states, may_import=may_import)
-        hooks = []
-        for together in _common_hooks(bool(applied)) if self._can_hook else ():
-            with suppress(Exception):  # The patches that need these targets report it.
-                hooks += due(together)
-        hooks += [hook for patch in applied for hook in due(patch.hooks)]
+        hooks, failures = self._hooks_to_install(states, may_import)
+        incompatible = [each for each in states.values() if each.state == "incompatible" and may_import(each.library)]
+        moved = [self._describe(each) for each in incompatible if self._should_apply(each.id, may_import)]
+        if (self._selection.strict or fallback.is_strict) and (failures or moved):
+            raise errors.UnsupportedSetupError(f"strict mode: {' '.join(failures + moved)}")
 
         log.show_log()
-        patcher.uninstall(_left_in)
-        _left_in.clear()
-        patcher.uninstall([hook for hook in self._installed if hook not in hooks])  # A later import ruled these out.
-        self._installed += patcher.install(hooks)
-        patcher.applied_ids = {patch.id for patch in applied}
+        # Among our own, those are obsolete whose patch a later import has ruled out.
+        patcher.uninstall([*_kept_for_saving, *(hook for hook in self._installed if hook not in hooks)])
+        _kept_for_saving.clear()
+        self._installed += patcher.install(registry.in_wrapping_order(hooks, self._patches))
+        patcher.applied_ids = {entry.id for entry in states.values() if entry.state == "applied"}
+        patcher.applied_ids |= {each.beside for each in hooks if registry.is_shared(each, self._patches)}
         patcher.left_out = {entry.id: self._describe(entry) for entry in states.values() if not entry.is_in_effect}
         fallback.is_strict |= self._selection.strict
         decided.update(states)
-        self._warn([entry for entry in states.values() if entry.state == "incompatible" and may_import(entry.library)])
+        if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):  # Once for each host.
+            for message in (*failures, *self._warnings(incompatible)):
+                log.warn_once(message)
+
+    def obstacle(self, patch: Patch, states: Mapping[str, PatchStatus], may_import: MayImport) -> Verdict | None:
+        """Why the installed libraries cannot take `patch`, or do not need it. None if they can and do."""
+        if verdict := rule_out(patch, self._versions):
+            return verdict
+        if error := _import_error(patch.library, may_import):
+            return "unavailable", f"{patch.library} fails to import: {error}"
+        with suppress(patcher.TargetMovedError):  # The diff has not landed.
+            if patch.landed and all(may_import(_module_of(name)) and patcher.locate(name) for name in patch.landed):
+                return "upstream", " and ".join(f"{name} is present" for name in patch.landed)
+        try:
+            for hook in self._due([hook for hook in patch.hooks if hook.required], states, may_import):
+                patcher.check(hook)
+            for name in (each for each in patch.uses if may_import(_module_of(each))):
+                patcher.locate(name)
+        except Exception as error:  # transformers imports lazily, so looking for a name can raise anything.
+            return "incompatible", str(error)
+        return None
+
+    def _due(self, hooks: Iterable[Hook], states: Mapping[str, PatchStatus], may_import: MayImport) -> list[Hook]:
+        """The hooks whose `when` and `beside` hold, and whose target may be imported now."""
+        return [
+            hook
+            for hook in hooks
+            if (not hook.when or satisfied(hook.when, self._versions))
+            and (not hook.beside or (hook.beside in states and states[hook.beside].is_in_effect))
+            and may_import(_module_of(hook.target))
+        ]
+
+    def _hooks_to_install(
+        self, states: Mapping[str, PatchStatus], may_import: MayImport
+    ) -> tuple[list[Hook], list[str]]:
+        """The hooks that fit their targets, and a message for each that does not."""
+        own = [hook for key, entry in states.items() if entry.state == "applied" for hook in self._patches[key].hooks]
+        groups: list[Sequence[Hook]] = [*registry.common_hooks(with_patches=bool(own)), *([hook] for hook in own)]
+        hooks, failures = [], []
+        for group in (self._due(each, states, may_import) for each in groups):
+            try:
+                for hook in group:
+                    patcher.check(hook)
+                hooks += group
+            except Exception as error:
+                # A library that is missing or broken has no calls to wrap, and `status()` already says so.
+                if not _import_error(_module_of(hook.target).partition(".")[0], may_import):
+                    failures.append(f"the hook on {hook.target} is not installed ({error}).")
+        return hooks, failures
+
+    def _should_apply(self, patch_id: str, may_import: MayImport) -> bool:
+        """Whether the patch's libraries are supported releases that import, so that only a moved name can stop it."""
+        patch = self._patches[patch_id]
+        libraries = libraries_of(patch, self._versions)
+        return not (rule_out(patch, self._versions) or any(_import_error(each, may_import) for each in libraries))
 
     def _describe(self, entry: PatchStatus) -> str:
         symptom = self._patches[entry.id].symptom
         return f"{entry.id} is not applied ({entry.reason}).{symptom and f' As in stock: {symptom}.'}"
 
-    def _warn(self, incompatible: list[PatchStatus]) -> None:
-        """Once for each cause and host. FSDP2's own floor matters to few jobs, and those hear when FSDP2 starts."""
+    def _warnings(self, incompatible: list[PatchStatus]) -> Iterable[str]:
+        """One message for each cause. A torch that is too old only for FSDP2 is reported when FSDP2 starts."""
         reasons = {entry.reason for entry in incompatible if not entry.reason.startswith(f"needs {FSDP2_TORCH}")}
-        for reason in sorted(reasons) if os.environ.get("LOCAL_RANK", "0") in ("0", "-1") else ():
+        for reason in sorted(reasons):
             first, *others = (entry for entry in incompatible if entry.reason == reason)
             more = " Nor are others, for the same reason: see `quantshard status`." if others else ""
-            log.warn_once(self._describe(first) + more)
-
-    def _kept(self, chosen: set[str]) -> set[str]:
-        keepers = (self._patches[each] for each in chosen if self._patches[each].keeps)
-        return {other for patch in keepers if not rule_out(patch, self._versions) for other in patch.keeps}
+            yield self._describe(first) + more
 
     def _wanted(self) -> set[str]:
+        """The ids that the selection asks for, with those that they depend on, before `skip` is taken away."""
         only, patches = self._selection.only, self._patches
         wanted = {patch.id for patch in patches.values() if not patch.option} if only is None else set(only)
         wanted |= {"quantize_experts"} if self._selection.quantize_experts else set()
-        for patch in reversed(patches.values()):  # Those that it depends on come along.
+        for patch in reversed(patches.values()):
             if patch.id in wanted:
                 wanted.update(other for other in (*patch.requires, *patch.extends) if not patches[other].option)
         return wanted
 
 
-def _common_hooks(with_patches: bool) -> list[Sequence[Hook]]:
-    """Those that belong to no patch, in groups that go in whole or not at all."""
-    from quantshard.loading import from_pretrained, whole_loads
-
-    return [*([hook] for hook in whole_loads.HOOKS), from_pretrained.RENDEZVOUS_HOOKS if with_patches else ()]
-
-
 def reset() -> None:
-    """Take all hooks out, but for those without which a model that is sharded now would be saved wrongly."""
+    """Removes all hooks, except those that a model which is sharded now needs in order to be saved correctly."""
     needed = patcher.saving_hooks()
     patcher.uninstall()
     if needed:
         from quantshard.engines.sharded_models import any_sharded_model
 
-        _left_in[:] = patcher.install(needed if any_sharded_model() else ())
-    patcher.applied_ids.clear()
-    patcher.left_out.clear()
+        _kept_for_saving[:] = patcher.install(needed if any_sharded_model() else ())
+    for state in (patcher.applied_ids, patcher.left_out, decided):
+        state.clear()
     fallback.is_strict = False
     log.warn_once.cache_clear()
-    decided.clear()
-
-
-def obstacle(
-    patch: Patch, versions: Versions, states: Mapping[str, PatchStatus], may_import: MayImport
-) -> Verdict | None:
-    if verdict := rule_out(patch, versions):
-        return verdict
-    try:
-        if may_import(patch.library):
-            importlib.import_module(patch.library)
-    except Exception as error:  # DeepSpeed without a CUDA toolkit, say, must not stop an FSDP job.
-        return "unavailable", f"{patch.library} fails to import: {error}"
-    with suppress(patcher.TargetMovedError):
-        if patch.landed and all(may_import(_module_of(name)) and patcher.locate(name) for name in patch.landed):
-            return "upstream", " and ".join(f"{name} is present" for name in patch.landed)
-    try:
-        _due_hooks(patch.hooks, versions, states, may_import)
-        for target in patch.uses:
-            if may_import(_module_of(target)):
-                patcher.locate(target)
-    except Exception as error:  # transformers imports lazily, so looking for a name can raise anything.
-        return "incompatible", str(error)
-    return None
 
 
 def _module_of(target: str) -> str:
     return target.partition(":")[0]
 
 
-def _due_hooks(
-    hooks: Iterable[Hook], versions: Versions, states: Mapping[str, PatchStatus], may_import: MayImport
-) -> list[Hook]:
-    """The hooks that these releases take, each checked against its target."""
-    due = [
-        hook
-        for hook in hooks
-        if (not hook.when or satisfied(hook.when, versions))
-        and (not hook.beside or (hook.beside in states and states[hook.beside].is_in_effect))
-        and may_import(_module_of(hook.target))
-    ]
-    for hook in due:
-        if not patcher.is_installed(hook):
-            patcher.check(hook)
-    return due
+def _import_error(library: str, may_import: MayImport) -> Exception | None:
+    """What importing `library` raises. DeepSpeed without a CUDA toolkit, for example, must not stop an FSDP job."""
+    try:
+        if may_import(library):
+            importlib.import_module(library)
+    except Exception as error:
+        return error
+    return None
 
 
 def _unmet_dependency(patch: Patch, states: Mapping[str, PatchStatus]) -> Verdict | None:
@@ -194,15 +207,5 @@ def _unmet_dependency(patch: Patch, states: Mapping[str, PatchStatus]) -> Verdic
 
 
 def missing_for(engine: str, states: Mapping[str, PatchStatus]) -> PatchStatus | None:
-    """The patch for lack of which a load for `engine` would not be sharded."""
+    """The first patch that a sharded load for `engine` needs and that is not in effect."""
     return next((states[each] for each in fallback.ENGINE_PATCHES[engine] if not states[each].is_in_effect), None)
-
-
-def _require_an_engine(states: Mapping[str, PatchStatus]) -> None:
-    """Which engine the job will use is not known yet, but that does not matter if none would shard."""
-    missing = {engine: entry for engine in fallback.ENGINE_PATCHES if (entry := missing_for(engine, states))}
-    if len(missing) == len(fallback.ENGINE_PATCHES):
-        causes = " ".join(
-            f"{engine}: {entry.id} is not applied ({entry.reason})." for engine, entry in missing.items()
-        )
-        raise UnsupportedSetupError(f"strict mode: no load would be sharded here. {causes}")

@@ -1,4 +1,4 @@
-"""What happens where a quantized model cannot be sharded: a warning, or in strict mode an error."""
+"""Reports a quantized model that cannot be sharded, with a warning or, in strict mode, an error."""
 
 import os
 import sys
@@ -12,13 +12,13 @@ ENGINE_PATCHES = {
     "FSDP1": ("fsdp1_packed_weights", "fsdp_shard_on_load"),
     "FSDP2": ("fsdp2_packed_weights", "fsdp_shard_on_load"),
 }
-"""Those without which a load is not sharded."""
+"""The patches that a sharded load needs, by engine."""
 
 is_strict = False
 
 
 def obstacle(engine: str) -> str | None:
-    """Why the patches cannot shard a load for `engine`. A bare "FSDP" stands for whichever version they can."""
+    """Why a load for `engine` cannot be sharded, or None if it can. "FSDP" means either version of FSDP."""
     causes = [
         next((patcher.left_out[patch] for patch in patches if patch in patcher.left_out), None)
         for name, patches in ENGINE_PATCHES.items()
@@ -28,7 +28,7 @@ def obstacle(engine: str) -> str | None:
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    """Even before the process group exists."""
+    """This process's rank and the world size, from the environment if there is no process group yet."""
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
@@ -36,11 +36,12 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def has_peers() -> bool:
+    """Whether the job has more than one rank."""
     return rank_and_world_size()[1] > 1
 
 
 def report(why: str, first_rank: int = 0) -> None:
-    """For a model that is loaded whole. The ranks that have it find that alike, so only their first says it."""
+    """Reports that a model is loaded unsharded. Only `first_rank` warns, but in strict mode every rank raises."""
     if is_strict or rank_and_world_size()[0] == first_rank:
         warn_or_refuse(
             f"this model is loaded whole, not sharded: {why} "
@@ -49,6 +50,7 @@ def report(why: str, first_rank: int = 0) -> None:
 
 
 def warn_or_refuse(message: str) -> None:
+    """Warns once, or raises in strict mode."""
     if is_strict:
         raise UnsupportedSetupError(f"strict mode: {message}")
     log.warn_once(message)

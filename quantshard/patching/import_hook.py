@@ -1,12 +1,12 @@
-"""Waits for a patched library to be imported.
+"""The import hook of `quantshard run`, which starts the patching when a patched library is imported.
 
-Every Python process of `quantshard run` loads this as it starts, whatever its version. So it imports next to nothing,
-and its annotations are strings.
+Every Python process under `quantshard run` loads this module at start-up, whatever its Python version. So it imports
+almost nothing, and its annotations are strings.
 """
 
 import sys
 
-from quantshard.patching.libraries import LIBRARIES
+from quantshard.patching.libraries import WATCHED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,21 +15,22 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "PYTHON_QUANTSHARD"
-"""DeepSpeed's launcher sends variables that begin with PYTHON to the other hosts."""
+"""Holds the selection for child processes. DeepSpeed's launcher exports `PYTHON*` variables to the other hosts."""
 
 selection: "str | None" = None
-"""An encoded `Selection`, for as long as the watcher is at work."""
-awaited = set(LIBRARIES)
+"""The encoded `Selection` that is being applied, or None if the import hook is off."""
+awaited = set(WATCHED)
+"""The modules whose import triggers the next round of patching."""
 
 
 class _Finder:
-    """Lets the other finders do the work. Looking a module up, as libraries do to see if it exists, starts nothing."""
+    """Finds a module through the other finders, and wraps its loader. A lookup alone patches nothing."""
 
     _asking: "set[str]" = set()  # noqa: RUF012
 
     @classmethod
     def find_spec(cls, name: str, path: "Any" = None, target: "ModuleType | None" = None) -> "ModuleSpec | None":
-        if name not in awaited or name in cls._asking:  # Another finder of this kind asks us in turn.
+        if name not in awaited or name in cls._asking:  # Another delegating finder may call this one back.
             return None
         cls._asking.add(name)
         try:
@@ -43,6 +44,8 @@ class _Finder:
 
 
 class _Loader:
+    """Runs a module with its real loader, and then patches it."""
+
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
@@ -56,6 +59,7 @@ class _Loader:
 
 
 def _after_import(module: str) -> None:
+    """Installs the hooks that the import of `module` has made possible."""
     if selection is None:
         return
     if sys.version_info >= (3, 10):  # noqa: UP036
@@ -70,16 +74,17 @@ def _after_import(module: str) -> None:
 
 
 def start(encoded_selection: str) -> None:
+    """Turns the import hook on, and patches the libraries that are already imported."""
     global selection
     selection = encoded_selection
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
-    for library in LIBRARIES:
+    for library in WATCHED:
         if library in sys.modules:
             _after_import(library)
 
 
 def stop() -> None:
-    """The finder stays, idle: another thread may be going through the list."""
+    """Turns the import hook off. The finder stays in `sys.meta_path`, which another thread may be iterating."""
     global selection
     selection = None

@@ -1,4 +1,7 @@
-"""The patched libraries."""
+"""The libraries that have patches. Each has a package named `<library>_ext`."""
 
-LIBRARIES = ("bitsandbytes", "deepspeed", "accelerate", "transformers", "peft")
-"""Where two patches wrap one function, the wrapper of the later library is the outer."""
+LIBRARIES = ("bitsandbytes", "deepspeed", "torch", "accelerate", "transformers", "peft")
+"""When two patches wrap the same function, the later library's wrapper is the outer one."""
+
+WATCHED = tuple(library for library in LIBRARIES if library != "torch")
+"""Under `quantshard run`, importing one of these starts the patching. A program that uses only torch is left alone."""

@@ -1,7 +1,7 @@
-"""Under `quantshard run`, puts each hook in when the program imports its library, and imports none itself.
+"""Under `quantshard run`, installs each hook when the program imports its library. It imports no library itself.
 
-Importing DeepSpeed or bitsandbytes starts CUDA, after which `CUDA_VISIBLE_DEVICES` has no effect. Launchers import
-some of the libraries too, and should not pay for the others.
+Importing DeepSpeed or bitsandbytes starts CUDA, after which `CUDA_VISIBLE_DEVICES` has no effect. Launchers also
+import some of the libraries, and should not be slowed down by the others.
 """
 
 import sys
@@ -9,38 +9,41 @@ import threading
 
 from quantshard.patching import import_hook
 from quantshard.patching.activation import Activation
-from quantshard.patching.libraries import LIBRARIES
+from quantshard.patching.libraries import WATCHED
 from quantshard.patching.selection import Selection
 
 _MODELS = "transformers.modeling_utils"
-_APART = ("transformers.trainer", "transformers.training_args", "transformers.models.auto.modeling_auto")
-"""The models do without these. Any other target in transformers or torch is due with them, so a moved one shows."""
+_TRAINER_AND_AUTO = ("transformers.trainer", "transformers.training_args", "transformers.models.auto.modeling_auto")
+"""Hooked only once the program imports them. All other targets in transformers and torch are hooked together with
+`_MODELS`, so that a module which has moved is noticed."""
 
 _lock = threading.Lock()
 _activation: Activation | None = None
-_just_run: set[str] = set()
-"""Modules whose code has run, though the import system may still call them unfinished."""
+_executed: set[str] = set()
+"""Modules whose code has run, though the import system may still mark them as initializing."""
 
 
 def is_waiting() -> bool:
+    """Whether `quantshard run` is still waiting for libraries to be imported."""
     return import_hook.selection is not None
 
 
 def after_import(module: str) -> None:
-    _just_run.add(module)
-    while _lock.acquire(blocking=False):  # Whoever holds it goes round again for this module.
+    """Installs the hooks whose targets exist now that `module` has been imported."""
+    _executed.add(module)
+    while _lock.acquire(blocking=False):  # If it is held, its holder repeats the loop for this module.
         try:
-            seen = len(_just_run)
+            seen = len(_executed)
             if is_waiting():
                 _current().advance(_may_import)
         finally:
             _lock.release()
-        if len(_just_run) == seen:
+        if len(_executed) == seen:
             return
 
 
 def finish() -> None:
-    """Import the libraries that are still awaited, and put the remaining hooks in."""
+    """Imports the libraries that the program has not imported yet, and installs the remaining hooks."""
     if is_waiting():
         activation = _current()
         cancel()
@@ -48,6 +51,7 @@ def finish() -> None:
 
 
 def cancel() -> None:
+    """Stops waiting for imports."""
     global _activation
     import_hook.stop()
     _activation = None
@@ -60,16 +64,20 @@ def _current() -> Activation:
 
 
 def _may_import(module: str) -> bool:
-    """transformers imports its parts one by one, like torch. The other libraries come as a whole."""
+    """Whether `module` can be hooked yet.
+
+    transformers and torch import their parts one by one, while the other libraries import everything at once.
+    """
     library = module.partition(".")[0]
-    if library in LIBRARIES and library != "transformers":
+    if library in WATCHED and library != "transformers":
         return _is_imported(library)
-    if module in sys.modules or module in _APART:
+    if module in sys.modules or module in _TRAINER_AND_AUTO:
         return _is_imported(module)
     return _is_imported(module) or _is_imported(_MODELS)
 
 
 def _is_imported(module: str) -> bool:
+    """Whether `module` has finished importing. From now on, the import hook watches for it."""
     import_hook.awaited.add(module)
     spec = getattr(sys.modules.get(module), "__spec__", None)
-    return module in sys.modules and (module in _just_run or not getattr(spec, "_initializing", False))
+    return module in sys.modules and (module in _executed or not getattr(spec, "_initializing", False))

@@ -1,4 +1,4 @@
-"""Puts hooks in place, remembers the originals, and takes the hooks out again."""
+"""Installs hooks, remembers the original functions, and puts them back."""
 
 import fnmatch
 import functools
@@ -13,7 +13,7 @@ from quantshard.patching.patch import Hook, Proceed
 
 
 class TargetMovedError(LookupError):
-    """A name that a patch relies on is gone, or has another shape."""
+    """An upstream name that a patch relies on is gone, or its signature has changed."""
 
 
 OMITTED = object()
@@ -21,19 +21,18 @@ OMITTED = object()
 
 _installed: dict[Hook, ExitStack] = {}
 applied_ids: set[str] = set()
+"""The patches whose hooks are installed: the applied ones, and `upstream` ones whose hooks a feature lists."""
 left_out: dict[str, str] = {}
-"""For each patch whose change the libraries lack, a message that says why."""
+"""For each patch that is neither applied nor upstream, a message that says why."""
 
 
 def is_applied(patch_id: str) -> bool:
+    """Whether a patch's hooks are installed, either for the patch itself or for a feature that lists them."""
     return patch_id in applied_ids
 
 
-def is_installed(hook: Hook) -> bool:
-    return hook in _installed
-
-
 def saving_hooks() -> list[Hook]:
+    """The installed hooks that saving a sharded model needs."""
     return [hook for hook in _installed if hook.saves]
 
 
@@ -55,7 +54,8 @@ def locate(target: str) -> list[tuple[object, str]]:
 
 
 def check(hook: Hook) -> None:
-    for owner, name in locate(hook.target):
+    """Raises `TargetMovedError` unless the target is a function with the parameters that the wrapper names."""
+    for owner, name in () if hook in _installed else locate(hook.target):
         function = _function_of(inspect.getattr_static(owner, name))
         if not (inspect.isfunction(function) or hasattr(function, "cache_info")):  # Or under functools.cache.
             raise TargetMovedError(f"{hook.target} is not a function")
@@ -66,23 +66,23 @@ def check(hook: Hook) -> None:
 
 
 def install(hooks: Iterable[Hook]) -> list[Hook]:
-    """Wrap the targets of checked hooks, and return those that were not in yet: several patches may share one."""
+    """Wraps the targets of checked hooks, the first innermost. Returns the hooks that were not installed yet."""
     new = [hook for hook in dict.fromkeys(hooks) if hook not in _installed]
     for hook in new:
-        places, undo = locate(hook.target), _installed.setdefault(hook, ExitStack())
-        for owner, name in places:
-            undo.enter_context(_wrapped(owner, name, hook.wrapper))
+        for owner, name in locate(hook.target):
+            _installed.setdefault(hook, ExitStack()).enter_context(_wrapped(owner, name, hook.wrapper))
     return new
 
 
 def uninstall(hooks: Sequence[Hook] | None = None) -> None:
+    """Removes these hooks, or all of them."""
     for hook in reversed(list(_installed) if hooks is None else hooks):
         _installed.pop(hook, ExitStack()).close()
 
 
 @contextmanager
 def wrapping(instance: object, name: str, wrapper: Proceed) -> Iterator[None]:
-    """For a block, call `wrapper(method, *args, **kwargs)` in place of one object's method."""
+    """Inside the block, calls to one object's method go to `wrapper(method, *args, **kwargs)`."""
     own = vars(instance).get(name)
     vars(instance)[name] = functools.partial(wrapper, getattr(instance, name))
     try:
@@ -94,19 +94,32 @@ def wrapping(instance: object, name: str, wrapper: Proceed) -> Iterator[None]:
             vars(instance)[name] = own
 
 
+@contextmanager
+def overriding(instance: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute for the length of a block."""
+    original = getattr(instance, name)
+    setattr(instance, name, value)
+    try:
+        yield
+    finally:
+        setattr(instance, name, original)
+
+
 def _wanted_by(wrapper: Proceed) -> list[inspect.Parameter]:
-    return list(inspect.signature(wrapper).parameters.values())[1:]
+    """The parameters through which a wrapper receives the target's arguments."""
+    return [each for each in inspect.signature(wrapper).parameters.values() if each.name != "proceed"]
 
 
 def mix_in(instance: object, mixin: type) -> None:
-    """Give one object more behaviour for good, in place, since others already refer to it."""
+    """Permanently adds a base class to one object. It changes in place, because other code already refers to it."""
     if not isinstance(instance, mixin):
         instance.__class__ = combined(mixin, cast(type, type(instance)))
 
 
 @functools.cache
 def combined(mixin: type, base: type) -> type:
-    # The name stays, because peft and accelerate recognise quantized weights by it.
+    """The subclass of `base` that has the methods of `mixin`."""
+    # The class keeps its name, because peft and accelerate recognise quantized weights by it.
     return type(base.__name__, (mixin, base), {})
 
 
@@ -116,6 +129,7 @@ def _function_of(attribute: Any) -> Proceed:
 
 @contextmanager
 def _wrapped(owner: object, name: str, wrapper: Proceed) -> Iterator[None]:
+    """Inside the block, calls to `owner.name` go through `wrapper`, as `Hook` describes."""
     original, inherited, active = inspect.getattr_static(owner, name), name not in vars(owner), True
     function = _function_of(original)
     formals = inspect.signature(function).parameters

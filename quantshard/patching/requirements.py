@@ -22,26 +22,32 @@ OLDEST = {
     "torch": "2.4",
 }
 FSDP2_TORCH = "torch>=2.8"
-"""Before that, FSDP2 wants all of a unit's parameters in one dtype, even the frozen ones."""
+"""Older releases of FSDP2 require one dtype for all parameters of a unit, even the frozen ones."""
 
-_parse = functools.cache(Requirement)  # `run` decides anew after each import.
+_parse = functools.cache(Requirement)  # `quantshard run` checks the requirements again after each import.
 
 
 def installed_versions() -> dict[str, str | None]:
+    """The version of each patched library, or None if it is missing. No library is imported."""
     return {name: next((each.version for each in metadata.distributions(name=name)), None) for name in OLDEST}
 
 
 def satisfied(requirement: str, versions: Versions) -> bool:
-    """Dev builds count as the release that they lead to."""
+    """Whether `versions` meet a requirement such as `peft>=0.18`. A dev build counts as the coming release."""
     parsed = _parse(requirement)
     version = versions[parsed.name]
     return version is not None and parsed.specifier.contains(Version(version).base_version)
 
 
-def rule_out(patch: Patch, versions: Versions) -> tuple[State, str] | None:
-    """The state and reason of a patch that version numbers alone exclude."""
+def libraries_of(patch: Patch, versions: Versions) -> list[str]:
+    """The libraries that must be supported releases for `patch` to apply."""
     present = [library for library in patch.optional if versions[library]]
-    libraries = dict.fromkeys([patch.library, "torch", *(_parse(need).name for need in patch.needs), *present])
+    return [*dict.fromkeys([patch.library, "torch", *(_parse(need).name for need in patch.needs), *present])]
+
+
+def rule_out(patch: Patch, versions: Versions) -> tuple[State, str] | None:
+    """The state and reason of a patch that version numbers alone exclude. None if they allow it."""
+    libraries = libraries_of(patch, versions)
     for library in libraries:
         if versions[library] is None:
             return "unavailable", f"{library} is not installed"

@@ -1,4 +1,4 @@
-"""The switch that exempts a load from the patches."""
+"""`quantshard.disabled()`, and a helper that sets a context variable for a block."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,6 +12,7 @@ _disabled = ContextVar("quantshard_disabled", default=False)
 
 @contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Sets a context variable for the length of a block."""
     token = variable.set(value)
     try:
         yield
@@ -20,7 +21,7 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 def disabled() -> AbstractContextManager[None]:
-    """Load models the stock way inside this block: whole, and without waiting for other ranks."""
+    """Inside this block, models load as they do without quantshard: unsharded, and without waiting for other ranks."""
     return setting(_disabled, True)
 
 

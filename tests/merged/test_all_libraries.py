@@ -1,9 +1,15 @@
-"""Once every diff is merged, the runtime patches that stay on do no harm."""
+"""Once every diff is merged, their patches retire and the features keep working."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from quantshard.formats import is_packed
 from tests.merged.whole_job import STORAGES, assert_as_with_the_patches_alone, states
-from tests.support.ranks import ranks
+from tests.support import engines, experts, formats, jobs, memory, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.checks import our_warnings
+from tests.support.ranks import ranks, scratch
 from tools import diffs
 
 
@@ -12,14 +18,67 @@ def test_no_patch_stands_down_for_a_name_that_has_changed():
     assert {found[diff.id] for diff in diffs.every_diff()} == {"applied"}
 
 
-def test_the_patches_that_others_need_stay_on_until_those_are_skipped():
-    found = ranks("default").run(states)[0]
-    assert (found["zero3_partition_on_load"], found["release_4bit_weights"]) == ("applied", "upstream")
-    found = ranks("default").run(states, patches={"skip": ["shard_quantized_checkpoints"]})[0]
-    assert found["zero3_partition_on_load"] == "upstream"
+@pytest.mark.parametrize("patches", [{}, experts.OPT_IN])
+def test_every_patch_with_a_diff_retires_and_the_features_stay(patches):
+    found = ranks("default").run(states, patches=patches)[0]
+    assert {found[diff.id] for diff in diffs.every_diff()} == {"upstream"}
+    features = {path.stem for path in diffs.PATCHES.glob("proposals/*")} - ({"quantize_experts"} - patches.keys())
+    assert {patch_id for patch_id, state in found.items() if state == "applied"} == features
+
+
+def class_of_a_loaded_weight(path):
+    with zero3.configured():
+        return [cls.__module__ for cls in type(jobs.load(path).model.layers[0].mlp.up_proj.weight).__mro__]
+
+
+def test_transformers_own_loader_shards_a_bitsandbytes_model():
+    for modules in ranks("default").run(class_of_a_loaded_weight, checkpoint()):
+        assert {name.partition(".")[0] for name in modules} & {"transformers", "quantshard"} == {"transformers"}
+
+
+def load_train_and_save(path, engine, folder, is_published):
+    with engines.under(engine) as start, our_warnings() as warnings:
+        model = jobs.load(path, dtype="float32", **({"bits": None} if is_published else {}))
+        parameters = [parameter for parameter in model.parameters() if parameter.ndim > 1 or is_packed(parameter)]
+        assert any(map(is_packed, parameters)) and all(map(memory.is_shard, parameters))
+        if is_published:
+            model.save_pretrained(f"{folder}/base")
+        else:
+            assert is_packed(model.model.layers[0].mlp.experts.down_proj)
+        adapted = jobs.add_lora(model, "float32")
+        running, backward = start(adapted)
+        step = running.step if engine == "zero3" else torch.optim.SGD(jobs.trainable(running), lr=0.1).step
+        losses = []
+        for _ in range(3):
+            backward(loss := jobs.loss_of(running))
+            step()
+            losses.append(loss.item())
+        adapted.save_pretrained(f"{folder}/adapter")
+    assert not warnings, warnings
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [("awq", "zero3"), ("gptq", "fsdp2"), ("fp8", "fsdp1"), ("fp8", "zero3"), ("nf4", "zero3"), ("nf4", "fsdp2")],
+)
+def test_a_feature_loads_sharded_trains_and_saves_as_on_the_stock_libraries(name, engine):
+    is_published = name != "nf4"
+    path, patches = (formats.published(name), {}) if is_published else (checkpoint("mixtral"), experts.OPT_IN)
+    folders = {way: scratch() for way in ("default", "patched")}
+    on_merged, on_stock = (
+        ranks(way).run(load_train_and_save, path, engine, folder, is_published, patches=patches)[0]
+        for way, folder in folders.items()
+    )
+    assert on_merged == pytest.approx(on_stock, abs=1e-5) and on_merged[-1] < on_merged[0]
+    saved, expected = (load_file(f"{folder}/adapter/adapter_model.safetensors") for folder in folders.values())
+    assert saved and all(tensor.any() for tensor in saved.values())
+    torch.testing.assert_close(saved, expected)
+    if is_published:
+        assert formats.bits_in(f"{folders['default']}/base") == formats.bits_in(f"{folders['patched']}/base")
 
 
 @pytest.mark.parametrize("engine", STORAGES)
 @pytest.mark.parametrize("way", ["renamed", "default"])
-def test_nor_does_it_with_patches_on_top_of_their_own_diffs(way, engine):
+def test_a_job_holds_reads_and_sends_no_more_than_with_the_patches_alone(way, engine):
     assert_as_with_the_patches_alone(way, engine)

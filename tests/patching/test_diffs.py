@@ -21,7 +21,8 @@ def test_a_patch_has_diffs_or_a_proposal_unless_upstream_has_merged_it(patch):
     assert projects <= {re.split("[.:]", name)[0] for name in patch.landed} and bool(projects) == bool(patch.landed)
     assert (diffs.PATCHES / f"proposals/{patch.id}.md").exists() == bool(patch.proposed_to)
     assert [bool(projects), bool(patch.proposed_to), bool(requirements.rule_out(patch, CURRENT))].count(True) == 1
-    assert all(PATCHES[other].landed for other in patch.keeps)
+    shares_hooks = any(registry.is_shared(hook, PATCHES) for hook in patch.hooks)
+    assert patch.proposed_to or not shares_hooks, "only a feature may outlive the patches whose hooks it lists"
 
 
 @pytest.mark.parametrize("report", FOUNDING_REPORTS)

@@ -26,10 +26,15 @@ def has(patch_id):
 
 
 def keepers():
-    """The patches that would keep a merged one on. Without them, its diff does the work."""
+    """The features that list a merged patch's hooks. With these skipped, the diff alone does that patch's work."""
     from quantshard.patching import registry
 
-    return [patch.id for patch in registry.all_patches().values() if any(map(has, patch.keeps))]
+    patches = registry.all_patches()
+    return [
+        patch.id
+        for patch in patches.values()
+        if any(has(each) for each in {hook.beside for hook in patch.hooks if registry.is_shared(hook, patches)})
+    ]
 
 
 def assert_imported():

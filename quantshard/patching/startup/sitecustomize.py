@@ -1,4 +1,4 @@
-"""Python runs this as it starts. It sets the watcher, and then makes way for the `sitecustomize` that it hides."""
+"""Python runs this at start-up. It starts the import hook, and then runs the `sitecustomize` that this one hides."""
 
 import os
 import sys
@@ -6,23 +6,23 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
-_PACKAGES = ("quantshard", "accelerate_ext", "bitsandbytes_ext", "deepspeed_ext", "peft_ext", "transformers_ext")
+_PACKAGES = (
+    "quantshard",
+    "accelerate_ext",
+    "bitsandbytes_ext",
+    "deepspeed_ext",
+    "peft_ext",
+    "torch_ext",
+    "transformers_ext",
+)
 
 
 class _OwnPackages:
-    """The command may run another environment's Python, which must get our packages and none of their neighbours."""
+    """Lets another environment's Python import quantshard's packages, but nothing else from the same folder."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         return PathFinder.find_spec(name, [_ROOT]) if name in _PACKAGES else None
-
-
-def _watch() -> None:
-    sys.meta_path.insert(0, _OwnPackages)
-    from quantshard.patching import import_hook
-
-    if import_hook.VARIABLE in os.environ:
-        import_hook.start(os.environ[import_hook.VARIABLE])
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -38,5 +38,9 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    _watch()
+    sys.meta_path.insert(0, _OwnPackages)
+    from quantshard.patching import import_hook
+
+    if import_hook.VARIABLE in os.environ:
+        import_hook.start(os.environ[import_hook.VARIABLE])
     _run_hidden_sitecustomize()

@@ -1,0 +1,1 @@
+"""Patches for torch, one module per upstream change. Importing one changes nothing."""
