@@ -1,14 +1,12 @@
-"""What Trainer, accelerate and DeepSpeed save replaces an earlier save only once every rank has written its files."""
+"""A save by Trainer, accelerate or DeepSpeed replaces an earlier one only once every rank has written its files."""
 
-import functools
 import os
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, patcher
 from quantshard.saving.staging import Folder, staged
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -16,13 +14,13 @@ _TRAINERS_WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scale
 
 
 def _writes_in_background(*models: object) -> bool:
-    """DeepSpeed's other checkpoint engines go on writing after the call has returned."""
+    """Whether any of these is a DeepSpeed engine that keeps writing after its save call has returned."""
     writers = [vars(model)["checkpoint_engine"] for model in models if "checkpoint_engine" in vars(model)]
     return any(type(each).__name__ not in ("TorchCheckpointEngine", "FastCheckpointEngine") for each in writers)
 
 
 def _trainer_save(proceed: Proceed, self: Any, output_dir: str | None) -> None:
-    """The tokenizer and the arguments belong to the model beside them."""
+    """Stages all of `Trainer._save`, so that the model, tokenizer and arguments are replaced together."""
     if not self.args.should_save or getattr(self, "is_distributed_loading_by_transformers", False):
         return proceed()
     with staged(self.args.output_dir if output_dir is None else output_dir) as folder:
@@ -30,30 +28,27 @@ def _trainer_save(proceed: Proceed, self: Any, output_dir: str | None) -> None:
 
 
 def _trainer_checkpoint(proceed: Proceed, self: Any, trial: object) -> None:
-    """A run overwrites a checkpoint when it starts again, or resumes from an earlier one."""
+    """Stages a Trainer checkpoint, which may exist already if the run restarted or resumed from an earlier step."""
     if _writes_in_background(self.model_wrapped) or getattr(self, "is_distributed_loading_by_transformers", False):
         return proceed()
     checkpoint = os.path.join(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-    uploads: list[Proceed] = []
 
     def redirect(write: Proceed, path: str, *args: object, **kwargs: object) -> object:
         return write(path.replace(checkpoint, folder, 1), *args, **kwargs)
 
-    def postpone(upload: Proceed, *args: object) -> None:
-        uploads.append(functools.partial(upload, *args))
-
-    with staged(checkpoint, on_all_ranks=True) as folder, ExitStack() as stack:
+    with (
+        patcher.postponing(self, "_push_from_checkpoint"),
+        staged(checkpoint, on_all_ranks=True) as folder,
+        ExitStack() as stack,
+    ):
         for owner, name in (*((self, name) for name in _TRAINERS_WRITERS), (self.state, "save_to_json")):
             if hasattr(owner, name):
                 stack.enter_context(patcher.wrapping(owner, name, redirect))
-        stack.enter_context(patcher.wrapping(self, "_push_from_checkpoint", postpone))
         proceed()
-    for upload in uploads:
-        upload()
 
 
 def _last_checkpoint(proceed: Proceed, folder: Folder) -> object:
-    """One that failed under a new name lacks the state, which Trainer writes last."""
+    """Finds the newest complete checkpoint. A failed one lacks `trainer_state.json`, which Trainer writes last."""
     names = [file.parent.name for file in Path(folder).glob("checkpoint-*/trainer_state.json")]
     steps = {int(step): name for name in names if (step := name.removeprefix("checkpoint-")).isdecimal()}
     return os.path.join(folder, steps[max(steps)]) if steps else proceed()
@@ -74,14 +69,10 @@ def _save_state(proceed: Proceed, self: Any, output_dir: Folder | None) -> objec
 
 
 def _replace_the_only_state(proceed: Proceed, accelerator: Any) -> object:
-    """accelerate would delete it before it writes the next."""
-    project = accelerator.project_configuration
+    """With `total_limit=1`, deletes the old state after the new one is written. accelerate would delete it first."""
     folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
-    project.automatic_checkpoint_naming = False
-    try:
+    with patcher.overriding(accelerator.project_configuration, "automatic_checkpoint_naming", False):
         location = _save_state(proceed, accelerator, str(folder))
-    finally:
-        project.automatic_checkpoint_naming = True
     accelerator.wait_for_everyone()
     for earlier in set(folder.parent.iterdir()) - {folder} if accelerator.is_main_process else ():
         shutil.rmtree(earlier)
@@ -112,6 +103,10 @@ PATCH = Patch(
     module=__name__,
     symptom="A checkpoint that fails destroys the earlier one of the same name",
     needs=("transformers",),
+    uses=tuple(
+        f"transformers.trainer:Trainer.{name}"
+        for name in ("_get_output_dir", "_push_from_checkpoint", "_save_optimizer_and_scheduler", "_save_rng_state")
+    ),
     proposed_to="accelerate",
     hooks=(
         Hook("transformers.trainer:Trainer._save", _trainer_save),

@@ -1,6 +1,7 @@
-"""Under FSDP2, embeddings that cannot be a unit of their own stay in the root's.
+"""Under FSDP2, embeddings that cannot be a unit of their own stay in the root unit.
 
-accelerate carves them out as a decoder has them. Other models share them between two stacks, or nest them in a layer.
+accelerate gives them their own unit, which suits a decoder. Other models use one embedding in both the encoder and the
+decoder, or nest it inside a layer.
 """
 
 from contextlib import ExitStack
@@ -11,20 +12,21 @@ import torch
 from quantshard.engines.fsdp import common as fsdp
 from quantshard.engines.fsdp import fsdp2
 from quantshard.formats import has_packed
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, patcher
 
 _GETTERS = ("get_input_embeddings", "get_output_embeddings")
 
 
 def _embeddings(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The model's input and output embeddings, if it has them."""
     try:
         return [layer for name in _GETTERS if (layer := getattr(model, name)()) is not None]
     except (AttributeError, NotImplementedError):
         return []
 
 
-def _can_be_carved_out(model: torch.nn.Module, layers: list[torch.nn.Module], is_unit: Proceed) -> bool:
+def _can_be_own_unit(model: torch.nn.Module, layers: list[torch.nn.Module], is_unit: Proceed) -> bool:
+    """Whether the embedding `layers` lie outside every other unit, and no other module uses their parameters."""
     own, everywhere = fsdp.uses(*layers), fsdp.uses(model)
     weights = {getattr(layer, "weight", None) for layer in layers}
     is_tied_apart = len(weights) > 1 and len(own) < sum(len(fsdp.uses(layer)) for layer in layers)
@@ -36,7 +38,7 @@ def _can_be_carved_out(model: torch.nn.Module, layers: list[torch.nn.Module], is
 
 
 def _partial_owners(model: torch.nn.Module, layers: list[torch.nn.Module], is_unit: Proceed) -> set[torch.nn.Module]:
-    """The units that would hold only some uses of an embedding."""
+    """The units that would contain only some of the modules that use an embedding's weight."""
     everywhere, embeddings = fsdp.uses(model), fsdp.uses(*layers)
     return {
         module
@@ -53,7 +55,7 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
     plugin, layers = accelerator.state.fsdp_plugin, _embeddings(model)
     plugin.set_auto_wrap_policy(model)
     is_unit = fsdp_utils.fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
-    if _can_be_carved_out(model, layers, is_unit):
+    if _can_be_own_unit(model, layers, is_unit):
         return proceed()
     partial_owners = _partial_owners(model, layers, is_unit)
 
@@ -62,9 +64,8 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
 
     with ExitStack() as stack:
         stack.enter_context(patcher.wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties))
-        for name in _GETTERS:
-            if hasattr(model, name):
-                stack.enter_context(patcher.wrapping(model, name, lambda get: None))
+        for name in (each for each in _GETTERS if hasattr(model, each)):
+            stack.enter_context(patcher.wrapping(model, name, lambda get: None))
         return proceed()
 
 

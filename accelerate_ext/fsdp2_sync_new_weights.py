@@ -12,12 +12,13 @@ from quantshard.engines import access
 from quantshard.engines.fsdp import fsdp2
 from quantshard.engines.sharding import barrier_before_engine
 from quantshard.formats import has_packed, is_packed
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, patcher
 
 _BUCKET_BYTES = 2**24
 
 
 def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -> object:
+    """Broadcasts rank 0's unsharded, unquantized tensors before accelerate shards the model."""
     plugin = accelerator.state.fsdp_plugin
     if not (plugin.cpu_ram_efficient_loading and has_packed(model)):
         return proceed()
@@ -36,11 +37,8 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
     for tensor, received in zip(tensors, moved, strict=True):
         tensor.copy_(received)
     # Older releases would now broadcast the state dict, and rank 0 alone fails on its scales.
-    plugin.cpu_ram_efficient_loading = False
-    try:
+    with patcher.overriding(plugin, "cpu_ram_efficient_loading", False):
         return proceed()
-    finally:
-        plugin.cpu_ram_efficient_loading = True
 
 
 PATCH = Patch(
@@ -48,6 +46,7 @@ PATCH = Patch(
     symptom="Under FSDP2, a 4-bit model's new head is uninitialised memory on all ranks but the first",
     optional=("bitsandbytes",),
     fixed_in="accelerate<1.6",
+    uses=("torch.distributed:_broadcast_coalesced",),
     landed=("accelerate.utils.fsdp_utils:_broadcast_unquantized_tensors",),
     hooks=(Hook(fsdp2.PREPARE_MODEL, _prepare_model, "accelerate>=1.6"),),
 )

@@ -1,7 +1,8 @@
-"""An adapter goes into an FSDP checkpoint, and comes back from it.
+"""An adapter is saved into an FSDP checkpoint, and loaded from it, correctly.
 
-accelerate hands peft the wrapped model on every rank, though peft knows neither FSDP1's names nor that only rank 0 may
-have the tensors. peft also saves only a prompt encoder's output, and cannot load that into a sharded encoder.
+accelerate hands peft the wrapped model on every rank, but peft knows neither FSDP1's parameter names nor that only
+rank 0 may have the tensors. peft also saves only a prompt encoder's output, and cannot load that into a sharded
+encoder.
 """
 
 import re
@@ -12,16 +13,16 @@ import torch
 from quantshard import saving
 from quantshard.engines.fsdp import fsdp1
 from quantshard.nn import key_prefix
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, before, patcher
 from quantshard.saving import adapter_keys
 
-_STRAY = re.compile(r"^word_embeddings\.|\.weight\.")
+_UNLOADABLE_KEYS = re.compile(r"^word_embeddings\.|\.weight\.")
 """Frozen entries that torch leaves in FSDP2's full state dict and cannot load: peft's alias for the embeddings, and
 the scales of 4-bit weights."""
 
 
 def _get_state_dict(proceed: Proceed, model: torch.nn.Module, adapter_only: bool, sd_options: object = None) -> object:
+    """Returns the adapter's state dict for a checkpoint, with the weights of its prompt encoder if it has one."""
     inner = saving.unwrapped(model)
     if not (adapter_only and saving.is_peft_model(inner)):
         return proceed()
@@ -43,7 +44,7 @@ def _get_state_dict(proceed: Proceed, model: torch.nn.Module, adapter_only: bool
 
 
 def _gather(wrapper: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """These entries of an FSDP1 state dict, whole on every rank."""
+    """All-gathers these entries of a sharded FSDP1 state dict."""
     from torch.distributed._state_dict_utils import _gather_state_dict
 
     return _gather_state_dict(tensors, pg=wrapper.process_group, device=wrapper.compute_device)
@@ -56,17 +57,20 @@ def _set_state_dict(
     adapter_only: bool,
     sd_options: object = None,
 ) -> object:
+    """Loads an adapter's state dict into a model that FSDP has wrapped."""
     wrapper = fsdp1.wrapper_of(inner := saving.unwrapped(model))
     if not (adapter_only and saving.is_peft_model(inner)):
         return proceed()
     if getattr(sd_options, "full_state_dict", False):
-        return proceed(state_dict={key: tensor for key, tensor in state_dict.items() if not _STRAY.search(key)})
+        return proceed(
+            state_dict={key: tensor for key, tensor in state_dict.items() if not _UNLOADABLE_KEYS.search(key)}
+        )
     if inner.active_peft_config.is_prompt_learning:
         return _load_prompt_adapter(inner, state_dict) if saving.holds_shards(inner) else proceed()
     if wrapper is None:
         return proceed()
     # peft only translates the keys, on the inner model. The wrapper then loads them.
-    keys, translated = dict.fromkeys(_keys(inner), torch.empty(0)), {}
+    keys, translated = dict.fromkeys(_state_dict_keys(inner), torch.empty(0)), {}
     with (
         patcher.wrapping(inner, "state_dict", lambda state_dict: keys),
         patcher.wrapping(inner, "load_state_dict", lambda load, tensors, **options: translated.update(tensors)),
@@ -77,32 +81,28 @@ def _set_state_dict(
 
 
 def _load_prompt_adapter(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> object:
-    """peft would write the whole prompt straight into the encoder, whose weights are sharded."""
+    """Loads a prompt adapter through FSDP. peft would write the full prompt into the encoder's sharded weights."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-    from torch.distributed.fsdp import StateDictType
 
-    tensors = adapter_keys.prompt_adapter_state(_keys(model), model.active_adapter, saved)
+    tensors = adapter_keys.prompt_adapter_state(_state_dict_keys(model), model.active_adapter, saved)
     if (wrapper := fsdp1.wrapper_of(model)) is None:
         return set_model_state_dict(model, tensors, options=StateDictOptions(full_state_dict=True, strict=False))
-    with wrapper.state_dict_type(wrapper, StateDictType.FULL_STATE_DICT):
+    with wrapper.state_dict_type(wrapper, torch.distributed.fsdp.StateDictType.FULL_STATE_DICT):
         return wrapper.load_state_dict(_gather(wrapper, tensors), strict=False)
 
 
-def _load_model(
-    proceed: Proceed, model: torch.nn.Module, input_dir: str, model_index: int, adapter_only: bool
-) -> object:
-    """torch would only report a missing key, for a sharded checkpoint without the prompt encoder."""
+def _require_prompt_encoder(model: torch.nn.Module, input_dir: str, model_index: int, adapter_only: bool) -> None:
+    """Raises a clear error if a sharded checkpoint lacks the prompt encoder. torch would only name a missing key."""
     from torch.distributed.checkpoint import FileSystemReader
 
     inner, folder = saving.unwrapped(model), Path(input_dir, f"pytorch_model_fsdp_{model_index}")
     if adapter_only and saving.is_peft_model(inner) and (folder / ".metadata").exists():
         saved = {key.removeprefix("model.") for key in FileSystemReader(folder).read_metadata().state_dict_metadata}
-        adapter_keys.require_encoder(_keys(inner), inner.active_adapter, saved)
-    return proceed()
+        adapter_keys.require_encoder(_state_dict_keys(inner), inner.active_adapter, saved)
 
 
-def _keys(model: torch.nn.Module) -> list[str]:
-    """Those of the state dict, without gathering it."""
+def _state_dict_keys(model: torch.nn.Module) -> list[str]:
+    """The keys of the model's state dict, found without gathering it."""
     wrapper = fsdp1.wrapper_of(model)
     root = model if wrapper is None else wrapper
     names = [name for name, _ in (*root.named_parameters(), *root.named_buffers())]
@@ -122,8 +122,8 @@ PATCH = Patch(
         fsdp1.REMEMBER_WRAPPER,
         Hook("accelerate.utils.fsdp_utils:_get_model_state_dict", _get_state_dict, saves=True),
         Hook("accelerate.utils.fsdp_utils:_set_model_state_dict", _set_state_dict),
-        Hook("accelerate.utils.fsdp_utils:load_fsdp_model", _load_model),
-        Hook("accelerate.utils:load_fsdp_model", _load_model),
-        Hook("transformers.trainer:load_fsdp_model", _load_model, "transformers"),
+        before("accelerate.utils.fsdp_utils:load_fsdp_model", _require_prompt_encoder),
+        before("accelerate.utils:load_fsdp_model", _require_prompt_encoder),
+        before("transformers.trainer:load_fsdp_model", _require_prompt_encoder, "transformers"),
     ),
 )

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from quantshard.patching.patch import Hook, Patch, Proceed
-from quantshard.patching.requirements import installed_versions, satisfied
+from quantshard.patching import Hook, Patch, Proceed, requirements
 
 
 def _load_optimizer(
@@ -26,7 +25,7 @@ def _load_optimizer(
 ) -> object:
     is_fsdp2 = fsdp_plugin.fsdp_version == 2
     is_sharded = use_dcp and fsdp_plugin.state_dict_type.name == "SHARDED_STATE_DICT"
-    if not is_sharded or (is_fsdp2 and satisfied("accelerate>=1.13", installed_versions())):
+    if not is_sharded or (is_fsdp2 and requirements.is_installed("accelerate>=1.13")):
         return proceed()
     name = f"optimizer_{optimizer_index}"
     folder = Path(input_dir) if Path(input_dir).name == name else Path(input_dir, name)
@@ -39,7 +38,7 @@ def _load_optimizer(
 
 
 def _load_fsdp1(plugin: Any, model: Any, optimizer: Any, folder: Path) -> None:
-    """The template has an entry for everything that the checkpoint's metadata lists."""
+    """Loads the optimizer's state into a template that has every entry in the checkpoint's metadata."""
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
     from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -55,19 +54,20 @@ def _load_fsdp1(plugin: Any, model: Any, optimizer: Any, folder: Path) -> None:
 
 
 def _placeholder(entry: Any, root: Any) -> object:
-    """An empty tensor for one saved entry, sharded if that was. None if the entry is not a tensor."""
+    """An empty tensor to load one saved entry into, sharded if the saved one was. None for a non-tensor entry."""
     from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
 
     if not hasattr(entry, "chunks"):
         return None
     if len(entry.chunks) == 1:
         return torch.empty(entry.size, dtype=entry.properties.dtype)
-    whole = torch.empty(entry.size, dtype=entry.properties.dtype, device=root.compute_device)
+    full = torch.empty(entry.size, dtype=entry.properties.dtype, device=root.compute_device)
     devices = root._device_handle.device_count()
-    return _create_chunk_sharded_tensor(whole, root.rank, root.world_size, devices, root.process_group)
+    return _create_chunk_sharded_tensor(full, root.rank, root.world_size, devices, root.process_group)
 
 
 def _load_fsdp2(model: Any, optimizer: Any, folder: Path) -> None:
+    """Loads the optimizer's state through torch's helpers, which first create the state of a new optimizer."""
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 

@@ -11,47 +11,60 @@ from quantshard.engines.fsdp import common as fsdp
 from quantshard.engines.fsdp import fsdp2
 from quantshard.engines.fsdp.fsdp1_state_dict import for_resuming
 from quantshard.nn import QuantizedWeight
-from quantshard.patching import patcher, scope
-from quantshard.patching.patch import Hook, Patch, Proceed, for_saving
+from quantshard.patching import Hook, Patch, Proceed, for_saving, patcher, scope
 
 _inside_accelerate = ContextVar("quantshard_inside_accelerate", default=False)
 
 
 def _accelerate_state_dict(proceed: Proceed, model: nn.Module) -> object:
-    """Only some releases go through torch's function."""
+    """Adds the scales to accelerate's state dict. Only some releases build it with torch's function."""
     with scope.setting(_inside_accelerate, True):
-        return _add_scales(_layers(model), proceed(), {})
+        return _add_scales(_weights_with_scales(model), proceed(), {})
 
 
 def _torch_state_dict(proceed: Proceed, model: nn.Module, info: Any) -> object:
-    if not (info.handle_model and info.full_state_dict and (layers := _layers(model))):
+    """Adds the scales to the full state dict that `torch.distributed.checkpoint` builds."""
+    if not (info.handle_model and info.full_state_dict and (layers := _weights_with_scales(model))):
         return proceed()
     scale_keys, scales = {key for layer in layers for key in layer.scale_keys}, {}
 
     def set_scales_aside(state_dict: Proceed) -> object:
-        """torch looks each key up in the model, and fails on those of scales."""
+        """Removes the scales for now, since torch looks each key up in the model and would fail on theirs."""
         tensors = state_dict()
-        scales.update({_saved_as(key): tensors.pop(key) for key in list(tensors) if _saved_as(key) in scale_keys})
+        scales.update(
+            {
+                _without_compile_prefix(key): tensors.pop(key)
+                for key in list(tensors)
+                if _without_compile_prefix(key) in scale_keys
+            }
+        )
         return tensors
 
     with patcher.wrapping(model, "state_dict", set_scales_aside):
         state_dict = proceed()
-    if _inside_accelerate.get():  # Which gathers FSDP2's scales itself.
+    if _inside_accelerate.get():  # `_accelerate_state_dict` will gather FSDP2's scales.
         return state_dict and state_dict | scales
     return state_dict if info.ignore_frozen_params or for_resuming.get() else _add_scales(layers, state_dict, scales)
 
 
-def _saved_as(key: str) -> str:
+def _without_compile_prefix(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
-def _layers(model: nn.Module) -> list[QuantizedWeight]:
-    return [layer._replace(prefix=_saved_as(layer.prefix)) for layer in fsdp.taken_weights(model) if layer.scale_keys]
+def _weights_with_scales(model: nn.Module) -> list[QuantizedWeight]:
+    return [
+        layer._replace(prefix=_without_compile_prefix(layer.prefix))
+        for layer in fsdp.taken_weights(model)
+        if layer.scale_keys
+    ]
 
 
-def _add_scales(layers: list[QuantizedWeight], state_dict: dict[str, Tensor], of_fsdp1: dict[str, Tensor]) -> object:
-    of_fsdp2 = [layer for layer in layers if fsdp2.FSDP2.holds(layer.tensor)]
-    scales = of_fsdp1 | access.read_scale_entries(of_fsdp2, keep=bool(state_dict))  # It may be on rank 0 only.
+def _add_scales(
+    layers: list[QuantizedWeight], state_dict: dict[str, Tensor], fsdp1_scales: dict[str, Tensor]
+) -> object:
+    """Gathers FSDP2's scales, and puts all scales beside their weights in `state_dict`. Every rank must call it."""
+    fsdp2_layers = [layer for layer in layers if fsdp2.FSDP2.holds(layer.tensor)]
+    scales = fsdp1_scales | access.read_scale_entries(fsdp2_layers, keep=bool(state_dict))  # It may be on rank 0 only.
     for layer in layers:
         if layer.key in state_dict:
             state_dict.update({key: scales[key] for key in layer.scale_keys if key in scales})
@@ -59,6 +72,7 @@ def _add_scales(layers: list[QuantizedWeight], state_dict: dict[str, Tensor], of
 
 
 def _training_state(proceed: Proceed) -> object:
+    """Marks the state dict as one for resuming, which needs no scales."""
     with scope.setting(for_resuming, True):
         return proceed()
 

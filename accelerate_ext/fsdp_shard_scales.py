@@ -1,17 +1,16 @@
-"""A 4-bit weight's scales join its FSDP unit, and so are sharded, gathered and freed with it."""
+"""A 4-bit weight's scales become a parameter of its FSDP unit, so they are sharded, gathered and freed with it."""
 
 from torch import nn
 
 from accelerate_ext import fsdp2_packed_weights, fsdp_save_scales
 from quantshard.engines.fsdp import common as fsdp
 from quantshard.engines.fsdp import fsdp1, fsdp2
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, before
 from torch_ext import fsdp1_packed_weights
 
 
-def _make_fsdp1_unit(proceed: Proceed, state: nn.Module, fully_sharded_module: nn.Module) -> object:
+def _make_fsdp1_unit(state: nn.Module, fully_sharded_module: nn.Module) -> None:
     fsdp.add_scales(fsdp1.own_slots(state, fully_sharded_module))
-    return proceed()
 
 
 def _make_fsdp2_unit(proceed: Proceed, params: list[nn.Parameter], modules: list[nn.Module]) -> None:
@@ -33,7 +32,7 @@ PATCH = Patch(
         *fsdp1_packed_weights.PATCH.shared_hooks,
         *fsdp2_packed_weights.PATCH.shared_hooks,
         *fsdp_save_scales.PATCH.shared_hooks,
-        Hook(fsdp1.UNIT, _make_fsdp1_unit, beside="fsdp1_packed_weights"),
+        before(fsdp1.UNIT, _make_fsdp1_unit, beside="fsdp1_packed_weights"),
         Hook(fsdp2.UNIT, _make_fsdp2_unit, beside="fsdp2_packed_weights"),
     ),
 )

@@ -1,12 +1,11 @@
-"""Backport: a quantized parameter's constructor ignores the attributes that others have put on its predecessor.
+"""Backport: the constructors of quantized parameters ignore unknown keyword arguments.
 
-peft and transformers rebuild a weight as `Params4bit(data, **old.__dict__)`.
+peft and transformers rebuild a weight as `Params4bit(data, **old.__dict__)`, which includes ZeRO-3's attributes.
 """
 
 import inspect
 
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, patcher
 
 
 def _construct(proceed: Proceed, cls: type, **options: object) -> object:

@@ -1,12 +1,13 @@
-"""The CPU decodes a 4-bit weight rightly even if its rows end inside a block.
+"""The CPU dequantizes a 4-bit weight correctly even if its rows end in the middle of a block.
 
-Blocks run on from one row into the next, but the AVX-512 kernel starts a new one with each row. It gets a single row.
+Blocks continue from one row into the next, but the AVX-512 kernel starts a new block with each row. So it is given the
+`[rows, columns]` weight as `[1, rows * columns]`.
 """
 
 import ctypes
 import functools
 
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 _KERNELS = ("cdequantize_blockwise_cpu_nf4_", "cdequantize_blockwise_cpu_fp4_")
 

@@ -1,10 +1,10 @@
-"""`to()` that changes nothing returns the parameter itself, as `torch.Tensor.to` does."""
+"""Under ZeRO-3, a `to()` that changes nothing returns the parameter itself, as `torch.Tensor.to` does."""
 
 import torch
 
 from quantshard.engines.zero3 import partitions
 from quantshard.formats import is_packed
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 
 def _to(proceed: Proceed, self: torch.Tensor) -> torch.Tensor:

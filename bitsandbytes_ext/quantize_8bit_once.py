@@ -1,10 +1,10 @@
-"""Backport: moving an 8-bit weight that is on the CPU does not quantize its codes again."""
+"""Backport: moving an 8-bit weight that is on the CPU does not quantize it a second time."""
 
 from typing import Any
 
 import torch
 
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 
 def _quantize(proceed: Proceed, self: Any, device: torch.device) -> object:

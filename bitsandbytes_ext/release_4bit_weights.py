@@ -1,4 +1,4 @@
-"""Backward reads a 4-bit weight from its parameter, not from a view of the gathered data."""
+"""Backward reads a 4-bit weight from its parameter, so that no saved view keeps the gathered data alive."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,14 @@ import torch
 
 from quantshard import log
 from quantshard.engines.zero3 import partitions
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 
 class _Transposed:
-    """Before 0.50 the layer passes `weight.t()`. This takes that view anew when backward unpacks the pair."""
+    """Stands in for the saved pair `(None, weight.t())`, and takes the view only when backward unpacks it.
+
+    Before bitsandbytes 0.50, the layer passes `weight.t()` to the matmul.
+    """
 
     def __init__(self, weight: torch.Tensor) -> None:
         self._weight = weight

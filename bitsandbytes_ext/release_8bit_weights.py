@@ -1,16 +1,15 @@
-"""An 8-bit layer refers to its parameter, not to a second handle on the whole weight."""
+"""Under ZeRO-3, an 8-bit layer keeps no second reference to its full weight beside the partitioned parameter."""
 
 import torch
 
 from quantshard.engines.zero3 import partitions
 from quantshard.nn import prepare_layers
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Patch, before
 
 
-def _forward(proceed: Proceed, self: torch.nn.Module) -> torch.Tensor:
+def _drop_full_weight(self: torch.nn.Module) -> None:
     if partitions.is_partitioned(self.weight):
         prepare_layers(self)
-    return proceed()
 
 
 PATCH = Patch(
@@ -18,5 +17,5 @@ PATCH = Patch(
     symptom="Under ZeRO-3, every rank keeps each 8-bit weight whole beside its partition",
     uses=("bitsandbytes.autograd._functions:MatmulLtState.CB",),
     landed=("bitsandbytes.nn.modules:Linear8bitLt._follow_partitioned_weight",),
-    hooks=(Hook("bitsandbytes.nn.modules:Linear8bitLt.forward", _forward),),
+    hooks=(before("bitsandbytes.nn.modules:Linear8bitLt.forward", _drop_full_weight),),
 )

@@ -1,7 +1,7 @@
-"""At stage 3, the engine never moves the whole model to the device.
+"""At stage 3, the engine never moves the full model to the device.
 
-It does so today when no parameter is partitioned yet, just before ZeRO-3 moves, broadcasts and partitions them
-one at a time anyway.
+DeepSpeed does so when no parameter is partitioned yet, although ZeRO-3 then moves, broadcasts and partitions the
+parameters one at a time anyway.
 """
 
 import torch
@@ -11,8 +11,7 @@ from quantshard.engines.zero3 import engine as zero3
 from quantshard.engines.zero3 import partitions
 from quantshard.formats import format_owning
 from quantshard.nn import prepare_layers
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, patcher
 
 
 def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Module) -> None:
@@ -24,17 +23,17 @@ def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Mo
     if not self.zero_optimization_partition_weights() or is_partitioned or has_own_groups:
         return proceed()
 
-    stays_in_place, self.dont_change_device = self.dont_change_device, True
-    try:
-        with patcher.wrapping(self, "_broadcast_model", lambda broadcast: None):
-            proceed()
-    finally:
-        self.dont_change_device = stays_in_place
-    if not stays_in_place:
+    with (
+        patcher.overriding(self, "dont_change_device", True),
+        patcher.wrapping(self, "_broadcast_model", lambda broadcast: None),
+    ):
+        proceed()
+    if not self.dont_change_device:
         _move_all_but_parameters(model, self.device)
 
 
 def _move_all_but_parameters(model: torch.nn.Module, device: torch.device) -> None:
+    """Does what `model.to(device)` would, except that the parameters' data stays where it is."""
     for module in model.modules():
         for name, buffer in module._buffers.items():
             module._buffers[name] = None if buffer is None else buffer.to(device)

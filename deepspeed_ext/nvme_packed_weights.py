@@ -1,4 +1,4 @@
-"""Packed weights go to NVMe and back as bytes. The swapper's buffers have the engine's dtype, and count in it."""
+"""Packed weights go to NVMe and back as bytes, although the swapper's buffers have the engine's dtype."""
 
 from typing import Any
 
@@ -8,21 +8,22 @@ from quantshard import ranges
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.engines.zero3.repeated_init import SWAPPER
 from quantshard.formats import is_packed
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, after, before
 
 
 def _buffer_length(swapper: Any, param: torch.Tensor, numel: int) -> int:
+    """How many elements of a swap buffer `numel` elements of `param` take."""
     return ranges.ceil_div(numel * param.element_size(), swapper.swap_element_size)
 
 
 def _as_partition(buffer: torch.Tensor, param: torch.Tensor, numel: int) -> torch.Tensor:
+    """A view of the start of a swap buffer as a `[numel]` tensor in the dtype of `param`."""
     return buffer.view(torch.uint8)[: numel * param.element_size()].view(param.dtype)
 
 
-def _partition_model(proceed: Proceed, self: Any, module: torch.nn.Module) -> None:
-    """The buffers get the first parameter's dtype, which must not be a packed weight's."""
+def _choose_buffer_dtype(self: Any, module: torch.nn.Module) -> None:
+    """Picks an unquantized parameter's dtype for the buffers. DeepSpeed would take the first parameter's."""
     self.dtype = min(module.parameters(), key=is_packed).dtype
-    proceed()
 
 
 def _get_buffer(proceed: Proceed, self: Any, param: torch.Tensor, numel: int) -> object:
@@ -33,8 +34,7 @@ def _get_buffer(proceed: Proceed, self: Any, param: torch.Tensor, numel: int) ->
     return _as_partition(proceed(param=stand_in, numel=_buffer_length(self, param, numel)), param, numel)
 
 
-def _track_numel(proceed: Proceed, self: Any, params: list[torch.Tensor]) -> None:
-    proceed()
+def _track_numel(self: Any, params: list[torch.Tensor]) -> None:
     for param in filter(is_packed, params):
         self.param_id_to_numel[param.ds_id] = _buffer_length(self, param, param.ds_tensor.ds_numel)
 
@@ -52,9 +52,9 @@ PATCH = Patch(
     optional=("bitsandbytes",),
     landed=(f"{SWAPPER}._as_partition",),
     hooks=(
-        Hook(f"{zero3.OFFLOAD}._convert_to_zero_parameters", _partition_model),
+        before(f"{zero3.OFFLOAD}._convert_to_zero_parameters", _choose_buffer_dtype),
         Hook(f"{SWAPPER}.get_buffer", _get_buffer),
-        Hook(f"{SWAPPER}._track_numel", _track_numel),
+        after(f"{SWAPPER}._track_numel", _track_numel),
         Hook(f"{SWAPPER}.synchronize_reads", _synchronize_reads),
     ),
 )

@@ -1,7 +1,8 @@
-"""`zero_to_fp32.py` refuses a checkpoint with quantized weights, which it would convert as if they were numbers.
+"""`zero_to_fp32.py` refuses a checkpoint with quantized weights, which it would convert as if they were floats.
 
-That script runs without quantshard, so the checkpoint itself has to stop it. It looks up the values of each name in
-`frozen_param_shapes`, which resuming does not read. The first name is a message, and the script's `KeyError` shows it.
+That script runs without quantshard, so the checkpoint itself has to stop it. The script looks up every name in
+`frozen_param_shapes`, which resuming does not read. So the first name there is an error message, and the script's
+`KeyError` shows it.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from quantshard.formats import has_packed
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _MESSAGE = (
@@ -28,6 +29,7 @@ def _frozen_parameters(proceed: Proceed, self: Any, attr_func: object) -> object
 PATCH = Patch(
     module=__name__,
     symptom="zero_to_fp32.py hands on packed bytes as weights",
+    uses=(f"{_ENGINE}._get_param_shape_func",),
     landed=("deepspeed.checkpoint.constants:QUANTIZED_PARAM_NAMES",),
     hooks=(Hook(f"{_ENGINE}._get_zero_frozen_param_attributes", _frozen_parameters, saves=True),),
 )

@@ -1,4 +1,4 @@
-"""A quantized model is gathered by layer, in one collective, while the layer before it computes."""
+"""Under ZeRO-3, each layer of a quantized model is gathered in one all-gather, while the previous layer computes."""
 
 from typing import Any
 
@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from quantshard.engines.zero3 import byte_gather, prefetch, unit_hooks
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import has_packed
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, after
 
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # Not in older torch.
 
 
 def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
-    """Tells the leaf modules that DeepSpeed picks by itself from those that the user asked for."""
-    others = [module for module in model.modules() if not unit_hooks.is_leaf(module)]
+    """Marks a quantized model, and notes which leaf modules DeepSpeed chose without being asked."""
+    not_leaves = [module for module in model.modules() if not unit_hooks.is_leaf(module)]
     proceed()
     if self.zero_optimization_partition_weights() and has_packed(model):
         config = model._zero3_config = self._config.zero_config
@@ -24,13 +24,12 @@ def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
         if getattr(config, "zenflow", None):
             unit_hooks.refuse_experts_by_module(model, "ZenFlow")
         if "leaf_module" not in self._config._param_dict.get("zero_optimization", {}):
-            for module in filter(unit_hooks.is_leaf, others):
+            for module in filter(unit_hooks.is_leaf, not_leaves):
                 module._leaf_by_default = True
 
 
-def _register_hooks(proceed: Proceed, self: Any, module: nn.Module) -> None:
-    """Trainers take the hooks off to generate, and then call this again."""
-    proceed()
+def _register_hooks(self: Any, module: nn.Module) -> None:
+    """Replaces ZeRO-3's per-module hooks with per-layer ones. Trainers repeat this after they have generated."""
     config = vars(module).get("_zero3_config") if module is self.module else None
     if config is None or getattr(self, "zenflow", False):  # ZenFlow transposes parameters in the hooks.
         return
@@ -41,7 +40,10 @@ def _register_hooks(proceed: Proceed, self: Any, module: nn.Module) -> None:
 
 
 def _partition(proceed: Proceed, self: Any, param_list: list[nn.Parameter], has_been_updated: bool) -> None:
-    """`GatheredParameters` may end while a unit runs. DeepSpeed would refuse to release what that unit holds."""
+    """Leaves parameters gathered that a running layer still uses when a `GatheredParameters` block ends.
+
+    DeepSpeed would refuse to release them. If the block changed them, they are partitioned and gathered again.
+    """
     held = {
         each: set(each.ds_active_sub_modules)
         for each in param_list
@@ -56,12 +58,18 @@ def _partition(proceed: Proceed, self: Any, param_list: list[nn.Parameter], has_
 
 
 def _linear(proceed: Proceed, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """DeepSpeed's takes the host several times as long. With a bias it rounds differently, so then it stays."""
-    return torch._C._nn.linear(input, weight) if bias is None and _keeps_nothing_of(weight) else proceed()
+    """Uses torch's linear where that is safe, since DeepSpeed's takes several times as much host time.
+
+    With a bias the two round differently, so DeepSpeed's is kept.
+    """
+    return torch._C._nn.linear(input, weight) if bias is None and _saves_no_weight(weight) else proceed()
 
 
-def _keeps_nothing_of(weight: Tensor) -> bool:
-    """torch's linear keeps a view of a weight for backward, except under checkpointing, and autocast keeps a copy."""
+def _saves_no_weight(weight: Tensor) -> bool:
+    """Whether torch's linear would keep no reference to `weight` for backward.
+
+    It saves a view of the weight, except under activation checkpointing, and autocast saves a copy.
+    """
     if torch.compiler.is_compiling():
         return False
     if "_in_unit" not in vars(weight):  # Such as one that bitsandbytes has just decoded.
@@ -80,8 +88,8 @@ PATCH = Patch(
     landed=("deepspeed.runtime.engine:DeepSpeedEngine._zero3_gathers_by_layer",),
     hooks=(
         Hook(zero3.CONFIGURE_MODEL, _configure_model),
-        Hook(f"{zero3.OFFLOAD}._register_deepspeed_module", _register_hooks, "deepspeed>=0.16.4"),
-        Hook(f"{zero3.OFFLOAD}._register_hooks_recursively", _register_hooks, "deepspeed<0.16.4"),
+        after(f"{zero3.OFFLOAD}._register_deepspeed_module", _register_hooks, "deepspeed>=0.16.4"),
+        after(f"{zero3.OFFLOAD}._register_hooks_recursively", _register_hooks, "deepspeed<0.16.4"),
         Hook(f"{zero3.PARTITIONING}:Init._partition", _partition),
         Hook(f"{zero3.PARTITIONING}:zero3_linear_wrap", _linear),
     ),

@@ -1,6 +1,7 @@
-"""A leaf module trains even if none of its inputs needs a gradient, as after frozen embeddings.
+"""A ZeRO-3 leaf module trains even if none of its inputs needs a gradient, as after frozen embeddings.
 
-DeepSpeed reduces a leaf's gradients once those of its inputs are known. Without any, that comes before its backward.
+DeepSpeed reduces a leaf's gradients once its inputs' gradients are ready. If no input needs one, that happens before
+the leaf's backward pass.
 """
 
 from typing import Any
@@ -9,21 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from quantshard.engines.zero3 import engine as zero3
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Patch, after
 
 
-def _create_gradient_hooks(proceed: Proceed, self: Any) -> None:
-    proceed()
+def _hook_leaf_modules(self: Any) -> None:
     for leaf in self.leaf_parameters:
         self._leaf_module_hooks.append(leaf.register_forward_pre_hook(_require_gradient, prepend=True))
 
 
 def _require_gradient(leaf: nn.Module, args: tuple[object, ...]) -> tuple[object, ...] | None:
+    """Makes the first float input require a gradient, if none does. It is cloned, so in-place changes still work."""
     floats = {index: each for index, each in enumerate(args) if isinstance(each, Tensor) and each.is_floating_point()}
     if not (floats and torch.is_grad_enabled()) or any(each.requires_grad for each in floats.values()):
         return None
     first = min(floats)
-    return (*args[:first], floats[first].detach().requires_grad_().clone(), *args[first + 1 :])  # It may be edited.
+    return (*args[:first], floats[first].detach().requires_grad_().clone(), *args[first + 1 :])
 
 
 PATCH = Patch(
@@ -31,5 +32,5 @@ PATCH = Patch(
     symptom='With LoRA and frozen embeddings, ZeRO-3\'s leaf modules fail in backward ("size of tensor a (0)")',
     links=("deepspeedai/DeepSpeed#5008",),
     landed=(f"{zero3.OPTIMIZER}._require_leaf_input_grad",),
-    hooks=(Hook(f"{zero3.OPTIMIZER}.create_reduce_and_remove_grad_hooks", _create_gradient_hooks),),
+    hooks=(after(f"{zero3.OPTIMIZER}.create_reduce_and_remove_grad_hooks", _hook_leaf_modules),),
 )

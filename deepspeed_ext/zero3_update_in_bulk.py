@@ -1,4 +1,4 @@
-"""With a quantized model, the engine does once for many adapter tensors what it does for each."""
+"""With a quantized model, ZeRO-3 reduces and measures adapter gradients in bulk, and not one tensor at a time."""
 
 import functools
 from collections.abc import Sequence
@@ -11,8 +11,7 @@ from torch import Tensor
 from quantshard.engines import units
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import has_packed
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, before, patcher
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
@@ -20,10 +19,11 @@ _REDUCE = f"{_PRIVATE}avg_scatter_grads"
 _BUCKET_ELEMENTS = 2**21
 
 
-def _set_up_optimizer(proceed: Proceed, self: Any) -> None:
+def _set_up_optimizer(self: Any) -> None:
+    """Replaces the optimizer's per-tensor methods with the bulk versions below."""
     self._updates_in_bulk = has_packed(self.module) and not getattr(self, "zenflow", False)
     if not self._updates_in_bulk:
-        return proceed()
+        return
     trained = [each for group in self.fp16_groups for each in group]
     # DeepSpeed would free a gradient too early on a rank whose part of it is all padding.
     reach_all_ranks = all(each.partition_numel() * (self.partition_count - 1) < each.ds_numel for each in trained)
@@ -37,10 +37,10 @@ def _set_up_optimizer(proceed: Proceed, self: Any) -> None:
         self.get_grad_norm_direct = functools.partial(_norm, self.get_grad_norm_direct)
     if hasattr(self, "_get_param_partition_rank"):
         self._get_param_partition_rank = functools.cache(self._get_param_partition_rank)
-    return proceed()
 
 
 def _reduce_bucket(stock: Proceed, *args: object, **kwargs: object) -> object:
+    """Runs DeepSpeed's reduction of one bucket of gradients with `_reduce_scatter`."""
     from deepspeed.runtime.zero import stage3
 
     with patcher.wrapping(stage3, "reduce_scatter_coalesced", _reduce_scatter):
@@ -48,7 +48,10 @@ def _reduce_bucket(stock: Proceed, *args: object, **kwargs: object) -> object:
 
 
 def _reduce_scatter(stock: Proceed, tensors: list[Tensor], group: dist.ProcessGroup | None) -> Sequence[Tensor]:
-    """DeepSpeed builds the same buffer from a slice for each tensor and rank."""
+    """Reduce-scatters gradients as one `[ranks, total / ranks]` buffer, and returns this rank's part of each.
+
+    DeepSpeed builds the same buffer from one slice for each tensor and rank.
+    """
     ranks = dist.get_world_size(group)
     if len(tensors) == 1 or any(each.numel() % ranks for each in tensors):
         return stock(tensors, group)
@@ -58,7 +61,7 @@ def _reduce_scatter(stock: Proceed, tensors: list[Tensor], group: dist.ProcessGr
 
 
 def _norm(stock: Proceed, gradients: list[Tensor], *args: object, **kwargs: object) -> object:
-    """DeepSpeed copies each to float64 and takes its norm."""
+    """Concatenates small flat gradients before taking their norm. DeepSpeed would copy each to float64 in turn."""
     count = _BUCKET_ELEMENTS // max([1, *(each.numel() for each in gradients)])
     if count > 1:
         gradients = [torch.cat(gradients[start : start + count]) for start in range(0, len(gradients), count)]
@@ -66,6 +69,7 @@ def _norm(stock: Proceed, gradients: list[Tensor], *args: object, **kwargs: obje
 
 
 def _visit_modules(proceed: Proceed, self: Any) -> object:
+    """Speeds up the engine methods that iterate over all modules in every step."""
     if not getattr(self.optimizer, "_updates_in_bulk", False) or torch.compiler.is_compiling():
         return proceed()
     with units.walked_quickly(self.module):
@@ -73,7 +77,7 @@ def _visit_modules(proceed: Proceed, self: Any) -> object:
 
 
 def _current_stream(proceed: Proceed, device_index: object) -> object:
-    """It is asked three times for each gradient, and torch first looks for a GPU each time."""
+    """A faster `torch.cuda.current_stream()`, which DeepSpeed calls three times for each gradient."""
     if device_index is not None or torch.compiler.is_compiling() or not torch.cuda.is_initialized():
         return proceed()
     return _stream(*torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice()))
@@ -90,7 +94,7 @@ PATCH = Patch(
     uses=(f"{zero3.OPTIMIZER}.{_REDUCE}",),
     proposed_to="deepspeed",
     hooks=(
-        Hook(f"{zero3.OPTIMIZER}._setup_for_real_optimizer", _set_up_optimizer),
+        before(f"{zero3.OPTIMIZER}._setup_for_real_optimizer", _set_up_optimizer),
         Hook(f"{_ENGINE}.zero_grad", _visit_modules),
         Hook(f"{_ENGINE}._forward_prologue", _visit_modules, "deepspeed>=0.17"),
         Hook(f"{_ENGINE}._forward_epilogue", _visit_modules, "deepspeed>=0.17"),

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from torch import nn
 
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 
 def _filter(
@@ -20,7 +20,7 @@ def _filter(
     prefixes = _get_tuner_state_dict_key_prefixes(model)
 
     def is_unwanted(parts: list[str]) -> bool:
-        """An adapter's name ends the key, or follows a prefix such as `...q_proj.lora_A`."""
+        """Whether a key has an unwanted adapter's name at its end, or after a prefix such as `...q_proj.lora_A`."""
         places = (at for at in range(1, len(parts)) if parts[at] in unwanted_adapter_names)
         return any(at == len(parts) - 1 or ".".join(parts[:at]) in prefixes for at in places)
 

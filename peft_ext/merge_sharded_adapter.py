@@ -1,4 +1,4 @@
-"""Merging gathers one layer at a time, and leaves the model sharded. Once FSDP has wrapped it, it is refused."""
+"""Merging gathers one layer at a time, and leaves the model sharded. It is refused once FSDP has wrapped the model."""
 
 import functools
 from contextlib import ExitStack
@@ -13,12 +13,11 @@ from quantshard.engines.sharding import load_group_of
 from quantshard.engines.zero3 import partitions
 from quantshard.lora.requantizing import WAY_OUT, refuse_lossy_merge
 from quantshard.nn import quantized_weights
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, patcher
 
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
 _PURPOSE = "merge an adapter into a sharded model"
-_GATHERED_PATIENCE_SECONDS = 45.0
+_WAIT_SECONDS = 45.0
 
 
 def _merge(proceed: Proceed, self: nn.Module, adapter_names: list[str] | None = None) -> object:
@@ -30,7 +29,7 @@ def _unmerge(proceed: Proceed, self: nn.Module) -> object:
 
 
 def _by_layer(proceed: Proceed, self: nn.Module, check: Proceed) -> object:
-    """`check` gets the adapted layers before any is changed."""
+    """Runs a merge or an unmerge, and gathers each layer for its turn. `check` sees the adapted layers beforehand."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     layers = [module for module in self.modules() if isinstance(module, BaseTunerLayer)]
@@ -43,28 +42,31 @@ def _by_layer(proceed: Proceed, self: nn.Module, check: Proceed) -> object:
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     released = any(map(access.is_released, parameters))
     partitioned = list(filter(partitions.is_partitioned, parameters))
-    if not released and not (partitioned and (quantized or _engine_holds_whole(partitioned))):
+    if not released and not (partitioned and (quantized or _is_gathered_by_engine(partitioned))):
         check(layers)
         return proceed()
     if any(parameter.ds_status.name == "INFLIGHT" for parameter in partitioned):
         raise errors.UnsupportedSetupError(
             "ZeRO-3 is prefetching. Call engine.empty_partition_cache() before merging."
         )
-    patience = 0 if released else wait_seconds() or _GATHERED_PATIENCE_SECONDS
-    is_together = Rendezvous(_PURPOSE, load_group_of(parameters)).exchange(_PURPOSE, True, patience=patience)
+    patience = 0 if released else wait_seconds() or _WAIT_SECONDS
+    all_ranks_merge = Rendezvous(_PURPOSE, load_group_of(parameters)).exchange(_PURPOSE, True, patience=patience)
     check(layers)
-    if not is_together:
+    if not all_ranks_merge:
         return proceed()  # The script has gathered the model, and merges on this rank alone.
     with ExitStack() as stack:
         for layer in layers:
-            gathered = functools.partial(_gathered, layer, _has_released(layer))
+            gathered = functools.partial(_call_gathered, layer, _has_released(layer))
             for method in ("merge", "unmerge"):
                 stack.enter_context(patcher.wrapping(layer, method, gathered))
         return proceed()
 
 
-def _engine_holds_whole(parameters: list[nn.Parameter]) -> bool:
-    """As it may after a forward pass. Only newer DeepSpeed tells that from the script's `GatheredParameters`."""
+def _is_gathered_by_engine(parameters: list[nn.Parameter]) -> bool:
+    """Whether ZeRO-3 itself has left these gathered, as after a forward pass, and not the script.
+
+    Only newer DeepSpeed releases mark the parameters inside a script's `GatheredParameters` block.
+    """
     from deepspeed.runtime.zero import partition_parameters
 
     mark = getattr(partition_parameters, "DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR", None)
@@ -72,11 +74,13 @@ def _engine_holds_whole(parameters: list[nn.Parameter]) -> bool:
 
 
 def _has_released(layer: nn.Module) -> bool:
+    """Whether this rank holds only a shard of any of the layer's parameters."""
     return any(map(access.is_released, layer.parameters()))
 
 
-def _gathered(layer: nn.Module, was_released: bool, method: Proceed, *args: object, **kwargs: object) -> object:
-    if was_released and not _has_released(layer):  # Whoever has gathered it since also partitions it again.
+def _call_gathered(layer: nn.Module, was_released: bool, method: Proceed, *args: object, **kwargs: object) -> object:
+    """Calls a layer's `merge` or `unmerge` with its parameters gathered, and shards the result again."""
+    if was_released and not _has_released(layer):  # Other code has gathered it, and will partition it again.
         return method(*args, **kwargs)
     with access.editable(layer):
         return method(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""`PeftModel.save_pretrained` gathers the tensors that it saves, or raises."""
+"""`PeftModel.save_pretrained` gathers the sharded tensors that it saves, or raises if it cannot."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import nn
 from quantshard import saving
 from quantshard.engines import access
 from quantshard.engines.fsdp import fsdp1
-from quantshard.patching.patch import Hook, Patch, Proceed, for_saving
+from quantshard.patching import Hook, Patch, Proceed, for_saving
 
 
 def _save_pretrained(proceed: Proceed, self: nn.Module, save_embedding_layers: bool | str, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""Counts what a rank sends, for the tests and benchmarks."""
+"""Counts a rank's collectives, for the tests and benchmarks."""
 
 from typing import Any
 

@@ -26,7 +26,7 @@ def _log_of(output: str) -> Path:
 
 
 def _divert_libraries(output: str) -> TextIO:
-    """Returns the real stdout. Native code prints too, so the descriptors themselves are moved."""
+    """Sends stdout and stderr to the log, including native code's output. Returns the original stdout."""
     screen = os.fdopen(os.dup(1), "w", buffering=1)
     with _log_of(output).open("a") as log:
         for descriptor in (1, 2):
@@ -35,6 +35,7 @@ def _divert_libraries(output: str) -> TextIO:
 
 
 def _show_progress(screen: TextIO) -> None:
+    """Shows Trainer's losses and quantshard's own messages on `screen`."""
     from transformers import PrinterCallback
 
     def on_log(self: object, args: object, state: Any, control: object, logs: Any, **others: object) -> None:
@@ -49,12 +50,14 @@ def _show_progress(screen: TextIO) -> None:
 
 
 def _tensor_mebibytes() -> float:
+    """The memory that all live tensors take, in MiB."""
     gc.collect()
     tensors = (value for value in gc.get_objects() if issubclass(type(value), torch.Tensor) and not value.is_meta)
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()) / 2**20
 
 
 def _held_after_loading(job: dict[str, Any]) -> float:
+    """How many MiB this rank holds after loading the example's model."""
     from transformers import AutoModelForCausalLM
 
     before, settings = _tensor_mebibytes(), {"dtype": job["dtype"], "quantization_config": job["quantization"]}
@@ -65,6 +68,7 @@ def _held_after_loading(job: dict[str, Any]) -> float:
 
 
 def _rank(output: str, arguments: list[str]) -> None:
+    """Runs one rank of the demo, and writes its figures to a JSON file in `output`."""
     import quantshard
 
     screen, rank = _divert_libraries(output), int(os.environ["RANK"])
@@ -100,7 +104,7 @@ def _open_with_stock_peft(output: str) -> None:
 def _launch(world: int, role: str, output: str, *arguments: str) -> None:
     if not launch.run(world, ["-m", "tools.demo", role, output, *arguments], 1800):
         log = _log_of(output)
-        raise SystemExit(f"{log.read_text(errors='replace')[-4000:]}\nThe demo failed. The whole log is in {log}.")
+        raise SystemExit(f"{log.read_text(errors='replace')[-4000:]}\nThe demo failed. The full log is in {log}.")
 
 
 def main(output: str = "outputs/adapter", *arguments: str) -> None:

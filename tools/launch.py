@@ -12,6 +12,7 @@ import torch
 
 
 def rank_environments(world: int, gpus: int | None = None) -> list[dict[str, str]]:
+    """The environment variables for each of `world` ranks, with a free local port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -34,6 +35,7 @@ def rank_environments(world: int, gpus: int | None = None) -> list[dict[str, str
 def start(
     world: int, arguments: Sequence[str], env: Mapping[str, str] | None = None, output: IO[bytes] | None = None
 ) -> list[subprocess.Popen[bytes]]:
+    """Starts `python *arguments` once for each rank."""
     return [
         subprocess.Popen(
             [sys.executable, *arguments], env={**os.environ, **own, **(env or {})}, stdout=output, stderr=output
@@ -55,11 +57,12 @@ def run(
     env: Mapping[str, str] | None = None,
     output: IO[bytes] | None = None,
 ) -> bool:
+    """Starts the ranks, and returns whether they all succeeded within `seconds`."""
     return finish(start(world, arguments, env, output), seconds)
 
 
 def finish(ranks: Sequence[subprocess.Popen[bytes]], seconds: float) -> bool:
-    """Whether every rank succeeded in time."""
+    """Waits for the ranks, stops any that remain, and returns whether they all succeeded within `seconds`."""
     deadline = time.monotonic() + seconds
     try:
         while time.monotonic() < deadline:

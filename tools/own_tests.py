@@ -17,10 +17,11 @@ from tools import diffs, series
 from tools.diffs import Diff
 
 HELPERS_IN_REPOSITORY = ("bitsandbytes", "deepspeed", "peft")
-"""The other projects ship their test helpers in the package."""
+"""The projects whose test helpers are only in their repository. The others ship theirs in the package."""
 
 
 def _pytest(folder: Path, diff: Diff, *options: str) -> tuple[dict[str, int], str]:
+    """Runs a diff's own tests on the copy in `folder`. Returns pytest's counts and its output."""
     tree, report = folder / diff.project, folder / "report.xml"
     path = [str(folder / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(path), "TORCHDYNAMO_DISABLE": "1", "USE_HUB_KERNELS": "0"}
@@ -38,6 +39,7 @@ def _pytest(folder: Path, diff: Diff, *options: str) -> tuple[dict[str, int], st
 
 
 def problem_of(diff: Diff, checkouts: Path | None, tries_without: bool) -> str | None:
+    """What is wrong with a diff's own test, or None. With `tries_without`, it must also fail without the diff."""
     # Always the same folder, or DeepSpeed would compile its operators anew for each diff.
     folder = Path.home() / ".cache/quantshard/own-tests" / diff.project
     shutil.rmtree(folder, ignore_errors=True)

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def pinned_sets() -> list[dict[str, str]]:
-    """Each has its tox environment's name under `name`. The current one is the last."""
+    """The pinned versions of each tox environment, with its name under `name`. The current set is the last."""
 
     def pins(path: Path) -> dict[str, str]:
         return dict(re.findall(r"^(\w+)==(\S+)", path.read_text(), flags=re.MULTILINE), name=path.stem)
@@ -35,6 +35,7 @@ def _link(reference: str) -> str:
 
 
 def _render_releases(page: str) -> str:
+    """Fills in the tables of docs/patches.md."""
     sets = pinned_sets()
     rows = [["Patch", "Library", "Symptom", *(pins["name"] for pins in sets)]]
     for patch in registry.all_patches().values():
@@ -49,6 +50,7 @@ def _render_releases(page: str) -> str:
 
 
 def _render_submissions(page: str) -> str:
+    """Fills in the tables of patches/README.md."""
     patches = registry.all_patches()
 
     def report_and_symptom(patch_id: str) -> list[str]:

@@ -35,6 +35,7 @@ def _require_top_level(checkout: Path) -> None:
 
 
 def apply(name: str, checkout: Path) -> None:
+    """Commits the diffs of `project` or `project/id` to a checkout of that project."""
     _require_top_level(checkout)
     if _git(checkout, "status", "--porcelain", "--untracked-files=no"):
         raise SystemExit(f"{checkout} has uncommitted changes")
@@ -45,6 +46,7 @@ def apply(name: str, checkout: Path) -> None:
 
 
 def refresh(project: str, checkout: Path) -> None:
+    """Rewrites a project's diffs from the checkout's commits that have a `Patch-Id` line."""
     _require_top_level(checkout)
     if not (commits := _git(checkout, "log", "--reverse", "--format=%H", "--grep=^Patch-Id: ").split()):
         raise SystemExit(f"{checkout} has no commit with a Patch-Id line")
@@ -62,7 +64,7 @@ def listing(project: str) -> str:
 
 
 def _link_or_copy(source: str, target: str) -> None:
-    """Sources are copied, so that no edit can reach the installed package."""
+    """Links a shared library, and copies any other file, so that no edit can reach the installed package."""
     if ".so" in Path(source).suffixes:
         os.symlink(source, target)
     else:
@@ -92,12 +94,13 @@ def copy_library(project: str, folder: Path) -> Path:
 
 
 def patch_tree(tree: Path, diff: Diff, reverse: bool = False) -> None:
+    """Applies a diff to a copy of its project, or with `reverse` removes it."""
     options = ["-p1", "--fuzz=0", "--silent", "--no-backup-if-mismatch", "--reverse" if reverse else "--forward"]
     subprocess.run(["patch", *options, "--input", str(diff.path)], cwd=tree, check=True)
 
 
 def install(folder: Path, chosen: Sequence[Diff]) -> Path:
-    """Returns the entry for PYTHONPATH. It has the projects of these diffs."""
+    """Copies the projects of these diffs into `folder`, and applies the diffs. Returns the entry for PYTHONPATH."""
     trees = {project: copy_library(project, folder) for project in {diff.project for diff in chosen}}
     for diff in chosen:
         patch_tree(trees[diff.project], diff)

@@ -1,11 +1,11 @@
-"""Backport: gloo averages where FSDP2 asks it to. It returned the sum, so gradients grew with the number of ranks."""
+"""Backport: gloo averages when FSDP2 asks it to. It used to sum, so gradients grew with the number of ranks."""
 
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 
 def _reduce_scatter(proceed: Proceed, output: Tensor, op: object, group: Any, async_op: bool) -> object:
@@ -13,6 +13,7 @@ def _reduce_scatter(proceed: Proceed, output: Tensor, op: object, group: Any, as
 
 
 def _average(proceed: Proceed, tensor: Tensor, op: object, group: Any, async_op: bool) -> object:
+    """Runs an averaging collective as a sum, and divides its result `tensor` by the number of ranks."""
     if async_op or op != dist.ReduceOp.AVG or not (tensor.is_cpu and "gloo" in dist.get_backend(group)):
         return proceed()
     proceed(op=dist.ReduceOp.SUM)

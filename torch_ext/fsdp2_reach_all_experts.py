@@ -1,4 +1,4 @@
-"""Under FSDP2 the ranks of a quantized model may take different experts: an expert without tokens gets zeros."""
+"""Under FSDP2, ranks may route to different experts of a quantized model. An unused expert gets zero gradients."""
 
 from typing import Any
 
@@ -7,28 +7,26 @@ from torch import nn
 from quantshard.engines import units
 from quantshard.engines.fsdp import fsdp2
 from quantshard.nn import quantized_weights
-from quantshard.patching.patch import Hook, Patch, Proceed
-from quantshard.patching.requirements import FSDP2_TORCH
+from quantshard.patching import Patch, before, requirements
 
 
-def _make_unit(proceed: Proceed, modules: list[nn.Module], mesh_info: Any) -> None:
+def _reach_all_experts(modules: list[nn.Module], mesh_info: Any) -> None:
     for module in modules if mesh_info.mesh.size() > 1 else ():
-        # Those that are sharded already belong to a unit inside this one.
+        # Experts that are already sharded belong to a nested unit.
         own = [each for each in units.experts_in(module) if not any(map(fsdp2.FSDP2.holds, each.parameters()))]
         if own and quantized_weights(module):
             units.reach_all_experts(module, own)
-    proceed()
 
 
 PATCH = Patch(
     module=__name__,
     symptom="FSDP2 hangs, or mixes up gradients, when ranks take different experts that have adapters",
     links=("pytorch/pytorch#158719",),
-    needs=(FSDP2_TORCH,),
+    needs=(requirements.FSDP2_TORCH,),
     requires=("fsdp2_packed_weights",),
     landed=(
         "accelerate.utils.fsdp_utils:_reduce_unused_experts",
         "torch.distributed.fsdp:FSDPModule.set_reduce_scatter_unused_params",  # Without it, the diff does nothing.
     ),
-    hooks=(Hook(fsdp2.UNIT, _make_unit),),
+    hooks=(before(fsdp2.UNIT, _reach_all_experts),),
 )

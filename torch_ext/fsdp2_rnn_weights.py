@@ -8,25 +8,23 @@ longer reach them: the shards are trained, but every forward pass uses the first
 from torch import nn
 
 from quantshard.engines.fsdp import fsdp2
-from quantshard.patching.patch import Hook, Patch, Proceed
-from quantshard.patching.requirements import FSDP2_TORCH
+from quantshard.patching import Patch, before, requirements
 
 
 def _leave_in_place() -> None:
     """Replaces `flatten_parameters`. cuDNN then copies the weights on each call."""
 
 
-def _make_unit(proceed: Proceed, params: list[nn.Parameter], modules: list[nn.Module]) -> None:
+def _turn_off_flattening(params: list[nn.Parameter], modules: list[nn.Module]) -> None:
     for owner, _, _ in fsdp2.own_slots(params, modules):
         if isinstance(owner, nn.RNNBase):
             owner.flatten_parameters = _leave_in_place
-    proceed()
 
 
 PATCH = Patch(
     module=__name__,
     symptom="Under FSDP2 on a GPU, an LSTM silently keeps computing with the first step's weights",
-    needs=(FSDP2_TORCH,),
+    needs=(requirements.FSDP2_TORCH,),
     landed=("torch.distributed.fsdp._fully_shard._fsdp_param_group:_skip_flatten_parameters",),
-    hooks=(Hook(fsdp2.UNIT, _make_unit),),
+    hooks=(before(fsdp2.UNIT, _turn_off_flattening),),
 )

@@ -7,22 +7,26 @@ from torch import Tensor, nn
 
 from quantshard.engines.fsdp import fsdp2
 from quantshard.nn import quantized_weights
-from quantshard.patching.patch import Hook, Patch, Proceed
-from quantshard.patching.requirements import FSDP2_TORCH
+from quantshard.patching import Hook, Patch, Proceed, requirements
 
 _PER_PARAMETER = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
 
 
-def _make_unit(proceed: Proceed, self: Any, modules: list[nn.Module]) -> None:
+def _mark_parameters(proceed: Proceed, self: Any, modules: list[nn.Module]) -> None:
+    """Marks the parameters of an FSDP2 unit that holds quantized weights."""
     is_quantized = any(map(quantized_weights, modules))
     proceed()
     for record in self.fsdp_params if is_quantized else ():
-        record.sharded_param._beside_packed = True
+        record.sharded_param._in_quantized_unit = True
 
 
 def _adam(proceed: Proceed, params: list[Tensor], differentiable: bool, **options: Any) -> None:
-    """The update is elementwise, so shards that are cut alike need nothing from other ranks."""
-    if torch.compiler.is_compiling() or differentiable or not any("_beside_packed" in vars(each) for each in params):
+    """Runs Adam on local tensors if parameters, gradients and state are sharded alike. The update is elementwise."""
+    if (
+        torch.compiler.is_compiling()
+        or differentiable
+        or not any("_in_quantized_unit" in vars(each) for each in params)
+    ):
         return proceed()
     lists = {name: tensors for name, tensors in {"params": params, **options}.items() if name in _PER_PARAMETER}
     layouts = [[getattr(each, "placements", None) for each in tensors] for tensors in lists.values() if tensors]
@@ -34,8 +38,8 @@ def _adam(proceed: Proceed, params: list[Tensor], differentiable: bool, **option
 PATCH = Patch(
     module=__name__,
     symptom="Under FSDP2, Adam works out each adapter tensor's sharding anew for each of its operations",
-    needs=(FSDP2_TORCH,),
+    needs=(requirements.FSDP2_TORCH,),
     requires=("fsdp2_packed_weights",),
     proposed_to="torch",
-    hooks=(Hook(fsdp2.UNIT, _make_unit), Hook("torch.optim.adam:adam", _adam)),
+    hooks=(Hook(fsdp2.UNIT, _mark_parameters), Hook("torch.optim.adam:adam", _adam)),
 )

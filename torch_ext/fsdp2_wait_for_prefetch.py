@@ -7,15 +7,14 @@ to it, and silently computes with wrong weights.
 
 from typing import Any
 
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Patch, before
 
 _GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
 
 
-def _finalize_backward(proceed: Proceed, self: Any) -> object:
+def _wait_for_all_gather(self: Any) -> None:
     if (event := getattr(self._all_gather_result, "all_gather_event", None)) is not None:
         self.device_handle.current_stream().wait_event(event)
-    return proceed()
 
 
 PATCH = Patch(
@@ -23,5 +22,5 @@ PATCH = Patch(
     symptom="Under FSDP2 on a GPU, with frozen embeddings and accumulation, a forward pass may get wrong weights",
     fixed_in="torch<2.6",
     landed=(f"{_GROUP}._clear_mistargeted_unshard",),
-    hooks=(Hook(f"{_GROUP}.finalize_backward", _finalize_backward),),
+    hooks=(before(f"{_GROUP}.finalize_backward", _wait_for_all_gather),),
 )

@@ -1,4 +1,4 @@
-"""Models that release 0.1.0 pickled whole name these two hooks. Such a model holds no share, so they do nothing."""
+"""Two forward hooks that pickles from release 0.1.0 refer to. Those models are unsharded, so the hooks do nothing."""
 
 
 def _gather_for_forward(*args: object) -> None: ...

@@ -1,6 +1,6 @@
-"""transformers decodes FP8 by the config's block size where a weight ends in a partial block.
+"""transformers dequantizes FP8 with the config's block size, even if a weight ends in a partial block.
 
-It divides the weight evenly among the scales, so 192 rows in blocks of 128 are taken for two blocks of 96.
+Unpatched, it divides the weight evenly among the scales, so 192 rows in blocks of 128 become two blocks of 96.
 """
 
 from typing import Any
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from quantshard.formats.coding import grid_of
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 
 def _dequantize(proceed: Proceed, self: Any, quantized: Tensor, scales: Tensor) -> Tensor:
+    """Pads `quantized` (`[..., rows, columns]`) to full blocks, dequantizes it, and removes the padding."""
     block, shape = self.hf_quantizer.quantization_config.weight_block_size, quantized.shape[-2:]
     is_fp8_matrix = quantized.is_floating_point() and len(shape) == 2
     if not (block and is_fp8_matrix and scales.shape[-2:] == grid_of(shape, block)):
@@ -27,7 +28,7 @@ def _dequantize(proceed: Proceed, self: Any, quantized: Tensor, scales: Tensor) 
 PATCH = Patch(
     module=__name__,
     symptom="Dequantizing FP8 gives wrong weights, or fails, where a weight ends in a partial block",
-    fixed_in="transformers<5.8",  # Those raise.
+    fixed_in="transformers<5.8",  # Those releases raise an error.
     landed=("transformers.integrations.finegrained_fp8:Fp8Dequantize._padding_to_whole_blocks",),
     hooks=(Hook("transformers.integrations.finegrained_fp8:Fp8Dequantize._dequantize_one", _dequantize),),
 )

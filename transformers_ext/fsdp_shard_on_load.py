@@ -1,13 +1,13 @@
-"""With `cpu_ram_efficient_loading`, keep only this rank's share of a 4-bit model until FSDP takes it."""
+"""With `cpu_ram_efficient_loading`, each rank keeps only its shard of a 4-bit model until FSDP wraps it."""
 
 from quantshard.engines.fsdp import fsdp2
 from quantshard.loading.from_pretrained import load_for
 from quantshard.loading.load import sharded_load
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 
 def _keeps_weights(proceed: Proceed) -> object:
-    """The loader asks this only to pick the ranks that keep what they read. Here each keeps a share."""
+    """Makes every rank keep what it reads in a sharded load. transformers 4 would let only local rank 0 do so."""
     return sharded_load() is not None or proceed()
 
 
@@ -20,7 +20,7 @@ PATCH = Patch(
     extends=("fsdp1_packed_weights", "fsdp2_packed_weights"),
     landed=("transformers.integrations.sharded_loading:_fsdp_layout",),
     hooks=(
-        *load_for(fsdp2.FSDP2, scales_patch="fsdp_shard_scales"),  # Shares that are cut for FSDP2 serve FSDP1 too.
+        *load_for(fsdp2.FSDP2, scales_patch="fsdp_shard_scales"),  # FSDP1 takes the same shards.
         Hook("transformers.modeling_utils:is_local_dist_rank_0", _keeps_weights, "transformers>=4.45,<5"),
     ),
 )

@@ -6,8 +6,7 @@ from quantshard.engines.fsdp import common as fsdp
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.loading.from_pretrained import FROM_PRETRAINED
 from quantshard.loading.zero_init import loads_quantized
-from quantshard.patching import scope
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, scope
 
 _QUANTIZERS = ("Bnb4BitHfQuantizer", "Bnb8BitHfQuantizer", "AwqQuantizer", "EetqHfQuantizer")
 
@@ -17,6 +16,7 @@ def _under_engine() -> bool:
 
 
 def _default_map(proceed: Proceed, device_map: object) -> object:
+    """Without a `device_map`, loads onto this rank's device. transformers would take the current GPU."""
     if device_map is None and _under_engine():
         device = own_device()
         device_map = {"": device.index if device.type == "cuda" else str(device)}
@@ -24,6 +24,7 @@ def _default_map(proceed: Proceed, device_map: object) -> object:
 
 
 def _accept_device_map(proceed: Proceed, **options: object) -> object:
+    """Accepts a `device_map` that means this rank's own device, and refuses one that would spread the model."""
     if (device_map := options.get("device_map")) is None or not _under_engine() or not loads_quantized(options):
         return proceed()
     own, devices = own_device(), devices_in(device_map)

@@ -11,21 +11,19 @@ from quantshard.formats import NotCoveredError, format_for
 from quantshard.loading.load import sharded_load
 from quantshard.mapping import undecoded
 from quantshard.mapping.key_map import key_map_for
-from quantshard.patching import scope
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Patch, before, scope
 
 
-def _check_settings(proceed: Proceed, quantization_config: object) -> object:
-    """transformers' config classes drop the keys that they do not know."""
+def _check_settings(quantization_config: object) -> None:
+    """Checks the quantization config while it is a dict, since transformers' classes drop keys they do not know."""
     if isinstance(quantization_config, dict) and not scope.is_disabled():
-        quant_format = format_for(quantization_config)
-        if quant_format:
-            with suppress(NotCoveredError):  # transformers' own quantizer may cover it.
+        with suppress(NotCoveredError):  # transformers' own quantizer may cover it.
+            if quant_format := format_for(quantization_config):
                 quant_format.check(quantization_config)
-    return proceed()
 
 
-def _check_tensors(proceed: Proceed, model: nn.Module, state_dict: Any, **options: Any) -> object:
+def _check_tensors(model: nn.Module, state_dict: Any, **options: Any) -> None:
+    """Raises if the checkpoint has quantized tensors that this load's quantizer would not decode."""
     config: Any = options.get("load_config")
     quantizer = config.hf_quantizer if config else options.get("hf_quantizer")
     has_decoder = bool(quantizer and quantizer.pre_quantized)
@@ -36,11 +34,10 @@ def _check_tensors(proceed: Proceed, model: nn.Module, state_dict: Any, **option
         tensors = state_dict or _headers([files] if isinstance(files, str) else files)
         tensors = {key: tensor for key, tensor in tensors.items() if hasattr(tensor, "dtype")}
         undecoded.refuse_undecoded(key_map_for(model, config and (config.weight_mapping or ())), tensors, has_decoder)
-    return proceed()
 
 
 def _headers(files: Iterable[str]) -> dict[str, Any]:
-    """Each tensor, unread: torch maps a .bin file."""
+    """The checkpoint's tensors by key, without reading their data. A .bin file is memory-mapped."""
     from transformers.modeling_utils import load_state_dict
 
     if (load := sharded_load()) and load.stored:
@@ -57,7 +54,7 @@ PATCH = Patch(
     symptom="Quantized tensors that no quantizer decodes, such as ModelOpt's FP8, are loaded as if they were weights",
     landed=("transformers.quantizers.quantizers_utils:check_quantized_tensors_are_decoded",),
     hooks=(
-        Hook("transformers.quantizers.auto:AutoHfQuantizer.merge_quantization_configs", _check_settings),
-        Hook("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _check_tensors),
+        before("transformers.quantizers.auto:AutoHfQuantizer.merge_quantization_configs", _check_settings),
+        before("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _check_tensors),
     ),
 )

@@ -1,4 +1,4 @@
-"""`save_pretrained` of a sharded quantized model writes whole weights with their scales, or raises."""
+"""`save_pretrained` of a sharded quantized model writes full weights with their scales, or raises."""
 
 import functools
 from contextlib import ExitStack
@@ -14,8 +14,7 @@ from quantshard.engines.fsdp import common as fsdp
 from quantshard.engines.fsdp import fsdp1
 from quantshard.engines.sharded_models import load_group_of_model
 from quantshard.nn import quantized_weights
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed, for_saving
+from quantshard.patching import Hook, Patch, Proceed, for_saving, patcher
 from quantshard.saving import upstream_keys
 
 
@@ -35,19 +34,24 @@ def _save_pretrained(proceed: Proceed, self: nn.Module, **options: Any) -> None:
     if under_fsdp:
         saving.refuse_missing_scales(upstream_keys.as_stored(self, given), self)
     if not (released if given is None else any(map(is_shard, given.values()))):
-        return write(_tied_again(self, given) if under_fsdp and given else given)
+        return write(_with_ties_restored(self, given) if under_fsdp and given else given)
     collect = functools.partial(saving.gather, self, given or self.state_dict(keep_vars=True))
     saving.write_gathered(self, options, collect, write)
 
 
 def _write(proceed: Proceed, model: nn.Module, state_dict: Any) -> None:
+    """Calls transformers' own `save_pretrained` with full tensors, under the keys of the original checkpoint."""
+
     def keep_given(ask_quantizer: Proceed, *args: object, **kwargs: object) -> object:
-        """transformers replaces the caller's state dict with the quantizer's, which is None for bitsandbytes."""
+        """Keeps our state dict. transformers would replace it with the quantizer's, which is None for bitsandbytes."""
         theirs, metadata = ask_quantizer(*args, **kwargs)
         return state_dict if theirs is None else theirs, metadata
 
-    def first_holder(ask: Proceed, is_main_process: bool) -> bool:
-        """transformers writes on the job's rank 0, which may not have this model."""
+    def is_first_holder(ask: Proceed, is_main_process: bool) -> bool:
+        """Writes on the first rank that has this model.
+
+        transformers would use global rank 0, which may not have it.
+        """
         return is_main_process and saving.rank_among_holders(model) == 0
 
     if any(weight.packing for weight in quantized_weights(model)):
@@ -57,26 +61,26 @@ def _write(proceed: Proceed, model: nn.Module, state_dict: Any) -> None:
         if state_dict and hasattr(quantizer, "get_state_dict_and_metadata"):
             stack.enter_context(patcher.wrapping(quantizer, "get_state_dict_and_metadata", keep_given))
         if load_group_of_model(model) and hasattr(model, "should_save_on_this_rank"):
-            stack.enter_context(patcher.wrapping(model, "should_save_on_this_rank", first_holder))
+            stack.enter_context(patcher.wrapping(model, "should_save_on_this_rank", is_first_holder))
         proceed(state_dict=state_dict)
 
 
-def _tied_again(model: nn.Module, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-    """FSDP gathers a tied weight once for each of its names, and transformers would save all the copies."""
+def _with_ties_restored(model: nn.Module, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Makes tied weights one tensor again. FSDP gathers a copy for each name, and transformers would save them all."""
     ties = getattr(model, "all_tied_weights_keys", {}).items()
     pairs = [(copy, state_dict[source]) for copy, source in ties if {copy, source} <= state_dict.keys()]
     return {**state_dict, **{copy: source for copy, source in pairs if source.equal(state_dict[copy])}}
 
 
 def _torch_state_dict(proceed: Proceed, model: nn.Module, info: Any) -> object:
-    """torch gathers FSDP's tensors for a full state dict, and knows nothing of ZeRO-3's."""
+    """Gathers ZeRO-3's partitions for torch's full state dict. torch itself gathers only FSDP's shards."""
     if not (info.handle_model and info.full_state_dict and any(map(access.is_released, model.parameters()))):
         return proceed()
     with saving.together(load_group_of_model(model)):
-        whole = saving.gather(model, model.state_dict(keep_vars=True), not info.cpu_offload or dist.get_rank() == 0)
-    # torch looks each key up in the model, and before bitsandbytes 0.50 fails on those of scales.
-    scales = {key: whole.pop(key) for layer in quantized_weights(model) for key in layer.scale_keys if key in whole}
-    with patcher.wrapping(model, "state_dict", lambda state_dict: whole):
+        full = saving.gather(model, model.state_dict(keep_vars=True), not info.cpu_offload or dist.get_rank() == 0)
+    # torch looks each key up in the model, and before bitsandbytes 0.50 fails on the scales' keys.
+    scales = {key: full.pop(key) for layer in quantized_weights(model) for key in layer.scale_keys if key in full}
+    with patcher.wrapping(model, "state_dict", lambda state_dict: full):
         state_dict = proceed()
     return state_dict and state_dict | ({} if info.ignore_frozen_params else scales)
 

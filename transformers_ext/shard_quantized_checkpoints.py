@@ -15,14 +15,13 @@ from quantshard.formats import is_packed
 from quantshard.loading import from_pretrained, stock_or_packed
 from quantshard.lora import experts, linears
 from quantshard.nn import quantized_weights
-from quantshard.patching.patch import Hook, Patch, Proceed
-from quantshard.patching.requirements import FSDP2_TORCH
+from quantshard.patching import Hook, Patch, Proceed, before, requirements
 from quantshard.saving import upstream_keys
 from transformers_ext import _runtime_loader
 
 
 def _stock_fp8_weights(*roots: nn.Module) -> list[nn.Parameter]:
-    """transformers' FP8 layers take a weight that has been cast for one that needs no scales."""
+    """The weights of transformers' own FP8 layers. If one is cast, its layer silently stops applying the scales."""
     layers = [module for root in roots for module in root.modules() if type(module).__name__.startswith("FP8")]
     return [each for layer in layers for each in layer.parameters(False) if each.dtype == torch.float8_e4m3fn]
 
@@ -35,9 +34,10 @@ def _refuse_cast(engine: str, way_out: str) -> None:
 
 
 def _refuse_full_fine_tuning(*roots: nn.Module) -> None:
-    """Without its kernels, stock decodes MXFP4 by itself, and a script that freezes nothing trains the experts too.
+    """Makes backward raise if a model with packed experts has no adapter and nothing frozen.
 
-    The error waits for the first backward pass, since a reference model is often left unfrozen too.
+    Without its kernels, transformers dequantizes MXFP4, so such a script would expect the experts to be trained. The
+    error waits for the first backward pass, because a reference model is often left unfrozen too.
     """
     for root in roots:
         has_adapter = any(map(units.is_adapted, root.modules()))
@@ -48,6 +48,8 @@ def _refuse_full_fine_tuning(*roots: nn.Module) -> None:
 
 
 def _refuse_backward(module: nn.Module, args: object, output: Tensor) -> None:
+    """A forward hook that makes the backward pass through `module` raise."""
+
     def refuse(gradient: Tensor) -> None:
         name = quantized_weights(module)[0].format.name
         raise errors.UnsupportedSetupError(
@@ -59,19 +61,17 @@ def _refuse_backward(module: nn.Module, args: object, output: Tensor) -> None:
         output.register_hook(refuse)
 
 
-def _wrap_fsdp1(proceed: Proceed, module: nn.Module, auto_wrap_policy: object) -> object:
+def _check_fsdp1(module: nn.Module, auto_wrap_policy: object) -> None:
     _refuse_full_fine_tuning(*[module] if auto_wrap_policy else ())
-    return proceed()
 
 
-def _make_fsdp2_unit(proceed: Proceed, modules: list[nn.Module], mp_policy: Any) -> object:
+def _check_fsdp2(modules: list[nn.Module], mp_policy: Any) -> None:
     _refuse_full_fine_tuning(*modules)
     if mp_policy.param_dtype is not None and _stock_fp8_weights(*modules):
         _refuse_cast("FSDP2's mixed precision", "Turn that off")
-    return proceed()
 
 
-def _configure_model(proceed: Proceed, model: nn.Module) -> None:
+def _check_zero3(proceed: Proceed, model: nn.Module) -> None:
     weights = _stock_fp8_weights(model)
     _refuse_full_fine_tuning(model)
     proceed()
@@ -109,8 +109,8 @@ PATCH = Patch(
         *upstream_keys.HOOKS,
         *linears.HOOKS,
         *experts.HOOKS,
-        Hook(fsdp1.WRAPPER, _wrap_fsdp1),
-        Hook(fsdp2.UNIT, _make_fsdp2_unit, FSDP2_TORCH),
-        Hook(zero3.CONFIGURE_MODEL, _configure_model, beside="zero3_partition_on_load"),
+        before(fsdp1.WRAPPER, _check_fsdp1),
+        before(fsdp2.UNIT, _check_fsdp2, requirements.FSDP2_TORCH),
+        Hook(zero3.CONFIGURE_MODEL, _check_zero3, beside="zero3_partition_on_load"),
     ),
 )

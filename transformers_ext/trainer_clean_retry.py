@@ -1,14 +1,13 @@
-"""With `auto_find_batch_size`, a retry is the run that would have started at the smaller batch size.
+"""With `auto_find_batch_size`, a retry gives the same run as starting with the smaller batch size.
 
-Trainer retries with whatever the failed attempt left behind: FSDP in the middle of a step, and the weights and
-optimizer state of the steps so far. Under FSDP1 it also strips the wrappers, which own the weights. Each rank retries
-by itself, whether or not the others have run out of memory too.
+Unpatched, Trainer retries with whatever the failed attempt left behind: FSDP in the middle of a step, and the weights
+and optimizer state of the steps so far. Under FSDP1 it also strips the wrappers, which own the weights. And each rank
+retries by itself, whether or not the others have run out of memory too.
 """
 
 import copy
 import random
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -18,8 +17,7 @@ from torch.utils._pytree import tree_map_only
 from quantshard import errors
 from quantshard.distributed import Rendezvous, is_single_process, wait_seconds
 from quantshard.engines.fsdp.reset import reset_interrupted_step
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, patcher
 
 _WAIT_SECONDS = 60.0
 
@@ -30,29 +28,31 @@ def _train(proceed: Proceed, self: Any) -> object:
     if not self.args.auto_find_batch_size:
         return proceed()
     attempts = _Attempts(self)
-    with ExitStack() as stack:
-        stack.enter_context(patcher.wrapping(self, "_inner_training_loop", attempts.run))
-        stack.enter_context(patcher.wrapping(self.callback_handler, "on_train_begin", attempts.begin))
-        stack.enter_context(patcher.wrapping(modeling_utils, "extract_model_from_parallel", _keep_fsdp1))
+    with (
+        patcher.wrapping(self, "_inner_training_loop", attempts.run),
+        patcher.wrapping(self.callback_handler, "on_train_begin", attempts.begin),
+        patcher.wrapping(modeling_utils, "extract_model_from_parallel", _keep_fsdp1),
+    ):
         return proceed()
 
 
 def _keep_fsdp1(unwrap: Proceed, model: torch.nn.Module, **options: object) -> object:
-    """Trainer unwraps recursively so as to wrap again, but the unwrapped model would have no weights."""
+    """Keeps FSDP1's wrappers, which own the weights, when Trainer unwraps the model in order to wrap it again."""
     is_wrapped = any("_fsdp_wrapped_module" in module._modules for module in model.modules())
     return model if is_wrapped and options.get("recursive") else unwrap(model, **options)
 
 
 class _Attempts:
-    """The attempts of one `train` call. The first records its starting state, and a failed one goes back to it."""
+    """The attempts of one `train` call. The first records the starting state, and each failed one restores it."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._restore_optimizer: Callable[[], None] | None = None
-        self._restore_weights: Callable[[], None] | None = None
-        self._restore_generators: Callable[[], None] | None = None
+        self._restore_generators: Callable[[], object] | None = None
+        self._weights: list[torch.Tensor] = []
 
     def run(self, training_loop: Proceed, *args: object, **kwargs: object) -> object:
+        """Runs one attempt. If it runs out of memory, restores the starting state before Trainer retries."""
         from accelerate.utils.memory import should_reduce_batch_size
 
         self._restore_optimizer = self._restore_optimizer or _record_optimizer(self._trainer)
@@ -62,9 +62,10 @@ class _Attempts:
             if not should_reduce_batch_size(error):
                 raise
             _require_all_ranks()
-            if self._restore_weights:
+            if self._restore_generators:  # Training had begun.
                 reset_interrupted_step(self._trainer.model)
-                self._restore_weights()
+                for tensor, value in zip(_trained_tensors(self._trainer.model), self._weights, strict=True):
+                    tensor.copy_(value)
             elif self._trainer.is_fsdp_enabled:
                 raise errors.UnsupportedSetupError(
                     "Memory ran out while FSDP was sharding the model or loading the checkpoint, so a smaller batch "
@@ -74,11 +75,14 @@ class _Attempts:
             raise
 
     def begin(self, on_train_begin: Proceed, *args: object, **kwargs: object) -> object:
-        """By now the engine has sharded the weights, and any checkpoint is loaded."""
+        """Records the weights and random generators, once the engine has sharded the model and loaded any checkpoint.
+
+        On a retry, it restores the generators.
+        """
         if self._restore_generators:
             self._restore_generators()
         else:
-            self._restore_weights = _record_weights(self._trainer.model)
+            self._weights = list(map(_to_cpu, _trained_tensors(self._trainer.model)))
             self._restore_generators = _record_generators(self._trainer.args.device)
         return on_train_begin(*args, **kwargs)
 
@@ -111,27 +115,18 @@ def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def _record_weights(model: torch.nn.Module) -> Callable[[], None]:
-    """Copies this rank's shards of the trainable parameters, and batch norm's statistics, to the CPU."""
-
-    def shard(tensor: torch.Tensor) -> torch.Tensor:
-        return getattr(tensor, "_local_tensor", tensor).data
-
-    def tensors() -> list[torch.Tensor]:
-        norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
-        statistics = [buffer for norm in norms for buffer in norm.buffers()]
-        return [shard(each) for each in model.parameters() if each.requires_grad] + statistics
-
-    def restore() -> None:
-        for tensor, value in zip(tensors(), values, strict=True):
-            tensor.copy_(value)
-
-    values = [_to_cpu(tensor) for tensor in tensors()]
-    return restore
+def _trained_tensors(model: torch.nn.Module) -> list[torch.Tensor]:
+    """What training changes: this rank's shards of the trainable parameters, and batch norm's statistics."""
+    shards = [getattr(each, "_local_tensor", each).data for each in model.parameters() if each.requires_grad]
+    norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+    return shards + [buffer for norm in norms for buffer in norm.buffers()]
 
 
 def _record_optimizer(trainer: Any) -> Callable[[], None]:
-    """With the scheduler, the loss scale and the callbacks' state. Trainer creates again what is None here."""
+    """Records the optimizer, scheduler, loss scale and callback state. The result restores them.
+
+    An optimizer or scheduler that does not exist yet is restored as None, and Trainer creates it again.
+    """
     optimizer, scheduler, scaler = trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler
     owners = [] if trainer.is_deepspeed_enabled else filter(None, (optimizer, scheduler, scaler))
     states = [(each, copy.deepcopy(tree_map_only(torch.Tensor, _to_cpu, each.state_dict()))) for each in owners]
@@ -150,21 +145,16 @@ def _record_optimizer(trainer: Any) -> Callable[[], None]:
     return restore
 
 
-def _record_generators(device: torch.device) -> Callable[[], None]:
+def _record_generators(device: torch.device) -> Callable[[], object]:
+    """Records the states of Python's, numpy's and torch's random generators. The result restores them."""
     import numpy
 
-    backend: Any = getattr(torch, device.type, None)
-    generators: list[Any] = [(random.getstate, random.setstate), (numpy.random.get_state, numpy.random.set_state)]
-    generators += [
-        (each.get_rng_state, each.set_rng_state) for each in (torch, backend) if hasattr(each, "get_rng_state")
+    backends: list[Any] = [
+        each for each in (torch, getattr(torch, device.type, None)) if hasattr(each, "get_rng_state")
     ]
-    states = [(set_state, get_state()) for get_state, set_state in generators]
-
-    def restore() -> None:
-        for set_state, state in states:
-            set_state(state)
-
-    return restore
+    states: list[Any] = [(random.setstate, random.getstate()), (numpy.random.set_state, numpy.random.get_state())]
+    states += [(each.set_rng_state, each.get_rng_state()) for each in backends]
+    return lambda: [set_state(state) for set_state, state in states]
 
 
 PATCH = Patch(

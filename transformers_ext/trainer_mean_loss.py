@@ -1,10 +1,11 @@
-"""Trainer scales the loss of a model that ignores `num_items_in_batch` as it scales one that uses it.
+"""Trainer scales the loss correctly for a model that ignores `num_items_in_batch`.
 
 Trainer assumes that a model whose `forward` takes `**kwargs` divides its summed loss by that count, which covers all
 ranks and accumulation steps. Most heads return the mean over their own batch instead. Their loss and gradients are
-then too large by the number of ranks times the number of accumulation steps. So is a mixture's router loss.
+then too large by the number of ranks times the number of accumulation steps. The same goes for an MoE router loss.
 
-A signature cannot tell the two apart, so the first batch gets the count as a tensor that records whether it is used.
+A signature does not show whether a model uses the count. So the first batch passes it as a tensor that records its
+uses.
 """
 
 import functools
@@ -17,7 +18,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed
 
 _COPIES = ("to", "detach", "clone", "contiguous")
 _METADATA = ("__get__", "dim", "size", "numel", "is_floating_point", "is_complex")
@@ -64,6 +65,7 @@ def _compute_loss(
     return_outputs: bool,
     num_items_in_batch: Any,
 ) -> object:
+    """Finds out on the first batch how the model reduces its loss, and rescales a mean by this batch's label count."""
     is_passed_on = num_items_in_batch is not None and self.model_accepts_loss_kwargs and "labels" in inputs
     # DataParallel copies the count to its replicas in C++, where a use would go unseen.
     if not is_passed_on or self.compute_loss_func is not None or self.args.n_gpu > 1:
@@ -82,20 +84,21 @@ def _compute_loss(
         else:  # An evaluation has no graph.
             kinds[model.training] = "sum" if kinds.get(True) == "sum" or _is_a_sum(loss, self.model) else "mean"
 
-    def shard() -> torch.Tensor:
+    def label_fraction() -> torch.Tensor:
+        """This batch's fraction of the labels of all ranks and accumulation steps."""
         return (labels.ne(-100).sum().to(loss.device) / num_items_in_batch).nan_to_num(0)
 
     if kinds[model.training] == "mean":
-        loss = torch.where(shard() > 0, loss * shard(), 0)  # The mean over no labels is NaN.
+        loss = torch.where(label_fraction() > 0, loss * label_fraction(), 0)  # The mean over no labels is NaN.
         if getattr(self, "loss_is_scaled_for_ga", None) is False and model.training:
             loss = loss * self.current_gradient_accumulation_steps  # `training_step` will divide by it.
     elif kinds[model.training] != "scaled" and (router_loss := _router_loss(self, outputs)) is not None:
-        loss = loss + router_loss.to(loss.device) * (shard() - 1)
+        loss = loss + router_loss.to(loss.device) * (label_fraction() - 1)
     return (loss, outputs) if return_outputs else loss
 
 
 def _is_a_sum(loss: torch.Tensor, model: nn.Module) -> bool:
-    """Sums already add up to the loss of the whole batch. Its last operation shows one, behind the engines' own."""
+    """Whether the loss is a sum, which needs no rescaling. Its last autograd node, before the engines' own, tells."""
     node, index = loss.grad_fn, loss.output_nr
     while node and (isinstance(node, BackwardCFunction) or node.name() in _PASSED_THROUGH):
         node, index = node.next_functions[index] if index < len(node.next_functions) else (None, 0)
@@ -104,7 +107,7 @@ def _is_a_sum(loss: torch.Tensor, model: nn.Module) -> bool:
 
 
 def _is_summed_ctc(model: nn.Module) -> bool:
-    """Without a graph to look at. Other heads share these configs."""
+    """Whether a CTC head is configured to sum its loss. This works without an autograd graph, as in evaluation."""
     heads = (each for each in model.modules() if type(each).__name__.endswith("ForCTC"))
     return any(getattr(each.config, "ctc_loss_reduction", None) == "sum" for each in heads)
 
@@ -120,7 +123,7 @@ def _router_loss(trainer: Any, outputs: Any) -> torch.Tensor | None:
 
 
 def _watch(proceed: Proceed, trainer: Any, model: nn.Module, inputs: Mapping[str, Any], count: _WatchedCount) -> Any:
-    """Computes the loss. The watched count must stay out of compiled code, so that gets an eager trial first."""
+    """Computes the loss with the watched count. Compiled code cannot take it, so it gets an extra eager pass first."""
     compiled = [
         (module, name, original)
         for module in model.modules()
@@ -148,7 +151,7 @@ def _counted_labels(trainer: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
 
 
 def _replaces_the_loss(model: nn.Module) -> bool:
-    """peft's CPT lets the base model use the count, then returns a mean of its own."""
+    """Whether the model is peft's CPT, which lets the base model use the count but returns a mean of its own."""
     return getattr(getattr(model, "active_peft_config", None), "peft_type", None) == "CPT"
 
 

@@ -1,7 +1,7 @@
 """Without DeepSpeed or FSDP, Trainer's checkpoints hold the weights of a prompt encoder, and resuming loads them.
 
-peft's file has only the encoder's output. Trainer loads that as the encoder's input, so p-tuning silently goes on from
-other values, and a projected prefix fails. The weights go into a file of their own, which nothing else reads.
+peft's file has only the encoder's output. Trainer loads that as the encoder's input, so p-tuning silently resumes from
+other values, and a projected prefix fails. The weights go into a separate file, which nothing else reads.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -11,26 +11,25 @@ from typing import Any
 from torch import nn
 
 from quantshard import saving
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, after, patcher
 from quantshard.saving import adapter_keys
 
 _FILE = "prompt_encoder.safetensors"
 
 
-def _unsaved(model: nn.Module, adapter: str) -> list[str]:
+def _unsaved_encoder_keys(model: nn.Module, adapter: str) -> list[str]:
+    """The names of the prompt encoder's parameters that peft's own file leaves out."""
     if adapter not in model.peft_config or model.peft_config[adapter].peft_type == "CARTRIDGE":  # peft restores that.
         return []
     return adapter_keys.unsaved_encoder(dict(model.named_parameters()), adapter)
 
 
-def _save_model(proceed: Proceed, self: Any, output_dir: str | None, _internal_call: bool) -> None:
+def _save_encoders(self: Any, output_dir: str | None, _internal_call: bool) -> None:
     from safetensors.torch import save_file
 
-    proceed()
     is_checkpoint = _internal_call and output_dir and not (self.is_deepspeed_enabled or self.is_fsdp_enabled)
     if is_checkpoint and self.args.should_save and saving.is_peft_model(model := self.model):
-        names = [name for adapter in model.peft_config for name in _unsaved(model, adapter)]
+        names = [name for adapter in model.peft_config for name in _unsaved_encoder_keys(model, adapter)]
         if tensors := {name: model.get_parameter(name).detach().to("cpu", copy=True) for name in names}:
             save_file(tensors, Path(str(output_dir), _FILE), metadata={"format": "pt"})
 
@@ -41,7 +40,7 @@ def _loading_encoders(model: nn.Module, checkpoint: str) -> AbstractContextManag
     from safetensors.torch import load_file
 
     def load_adapter(load: Proceed, folder: str, adapter: str, **options: object) -> object:
-        if not _unsaved(model, adapter):
+        if not _unsaved_encoder_keys(model, adapter):
             return load(folder, adapter, **options)
         saved = load_peft_weights(folder, device="cpu")
         if (path := Path(checkpoint, _FILE)).exists():
@@ -69,7 +68,7 @@ PATCH = Patch(
     needs=("peft", "accelerate"),
     landed=("transformers.trainer:Trainer._load_adapter_checkpoint",),
     hooks=(
-        Hook("transformers.trainer:Trainer.save_model", _save_model),
+        after("transformers.trainer:Trainer.save_model", _save_encoders),
         Hook("transformers.trainer:Trainer._load_from_checkpoint", _load_from_checkpoint),
         Hook("transformers.trainer:Trainer._load_best_model", _load_best_model),
     ),

@@ -1,7 +1,8 @@
-"""Under ZeRO-3 or FSDP, `Trainer.save_model` writes the adapter that an unsharded run writes.
+"""Under ZeRO-3 or FSDP, `Trainer.save_model` writes the same adapter as an unsharded run.
 
-Trainer leaves frozen parameters out under ZeRO-3, though peft saves resized embeddings. It also runs a prompt encoder
-on the writing rank alone, gives other nodes' writers nothing, and writes nothing with a sharded state dict type.
+Unpatched, Trainer leaves frozen parameters out under ZeRO-3, although peft saves resized embeddings. It also runs a
+sharded prompt encoder on the writing rank alone, gives no tensors to the writers on other nodes, and writes nothing
+with a sharded state dict type.
 """
 
 from contextlib import ExitStack
@@ -9,11 +10,11 @@ from typing import Any
 
 from quantshard import saving
 from quantshard.engines.fsdp import fsdp1
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Patch, Proceed, for_saving
+from quantshard.patching import Hook, Patch, Proceed, for_saving, patcher
 
 
 def _save_model(proceed: Proceed, self: Any) -> None:
+    """Gathers the adapter on all ranks, and gives it to Trainer wherever Trainer asks for a state dict."""
     model = saving.unwrapped(self.model)
     engine = self.model_wrapped if hasattr(self.model_wrapped, "zero_optimization_stage") else None
     under_zero3 = engine is not None and engine.zero_optimization_stage() == 3
@@ -31,7 +32,7 @@ def _save_model(proceed: Proceed, self: Any) -> None:
             return state_dict if self.args.should_save else {}
 
         def after_the_save(push: Proceed, *args: object, **kwargs: object) -> object:
-            stack.close()  # The others need not wait for an upload.
+            stack.close()  # The other ranks need not wait for an upload.
             return push(*args, **kwargs)
 
         stack.enter_context(patcher.wrapping(self, "push_to_hub", after_the_save))
@@ -42,8 +43,9 @@ def _save_model(proceed: Proceed, self: Any) -> None:
             if self.model is not model:  # FSDP1's wrapper would gather again, without the units that were replaced.
                 stack.enter_context(patcher.wrapping(self.model, "state_dict", gathered))
             plugin = self.accelerator.state.fsdp_plugin
-            stack.callback(setattr, plugin, "state_dict_type", plugin.state_dict_type)
-            plugin.state_dict_type = type(plugin.state_dict_type).FULL_STATE_DICT
+            stack.enter_context(
+                patcher.overriding(plugin, "state_dict_type", type(plugin.state_dict_type).FULL_STATE_DICT)
+            )
         proceed()
 
 

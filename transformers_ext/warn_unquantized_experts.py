@@ -1,4 +1,4 @@
-"""Say so when a 4-bit load leaves most of the model's bytes in 16 bits."""
+"""Warns when a 4-bit load leaves most of the model's bytes in 16 bits, because they are fused experts."""
 
 import logging
 from typing import Any
@@ -9,8 +9,7 @@ from quantshard import log
 from quantshard.formats import format_owning
 from quantshard.loading.bnb_experts import stacks_to_quantize
 from quantshard.loading.from_pretrained import PREPROCESS
-from quantshard.patching import patcher, scope
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, patcher, scope
 
 
 def _is_not_about_experts(record: logging.LogRecord) -> bool:
@@ -22,12 +21,12 @@ def _warn(proceed: Proceed, self: Any, model: nn.Module) -> object:
     if scope.is_disabled() or not getattr(config, "load_in_4bit", False):
         return proceed()
     # A warning of transformers' own would repeat this one, and be wrong once the experts are quantized.
-    theirs = logging.getLogger(type(self).__module__)
-    theirs.addFilter(_is_not_about_experts)
+    upstream_logger = logging.getLogger(type(self).__module__)
+    upstream_logger.addFilter(_is_not_about_experts)
     try:
         result = proceed()
     finally:
-        theirs.removeFilter(_is_not_about_experts)
+        upstream_logger.removeFilter(_is_not_about_experts)
     experts = sum(getattr(*each).nbytes for each in stacks_to_quantize(model, config.llm_int8_skip_modules))
     if experts and not patcher.is_applied("quantize_experts"):
         total = sum(p.numel() / 2 if format_owning(p) else p.nbytes for p in model.parameters())

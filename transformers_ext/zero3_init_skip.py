@@ -5,12 +5,12 @@ from contextlib import contextmanager, nullcontext
 
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.loading.zero_init import skip_zero_init
-from quantshard.patching import scope
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, scope
 
 
 @contextmanager
 def _build_empty(proceed: Proceed) -> Iterator[None]:
+    """Turns `zero.Init` off while transformers builds the model on the meta device."""
     # Under ZeRO-3, from_pretrained builds on the meta device only when it is going to quantize.
     with proceed(), skip_zero_init() if zero3.ZERO3.is_configured() and not scope.is_disabled() else nullcontext():
         yield

@@ -1,4 +1,4 @@
-"""Keep only this rank's share of each parameter of a quantized model, where a float model gets `zero.Init`."""
+"""Under ZeRO-3, each rank keeps only its shard of a quantized model while loading, as `zero.Init` does for floats."""
 
 import functools
 import os
@@ -12,28 +12,27 @@ from quantshard.engines.zero3 import engine as zero3
 from quantshard.engines.zero3 import repeated_init
 from quantshard.loading.from_pretrained import FROM_PRETRAINED, load_for
 from quantshard.nn import prepare_layers
-from quantshard.patching import patcher, scope
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, after, before, patcher, scope
 
 
-def _join_ranks(proceed: Proceed) -> object:
-    """`zero.Init` would do this later, but a rank that fails early needs the others to tell."""
+def _init_distributed() -> None:
+    """Creates the process group before the load, so that a rank that fails early can tell the others."""
     is_launched = {"RANK", "LOCAL_RANK", "MASTER_ADDR"} <= set(os.environ)
     if is_launched and zero3.ZERO3.is_configured() and not scope.is_disabled():
         import deepspeed
 
         if not deepspeed.comm.is_initialized():
             deepspeed.init_distributed()
-    return proceed()
 
 
 def _start_engine(proceed: Proceed, self: nn.Module) -> None:
-    # On the instance, so that shares are adopted after other patches' wrappers have returned, whenever those went in.
+    # On the instance, so that this wrapper is outside all other patches' wrappers, whenever they were installed.
     with patcher.wrapping(self, "_configure_distributed_model", functools.partial(_configure_model, self)):
         proceed()
 
 
 def _configure_model(engine: nn.Module, configure: Proceed, model: nn.Module) -> None:
+    """Turns the loaded shards into ZeRO-3's partitions, or gathers them if the engine is not at stage 3."""
     sharded = [parameter for parameter in model.parameters() if isinstance(parameter, ShardedParameter)]
     barrier_before_engine(model)
     if not (sharded and engine.zero_optimization_partition_weights()):
@@ -46,15 +45,13 @@ def _configure_model(engine: nn.Module, configure: Proceed, model: nn.Module) ->
     zero3.adopt(sharded)
 
 
-def _copy_module_to_save(proceed: Proceed, self: nn.Module) -> None:
-    """peft gathers a partitioned module to copy it, so that one rank can save the adapter alone."""
-    proceed()
+def _unshard_modules_to_save(self: nn.Module) -> None:
+    """Gathers peft's copy of a sharded module, as peft does under ZeRO-3, so that one rank can save the adapter."""
     materialize((p for p in self.modules_to_save.parameters() if hasattr(p, "ds_id")), "copy a sharded module")
 
 
-def _gathered_parameters(proceed: Proceed, self: Any) -> None:
-    """The first parameter gathers them all, and DeepSpeed's own would not know what to do with a share."""
-    proceed()
+def _put_shards_first(self: Any) -> None:
+    """Moves our shards to the front of the list, because DeepSpeed gathers it with the first parameter's method."""
     if self.enabled:
         self.params.sort(key=lambda parameter: not isinstance(parameter, ShardedParameter))
 
@@ -74,9 +71,9 @@ PATCH = Patch(
     hooks=(
         *load_for(zero3.ZERO3, scales_patch="zero3_shard_scales"),
         *repeated_init.HOOKS,
-        Hook(FROM_PRETRAINED, _join_ranks),
+        before(FROM_PRETRAINED, _init_distributed),
         Hook("deepspeed.runtime.engine:DeepSpeedEngine.__init__", _start_engine),
-        Hook("peft.utils.other:ModulesToSaveWrapper.update", _copy_module_to_save, "peft"),
-        Hook(f"{zero3.PARTITIONING}:GatheredParameters.__init__", _gathered_parameters),
+        after("peft.utils.other:ModulesToSaveWrapper.update", _unshard_modules_to_save, "peft"),
+        after(f"{zero3.PARTITIONING}:GatheredParameters.__init__", _put_shards_first),
     ),
 )

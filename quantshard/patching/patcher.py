@@ -95,6 +95,18 @@ def wrapping(instance: object, name: str, wrapper: Proceed) -> Iterator[None]:
 
 
 @contextmanager
+def postponing(instance: object, name: str) -> Iterator[None]:
+    """Holds back the calls to one object's method, and makes them after the block unless it has raised."""
+    calls: list[Proceed] = []
+    with wrapping(
+        instance, name, lambda call, *args, **kwargs: calls.append(functools.partial(call, *args, **kwargs))
+    ):
+        yield
+    for call in calls:
+        call()
+
+
+@contextmanager
 def overriding(instance: object, name: str, value: object) -> Iterator[None]:
     """Sets an attribute for the length of a block."""
     original = getattr(instance, name)

@@ -39,6 +39,11 @@ def satisfied(requirement: str, versions: Versions) -> bool:
     return version is not None and parsed.specifier.contains(Version(version).base_version)
 
 
+def is_installed(requirement: str) -> bool:
+    """Whether the installed release meets a requirement."""
+    return satisfied(requirement, installed_versions())
+
+
 def libraries_of(patch: Patch, versions: Versions) -> list[str]:
     """The libraries that must be supported releases for `patch` to apply."""
     present = [library for library in patch.optional if versions[library]]
