@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +38,9 @@ def _trainer_checkpoint(proceed: Proceed, self: Any, trial: object) -> None:
     with (
         patcher.postponing(self, "_push_from_checkpoint"),
         staged(checkpoint, on_all_ranks=True) as folder,
-        ExitStack() as stack,
+        patcher.wrapping_each((self, name, redirect) for name in _TRAINERS_WRITERS),
+        patcher.wrapping(self.state, "save_to_json", redirect),
     ):
-        for owner, name in (*((self, name) for name in _TRAINERS_WRITERS), (self.state, "save_to_json")):
-            if hasattr(owner, name):
-                stack.enter_context(patcher.wrapping(owner, name, redirect))
         proceed()
 
 

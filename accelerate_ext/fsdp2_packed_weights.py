@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from torch import nn
 
 from quantshard.distributed import materialize
 from quantshard.engines.fsdp import common as fsdp
@@ -15,7 +14,7 @@ from quantshard.nn import quantized_weights
 from quantshard.patching import Hook, Patch, Proceed, patcher, requirements
 
 
-def _prepare_model(proceed: Proceed, accelerator: Any, model: nn.Module) -> object:
+def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -> object:
     """Shows integer weights to accelerate as one-byte floats, since it would leave integers unsharded."""
     barrier_before_engine(model)
     if not has_packed(model):  # accelerate will have rank 0 alone read and broadcast these.
@@ -34,7 +33,7 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: nn.Module) -> obje
 
 
 def _state_dict_if_needed(
-    accelerator: Any, model: nn.Module, state_dict: Proceed, *args: object, **kwargs: object
+    accelerator: Any, model: torch.nn.Module, state_dict: Proceed, *args: object, **kwargs: object
 ) -> object:
     """Gives accelerate an empty state dict if it will not load it. A real one keeps the old weights in memory."""
     if has_packed(model):
@@ -45,7 +44,7 @@ def _state_dict_if_needed(
     return state_dict(*args, **kwargs)
 
 
-def _cast_except_packed(model: nn.Module, to: Proceed, *args: object, **kwargs: object) -> object:
+def _cast_except_packed(model: torch.nn.Module, to: Proceed, *args: object, **kwargs: object) -> object:
     """Replaces `model.to(float32)`, which some releases call for mixed precision, and leaves packed weights alone."""
     weights = {weight.tensor for weight in quantized_weights(model)}
     if not weights or args != (torch.float32,):
@@ -53,10 +52,10 @@ def _cast_except_packed(model: nn.Module, to: Proceed, *args: object, **kwargs: 
     return model._apply(lambda value: value.float() if value.is_floating_point() and value not in weights else value)
 
 
-def _make_unit(proceed: Proceed, self: Any, params: list[nn.Parameter], mesh_info: object, **unit: Any) -> None:
+def _make_unit(proceed: Proceed, self: Any, params: list[torch.nn.Parameter], mesh_info: object, **unit: Any) -> None:
     """Builds an FSDP2 unit from the shards that this rank has loaded, and syncs trainable ones across replicas."""
 
-    def lay_out(stand_ins: dict[nn.Parameter, nn.Parameter]) -> list[object]:
+    def lay_out(stand_ins: dict[torch.nn.Parameter, torch.nn.Parameter]) -> list[object]:
         proceed(params=[stand_ins.get(parameter, parameter) for parameter in params])
         return self.fsdp_params
 

@@ -4,7 +4,6 @@ accelerate gives them their own unit, which suits a decoder. Other models use on
 decoder, or nest it inside a layer.
 """
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -62,10 +61,10 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
     def keeps_ties(module: torch.nn.Module) -> bool:
         return is_unit(module) and module not in partial_owners
 
-    with ExitStack() as stack:
-        stack.enter_context(patcher.wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties))
-        for name in (each for each in _GETTERS if hasattr(model, each)):
-            stack.enter_context(patcher.wrapping(model, name, lambda get: None))
+    with (
+        patcher.wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties),
+        patcher.wrapping_each((model, name, lambda get: None) for name in _GETTERS),
+    ):
         return proceed()
 
 

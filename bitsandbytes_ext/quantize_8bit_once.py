@@ -1,13 +1,11 @@
 """Backport: moving an 8-bit weight that is on the CPU does not quantize it a second time."""
 
-from typing import Any
-
 import torch
 
 from quantshard.patching import Hook, Patch, Proceed
 
 
-def _quantize(proceed: Proceed, self: Any, device: torch.device) -> object:
+def _quantize(proceed: Proceed, self: torch.nn.Parameter, device: torch.device) -> object:
     if self.dtype != torch.int8:
         return proceed()
     self.data = self.data.to(device)

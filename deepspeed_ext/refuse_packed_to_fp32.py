@@ -5,8 +5,6 @@ That script runs without quantshard, so the checkpoint itself has to stop it. Th
 `KeyError` shows it.
 """
 
-from typing import Any
-
 import torch
 
 from quantshard.formats import has_packed
@@ -19,7 +17,7 @@ _MESSAGE = (
 )
 
 
-def _frozen_parameters(proceed: Proceed, self: Any, attr_func: object) -> object:
+def _frozen_parameters(proceed: Proceed, self: torch.nn.Module, attr_func: object) -> object:
     entries = proceed()
     if attr_func != self._get_param_shape_func or not has_packed(self.module):
         return entries

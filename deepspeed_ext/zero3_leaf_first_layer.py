@@ -7,7 +7,6 @@ the leaf's backward pass.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.patching import Patch, after
@@ -18,9 +17,11 @@ def _hook_leaf_modules(self: Any) -> None:
         self._leaf_module_hooks.append(leaf.register_forward_pre_hook(_require_gradient, prepend=True))
 
 
-def _require_gradient(leaf: nn.Module, args: tuple[object, ...]) -> tuple[object, ...] | None:
+def _require_gradient(leaf: torch.nn.Module, args: tuple[object, ...]) -> tuple[object, ...] | None:
     """Makes the first float input require a gradient, if none does. It is cloned, so in-place changes still work."""
-    floats = {index: each for index, each in enumerate(args) if isinstance(each, Tensor) and each.is_floating_point()}
+    floats = {
+        index: each for index, each in enumerate(args) if isinstance(each, torch.Tensor) and each.is_floating_point()
+    }
     if not (floats and torch.is_grad_enabled()) or any(each.requires_grad for each in floats.values()):
         return None
     first = min(floats)

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from quantshard.engines import units
 from quantshard.engines.zero3 import engine as zero3
@@ -47,12 +45,14 @@ def _reduce_bucket(stock: Proceed, *args: object, **kwargs: object) -> object:
         return stock(*args, **kwargs)
 
 
-def _reduce_scatter(stock: Proceed, tensors: list[Tensor], group: dist.ProcessGroup | None) -> Sequence[Tensor]:
+def _reduce_scatter(
+    stock: Proceed, tensors: list[torch.Tensor], group: torch.distributed.ProcessGroup | None
+) -> Sequence[torch.Tensor]:
     """Reduce-scatters gradients as one `[ranks, total / ranks]` buffer, and returns this rank's part of each.
 
     DeepSpeed builds the same buffer from one slice for each tensor and rank.
     """
-    ranks = dist.get_world_size(group)
+    ranks = torch.distributed.get_world_size(group)
     if len(tensors) == 1 or any(each.numel() % ranks for each in tensors):
         return stock(tensors, group)
     rows = [each.view(ranks, each.numel() // ranks) for each in tensors]
@@ -60,7 +60,7 @@ def _reduce_scatter(stock: Proceed, tensors: list[Tensor], group: dist.ProcessGr
     return own.split([each.shape[1] for each in rows])
 
 
-def _norm(stock: Proceed, gradients: list[Tensor], *args: object, **kwargs: object) -> object:
+def _norm(stock: Proceed, gradients: list[torch.Tensor], *args: object, **kwargs: object) -> object:
     """Concatenates small flat gradients before taking their norm. DeepSpeed would copy each to float64 in turn."""
     count = _BUCKET_ELEMENTS // max([1, *(each.numel() for each in gradients)])
     if count > 1:

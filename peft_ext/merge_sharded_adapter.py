@@ -1,7 +1,6 @@
 """Merging gathers one layer at a time, and leaves the model sharded. It is refused once FSDP has wrapped the model."""
 
 import functools
-from contextlib import ExitStack
 
 from torch import nn
 
@@ -54,11 +53,11 @@ def _by_layer(proceed: Proceed, self: nn.Module, check: Proceed) -> object:
     check(layers)
     if not all_ranks_merge:
         return proceed()  # The script has gathered the model, and merges on this rank alone.
-    with ExitStack() as stack:
-        for layer in layers:
-            gathered = functools.partial(_call_gathered, layer, _has_released(layer))
-            for method in ("merge", "unmerge"):
-                stack.enter_context(patcher.wrapping(layer, method, gathered))
+    with patcher.wrapping_each(
+        (layer, method, functools.partial(_call_gathered, layer, _has_released(layer)))
+        for layer in layers
+        for method in ("merge", "unmerge")
+    ):
         return proceed()
 
 

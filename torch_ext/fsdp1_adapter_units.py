@@ -4,8 +4,6 @@ peft's wrap policy makes each adapter matrix an FSDP unit. They are not merged, 
 groups and checkpoints depend on that policy.
 """
 
-from typing import Any
-
 import torch
 
 from quantshard.engines.fsdp import fsdp1
@@ -14,7 +12,7 @@ from quantshard.nn import quantized_weights
 from quantshard.patching import Hook, Patch, Proceed
 
 
-def _wrap(proceed: Proceed, self: Any, module: torch.nn.Module, auto_wrap_policy: object) -> None:
+def _wrap(proceed: Proceed, self: torch.nn.Module, module: torch.nn.Module, auto_wrap_policy: object) -> None:
     """Adds the two hooks below to each layer's adapter units, if together they are no larger than the layer."""
     is_quantized = auto_wrap_policy and has_packed(module)
     proceed()
@@ -31,11 +29,11 @@ def _wrap(proceed: Proceed, self: Any, module: torch.nn.Module, auto_wrap_policy
                     unit.register_forward_pre_hook(_gather_for_backward)
 
 
-def _unsharded_bytes(unit: Any) -> int:
+def _unsharded_bytes(unit: torch.nn.Module) -> int:
     return unit._flat_param._unpadded_unsharded_size.numel() * unit._flat_param.element_size()
 
 
-def _lift_limit(unit: Any, args: object) -> None:
+def _lift_limit(unit: torch.nn.Module, args: object) -> None:
     """Turns `limit_all_gathers` off, which makes the host wait for the GPU at every unit.
 
     The enclosing layer's limit is enough. This waits until FSDP's lazy initialization has checked the setting.
@@ -45,7 +43,7 @@ def _lift_limit(unit: Any, args: object) -> None:
 
 
 @torch.compiler.disable
-def _gather_for_backward(unit: Any, args: object) -> None:
+def _gather_for_backward(unit: torch.nn.Module, args: object) -> None:
     """During recomputation, gathers the unit once for both the forward and the backward pass.
 
     A non-reentrant checkpoint would gather the unit to recompute it, release it, and gather it again.

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from quantshard.engines.fsdp import fsdp2
 from quantshard.nn import quantized_weights
@@ -12,7 +11,7 @@ from quantshard.patching import Hook, Patch, Proceed, requirements
 _PER_PARAMETER = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
 
 
-def _mark_parameters(proceed: Proceed, self: Any, modules: list[nn.Module]) -> None:
+def _mark_parameters(proceed: Proceed, self: Any, modules: list[torch.nn.Module]) -> None:
     """Marks the parameters of an FSDP2 unit that holds quantized weights."""
     is_quantized = any(map(quantized_weights, modules))
     proceed()
@@ -20,7 +19,7 @@ def _mark_parameters(proceed: Proceed, self: Any, modules: list[nn.Module]) -> N
         record.sharded_param._in_quantized_unit = True
 
 
-def _adam(proceed: Proceed, params: list[Tensor], differentiable: bool, **options: Any) -> None:
+def _adam(proceed: Proceed, params: list[torch.Tensor], differentiable: bool, **options: Any) -> None:
     """Runs Adam on local tensors if parameters, gradients and state are sharded alike. The update is elementwise."""
     if (
         torch.compiler.is_compiling()

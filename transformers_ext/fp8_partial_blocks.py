@@ -6,13 +6,12 @@ Unpatched, it divides the weight evenly among the scales, so 192 rows in blocks 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from quantshard.formats.coding import grid_of
 from quantshard.patching import Hook, Patch, Proceed
 
 
-def _dequantize(proceed: Proceed, self: Any, quantized: Tensor, scales: Tensor) -> Tensor:
+def _dequantize(proceed: Proceed, self: Any, quantized: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """Pads `quantized` (`[..., rows, columns]`) to full blocks, dequantizes it, and removes the padding."""
     block, shape = self.hf_quantizer.quantization_config.weight_block_size, quantized.shape[-2:]
     is_fp8_matrix = quantized.is_floating_point() and len(shape) == 2
@@ -21,7 +20,7 @@ def _dequantize(proceed: Proceed, self: Any, quantized: Tensor, scales: Tensor) 
     rows, columns = (-length % size for length, size in zip(shape, block, strict=True))
     if not (rows or columns):
         return proceed()
-    padded = nn.functional.pad(quantized.to(torch.float32), (0, columns, 0, rows))
+    padded = torch.nn.functional.pad(quantized.to(torch.float32), (0, columns, 0, rows))
     return proceed(quantized=padded)[..., : shape[0], : shape[1]].contiguous()
 
 

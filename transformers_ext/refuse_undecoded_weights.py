@@ -27,9 +27,8 @@ def _check_tensors(model: nn.Module, state_dict: Any, **options: Any) -> None:
     config: Any = options.get("load_config")
     quantizer = config.hf_quantizer if config else options.get("hf_quantizer")
     has_decoder = bool(quantizer and quantizer.pre_quantized)
-    is_v5 = config is not None
-    # Packed layers check their own tensors. In transformers 4, nothing tells which keys a quantizer takes.
-    if not (scope.is_disabled() or (has_decoder and (hasattr(quantizer, "packs_layers") or not is_v5))):
+    # Packed layers check their own tensors. In transformers 4 (no `load_config`), a quantizer does not list its keys.
+    if not (scope.is_disabled() or (has_decoder and (hasattr(quantizer, "packs_layers") or config is None))):
         files = options.get("checkpoint_files") or options.get("resolved_archive_file") or ()
         tensors = state_dict or _headers([files] if isinstance(files, str) else files)
         tensors = {key: tensor for key, tensor in tensors.items() if hasattr(tensor, "dtype")}

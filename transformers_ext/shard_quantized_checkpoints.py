@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from quantshard import errors
 from quantshard.engines import units
+from quantshard.engines.fsdp import common as fsdp
 from quantshard.engines.fsdp import fsdp1, fsdp2
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import is_packed
@@ -82,13 +83,14 @@ def _check_zero3(proceed: Proceed, model: nn.Module) -> None:
 def _except_for_bitsandbytes(hook: Hook) -> Hook:
     """Limits a hook that starts a sharded load to the other formats. Any other hook is returned unchanged.
 
-    bitsandbytes models are left to the loader's own patches, and to transformers once their diffs have landed.
+    bitsandbytes models are left to the loader's own patches, and to transformers once their diffs have landed. The
+    exception is a load inside `quantshard.load_shares`, which transformers knows nothing about.
     """
 
     @functools.wraps(hook.wrapper)
     def wrapper(proceed: Proceed, self: Any, **arguments: object) -> object:
-        is_bitsandbytes = self.quantization_config.quant_method == "bitsandbytes"
-        return proceed() if is_bitsandbytes else hook.wrapper(proceed, self=self, **arguments)
+        is_left_to_others = self.quantization_config.quant_method == "bitsandbytes" and not fsdp.chosen_group.get()
+        return proceed() if is_left_to_others else hook.wrapper(proceed, self=self, **arguments)
 
     starts_a_load = hook.target == from_pretrained.PREPROCESS and hook not in from_pretrained.RENDEZVOUS_HOOKS
     return replace(hook, wrapper=wrapper) if starts_a_load else hook

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 from quantshard import errors
@@ -97,16 +96,16 @@ def _require_all_ranks() -> None:
     if is_single_process():
         return
     counts = {
-        f"{name} {dist.get_process_group_ranks(group)}": group._get_sequence_number_for_group()
-        for group, name in dist.distributed_c10d._world.pg_names.items()
+        f"{name} {torch.distributed.get_process_group_ranks(group)}": group._get_sequence_number_for_group()
+        for group, name in torch.distributed.distributed_c10d._world.pg_names.items()
     }
     task, seconds = "retry with a smaller batch", wait_seconds() or _WAIT_SECONDS
     in_step = Rendezvous(task).exchange(task, counts, are_in_step, seconds)
     if not in_step:
         others = f"did not within {seconds:.0f} s" if in_step is None else "did so at another point of the step"
         raise errors.RankError(
-            f"rank {dist.get_rank()} ran out of memory, but other ranks {others}. auto_find_batch_size can only retry "
-            "if all ranks stop between the same two collectives. Start the job again with a smaller "
+            f"rank {torch.distributed.get_rank()} ran out of memory, but other ranks {others}. auto_find_batch_size "
+            "can only retry if all ranks stop between the same two collectives. Start the job again with a smaller "
             "per_device_train_batch_size."
         )
 

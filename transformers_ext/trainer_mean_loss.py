@@ -14,7 +14,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
@@ -60,7 +59,7 @@ class _WatchedCount(torch.Tensor):
 def _compute_loss(
     proceed: Proceed,
     self: Any,
-    model: nn.Module,
+    model: torch.nn.Module,
     inputs: Mapping[str, Any],
     return_outputs: bool,
     num_items_in_batch: Any,
@@ -97,7 +96,7 @@ def _compute_loss(
     return (loss, outputs) if return_outputs else loss
 
 
-def _is_a_sum(loss: torch.Tensor, model: nn.Module) -> bool:
+def _is_a_sum(loss: torch.Tensor, model: torch.nn.Module) -> bool:
     """Whether the loss is a sum, which needs no rescaling. Its last autograd node, before the engines' own, tells."""
     node, index = loss.grad_fn, loss.output_nr
     while node and (isinstance(node, BackwardCFunction) or node.name() in _PASSED_THROUGH):
@@ -106,7 +105,7 @@ def _is_a_sum(loss: torch.Tensor, model: nn.Module) -> bool:
     return bool(is_reduced_by_sum) or _is_summed_ctc(model)
 
 
-def _is_summed_ctc(model: nn.Module) -> bool:
+def _is_summed_ctc(model: torch.nn.Module) -> bool:
     """Whether a CTC head is configured to sum its loss. This works without an autograd graph, as in evaluation."""
     heads = (each for each in model.modules() if type(each).__name__.endswith("ForCTC"))
     return any(getattr(each.config, "ctc_loss_reduction", None) == "sum" for each in heads)
@@ -122,7 +121,9 @@ def _router_loss(trainer: Any, outputs: Any) -> torch.Tensor | None:
     return outputs.aux_loss * coefficient * (ranks if trainer.args.average_tokens_across_devices else 1)
 
 
-def _watch(proceed: Proceed, trainer: Any, model: nn.Module, inputs: Mapping[str, Any], count: _WatchedCount) -> Any:
+def _watch(
+    proceed: Proceed, trainer: Any, model: torch.nn.Module, inputs: Mapping[str, Any], count: _WatchedCount
+) -> Any:
     """Computes the loss with the watched count. Compiled code cannot take it, so it gets an extra eager pass first."""
     compiled = [
         (module, name, original)
@@ -150,7 +151,7 @@ def _counted_labels(trainer: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
     return inputs.get("shift_labels", inputs["labels"][..., 1:] if trainer._loss_shifts_labels else inputs["labels"])
 
 
-def _replaces_the_loss(model: nn.Module) -> bool:
+def _replaces_the_loss(model: torch.nn.Module) -> bool:
     """Whether the model is peft's CPT, which lets the base model use the count but returns a mean of its own."""
     return getattr(getattr(model, "active_peft_config", None), "peft_type", None) == "CPT"
 

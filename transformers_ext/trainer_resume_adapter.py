@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from quantshard import saving
 from quantshard.distributed import barrier
@@ -58,7 +57,7 @@ def _load_frozen_weights(self: Any, checkpoint: str | None) -> None:
     is_fsdp2 = self.is_fsdp_enabled and getattr(self.accelerator, "is_fsdp2", False)
     if checkpoint and (self.is_deepspeed_enabled or is_fsdp2) and saving.is_peft_model(model):
         frozen = {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
-        saved = _saved_values(frozen, model.peft_config, checkpoint) if dist.get_rank() == 0 else {}
+        saved = _saved_values(frozen, model.peft_config, checkpoint) if torch.distributed.get_rank() == 0 else {}
         for name in barrier("resume from a checkpoint", list(saved), operator.itemgetter(0)):
             _broadcast_into(frozen[name], saved.get(name), self.args.device)
 
@@ -85,7 +84,7 @@ def _full_shape(parameter: torch.Tensor) -> torch.Size:
 def _broadcast_into(parameter: Any, value: torch.Tensor | None, device: torch.device) -> None:
     """Sets a parameter, sharded or not, to rank 0's full `value`. The other ranks pass None."""
     full = torch.empty(_full_shape(parameter), dtype=parameter.dtype, device=device)
-    dist.broadcast(full if value is None else full.copy_(value), src=0)
+    torch.distributed.broadcast(full if value is None else full.copy_(value), src=0)
     if hasattr(parameter, "placements"):
         from torch.distributed.tensor import distribute_tensor
 

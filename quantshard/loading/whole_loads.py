@@ -71,8 +71,8 @@ def _expected_engine() -> str | None:
     """The name of the engine that this job is set up for, if there is one."""
     if zero3.is_in_use():
         return "ZeRO-3"
-    is_coming = _fsdp_arguments or fsdp.is_launched() or fsdp2.FSDP2.is_configured()
-    return fsdp.version_in_use() if is_coming and "NO_SHARD" not in fsdp.strategy() else None
+    expects_fsdp = _fsdp_arguments or fsdp.is_launched() or fsdp2.FSDP2.is_configured()
+    return fsdp.version_in_use() if expects_fsdp and "NO_SHARD" not in fsdp.strategy() else None
 
 
 def _why_unsharded(config: Any) -> str:
@@ -93,15 +93,14 @@ def _why_unsharded(config: Any) -> str:
     return _NO_ENGINE
 
 
-def _check_load(proceed: Proceed, self: Any, model: nn.Module) -> object:
+def _check_load(self: Any, model: nn.Module) -> None:
     """Reports an unsharded load if an engine is expected. Otherwise stores the reason, in case one starts later."""
-    result, why = proceed(), _why_unsharded(self.quantization_config)
+    why = _why_unsharded(self.quantization_config)
     if why and fallback.has_peers() and (engine := _expected_engine()):
         _report(why, engine, first_to_load())
         why = _NO_WARNING
     for module in model.modules():
         vars(module)[_WHY] = why
-    return result
 
 
 def _from_pretrained(proceed: Proceed) -> object:
@@ -160,7 +159,7 @@ def _start_fsdp2(params: Any, mesh_info: Any, mp_policy: Any, modules: Any = (),
 
 HOOKS = (
     after("transformers.training_args:TrainingArguments.__post_init__", _note_arguments),
-    Hook(PREPROCESS, _check_load),
+    after(PREPROCESS, _check_load),
     Hook(FROM_PRETRAINED, _from_pretrained),
     before(zero3.CONFIGURE_MODEL, _start_zero3, "deepspeed"),
     before(fsdp1.WRAPPER, _start_fsdp1),

@@ -81,7 +81,7 @@ class Activation:
             raise errors.UnsupportedSetupError(f"strict mode: {' '.join(failures + moved)}")
 
         log.show_log()
-        # Among our own, those are obsolete whose patch a later import has ruled out.
+        # A later import may have ruled out a patch whose hooks an earlier call installed.
         patcher.uninstall([*_kept_for_saving, *(hook for hook in self._installed if hook not in hooks)])
         _kept_for_saving.clear()
         self._installed += patcher.install(registry.in_wrapping_order(hooks, self._patches))

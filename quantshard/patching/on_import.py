@@ -4,6 +4,7 @@ Importing DeepSpeed or bitsandbytes starts CUDA, after which `CUDA_VISIBLE_DEVIC
 import some of the libraries, and should not be slowed down by the others.
 """
 
+import functools
 import sys
 import threading
 
@@ -18,7 +19,6 @@ _TRAINER_AND_AUTO = ("transformers.trainer", "transformers.training_args", "tran
 `_MODELS`, so that a module which has moved is noticed."""
 
 _lock = threading.Lock()
-_activation: Activation | None = None
 _executed: set[str] = set()
 """Modules whose code has run, though the import system may still mark them as initializing."""
 
@@ -52,15 +52,13 @@ def finish() -> None:
 
 def cancel() -> None:
     """Stops waiting for imports."""
-    global _activation
     import_hook.stop()
-    _activation = None
+    _current.cache_clear()
 
 
+@functools.cache
 def _current() -> Activation:
-    global _activation
-    _activation = _activation or Activation(Selection.decode(import_hook.selection or ""))
-    return _activation
+    return Activation(Selection.decode(import_hook.selection or ""))
 
 
 def _may_import(module: str) -> bool:

@@ -57,7 +57,7 @@ def check(hook: Hook) -> None:
     """Raises `TargetMovedError` unless the target is a function with the parameters that the wrapper names."""
     for owner, name in () if hook in _installed else locate(hook.target):
         function = _function_of(inspect.getattr_static(owner, name))
-        if not (inspect.isfunction(function) or hasattr(function, "cache_info")):  # Or under functools.cache.
+        if not (inspect.isfunction(function) or hasattr(function, "cache_info")):  # Or a `functools.cache` wrapper.
             raise TargetMovedError(f"{hook.target} is not a function")
         present = inspect.signature(function).parameters
         for wanted in _wanted_by(hook.wrapper):
@@ -92,6 +92,16 @@ def wrapping(instance: object, name: str, wrapper: Proceed) -> Iterator[None]:
             del vars(instance)[name]
         else:
             vars(instance)[name] = own
+
+
+@contextmanager
+def wrapping_each(methods: Iterable[tuple[object, str, Proceed]]) -> Iterator[None]:
+    """`wrapping` for each (instance, name, wrapper). A method that this release does not have is passed over."""
+    with ExitStack() as stack:
+        for instance, name, wrapper in methods:
+            if hasattr(instance, name):
+                stack.enter_context(wrapping(instance, name, wrapper))
+        yield
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import quantshard
 from quantshard.formats import is_packed
 from tests.merged.whole_job import STORAGES, assert_as_with_the_patches_alone, states
 from tests.support import engines, experts, formats, jobs, memory, zero3
@@ -26,14 +27,16 @@ def test_every_patch_with_a_diff_retires_and_the_features_stay(patches):
     assert {patch_id for patch_id, state in found.items() if state == "applied"} == features
 
 
-def class_of_a_loaded_weight(path):
-    with zero3.configured():
-        return [cls.__module__ for cls in type(jobs.load(path).model.layers[0].mlp.up_proj.weight).__mro__]
+def packages_of_a_loaded_weight(path, in_load_shares):
+    with quantshard.load_shares() if in_load_shares else zero3.configured():
+        weight = jobs.load(path).model.layers[0].mlp.up_proj.weight
+    assert memory.is_shard(weight)
+    return {cls.__module__.partition(".")[0] for cls in type(weight).__mro__} & {"transformers", "quantshard"}
 
 
-def test_transformers_own_loader_shards_a_bitsandbytes_model():
-    for modules in ranks("default").run(class_of_a_loaded_weight, checkpoint()):
-        assert {name.partition(".")[0] for name in modules} & {"transformers", "quantshard"} == {"transformers"}
+@pytest.mark.parametrize(("in_load_shares", "loader"), [(False, "transformers"), (True, "quantshard")])
+def test_transformers_shards_a_bitsandbytes_model_unless_load_shares_asks(in_load_shares, loader):
+    assert ranks("default").run(packages_of_a_loaded_weight, checkpoint(), in_load_shares) == [{loader}] * 2
 
 
 def load_train_and_save(path, engine, folder, is_published):
