@@ -16,8 +16,8 @@ from tests.support.ranks import ROOT
 
 REPORT = """
 import json, sys
-from quantshard import watcher
-print(json.dumps([sys.argv[1:], __name__, watcher.selection]))
+from quantshard.patching import import_hook
+print(json.dumps([sys.argv[1:], __name__, import_hook.selection]))
 """
 IS_PATCHED = """
 import bitsandbytes
@@ -150,11 +150,11 @@ for name in sys.argv[1:]:
 hooks = None
 if "quantshard" in sys.modules:
     import quantshard
-    from quantshard import ledger
+    from quantshard.patching import patcher
 
     def by_target():
         targets = {}
-        for hook in ledger._installed:
+        for hook in patcher._installed:
             targets.setdefault(hook.target, []).append(hook.wrapper)
         return targets
 

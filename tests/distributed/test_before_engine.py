@@ -1,4 +1,4 @@
-"""What scripts do to a model between its sharded load and the engine gives what it gives on a whole model."""
+"""Between the sharded load and the engine, a script can read and edit the model as if it were unsharded."""
 
 import contextlib
 import copy
@@ -69,14 +69,14 @@ def growth_since(before):
 
 
 def read_both(path, engine):
-    whole, outcomes = jobs.load(path, double=True, storage="uint8"), {}
+    unsharded, outcomes = jobs.load(path, double=True, storage="uint8"), {}
     with sharded(path, engine, storage="uint8") as model, warnings.catch_warnings():
         warnings.filterwarnings("error", "quantshard")
         for name, script in {**scripts.LOOKS, **scripts.READS}.items():
-            expected, before = outcome(script, whole), memory.live_bytes(at_once=True)
+            expected, before = outcome(script, unsharded), memory.live_bytes(at_once=True)
             result = outcome(script, model)
-            still_shares = all("<share" in repr(parameter) for parameter in model.parameters())
-            outcomes[name] = result, expected, still_shares, growth_since(before)
+            still_sharded = all("<share" in repr(parameter) for parameter in model.parameters())
+            outcomes[name] = result, expected, still_sharded, growth_since(before)
     return outcomes
 
 
@@ -87,16 +87,16 @@ def reads(engine):
 
 @pytest.mark.parametrize("name", [*scripts.LOOKS, *scripts.READS])
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_read_gives_stocks_result_and_leaves_no_copy(engine, name):
+def test_a_read_matches_the_unsharded_model_and_leaves_no_copy(engine, name):
     require_engine(engine)
     require("transformers>=4.57" if name in ("pickle", "save_model") else "transformers")
-    for result, expected, still_shares, growth in (rank[name] for rank in reads(engine)):
+    for result, expected, still_sharded, growth in (rank[name] for rank in reads(engine)):
         assert not str(expected).startswith("raised"), expected
         assert result == expected
-        assert still_shares and growth <= 0
+        assert still_sharded and growth <= 0
 
 
-def look_alone(path, engine):
+def read_metadata_on_rank_0(path, engine):
     os.environ["QUANTSHARD_WAIT_SECONDS"] = "1"
     with sharded(path, engine) as model:
         if dist.get_rank() == 0:
@@ -107,10 +107,12 @@ def look_alone(path, engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_one_rank_may_look_alone_and_a_memory_meter_sees_the_share(engine):
+def test_metadata_needs_no_other_rank_and_the_storage_has_the_shards_size(engine):
     require_engine(engine)
     packed_bytes = (2 * 101 + 5) * 64 * 2 + 2 * (4 * 64 + 3 * 160) * 64 // 2
-    assert ranks().run(look_alone, checkpoint(), engine) == pytest.approx([packed_bytes / 2] * 2, rel=0.01)
+    assert ranks().run(read_metadata_on_rank_0, checkpoint(), engine) == pytest.approx(
+        [packed_bytes / 2] * 2, rel=0.01
+    )
 
 
 def edit_both(path, engine, name):
@@ -154,7 +156,7 @@ EDITS_UNDER_FSDP = [
     slow=[("fsdp", name) for name in scripts.EDITS if name not in EDITS_UNDER_ZERO3 + EDITS_UNDER_FSDP],
     among=itertools.product(ENGINES, scripts.EDITS),
 )
-def test_an_edit_gives_stocks_result_and_weights(engine, name):
+def test_an_edit_matches_the_unsharded_model(engine, name):
     require_engine(engine)
     for result, expected in ranks().run(edit_both, checkpoint(), engine, name):
         assert not str(expected[0]).startswith("raised"), expected[0]
@@ -184,7 +186,7 @@ def train_edited(path, engine, name):
         ["set_the_last_rows", "move_into_a_new_layer", "wrap_in_a_new_parameter", "keep_some_rows", "transpose"],
     ),
 )
-def test_the_engine_takes_what_a_script_has_left(engine, name):
+def test_an_edited_model_trains_under_each_engine(engine, name):
     require_engine(engine.rstrip("12"))
     require("accelerate>=1.6")
     assert_trains_alike(ranks().run(train_edited, checkpoint(), engine, name))
@@ -194,7 +196,7 @@ def train_dequantized(path):
     return fsdp.train_both(lambda: jobs.add_lora(jobs.load(path).dequantize()), 2)
 
 
-def test_fsdp2_takes_a_model_with_shares_and_no_packed_weight():
+def test_fsdp2_trains_a_sharded_model_that_was_dequantized():
     require_engine("fsdp")
     require("accelerate>=1.6")
     assert_trains_alike(ranks().run(train_dequantized, checkpoint(), seconds=30))
@@ -284,7 +286,7 @@ def open_pickle(path, folder):
 
 
 @parameterized.expand(ENGINES)
-def test_saved_files_are_whole_and_open_without_quantshard(engine):
+def test_saved_files_are_unsharded_and_open_without_quantshard(engine):
     require_engine(engine)
     require("transformers>=5")
     folder, path = Path(scratch()), checkpoint("tied")

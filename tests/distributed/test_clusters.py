@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from benchmarks import store
 from tests.support import fsdp, jobs, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint, prequantized
 from tests.support.ranks import fresh_cpu_ranks, require, scratch
 
@@ -35,7 +36,8 @@ def save_late(path, folder, late, timeout=None, variable=None):
     model.save_pretrained(folder)
 
 
-@pytest.mark.parametrize(("late", "timeout"), [(4, 6), pytest.param(50, None, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("late", "timeout"), [(4, 6), (50, None)])
 def test_a_late_rank_gets_a_reminder_and_the_save_goes_ahead(late, timeout):
     folder = scratch()
     with fresh_cpu_ranks() as group:
@@ -44,7 +46,7 @@ def test_a_late_rank_gets_a_reminder_and_the_save_goes_ahead(late, timeout):
     assert Path(folder, "model.safetensors").exists()
 
 
-@pytest.mark.parametrize(("timeout", "variable"), [(2, None), (600, "2")])
+@cases("timeout, variable", fast=[(2, None)], slow=[(600, "2")])
 def test_the_wait_ends_with_the_process_groups_timeout_or_the_variable(timeout, variable):
     folder = scratch()
     with fresh_cpu_ranks() as group:
@@ -53,7 +55,7 @@ def test_the_wait_ends_with_the_process_groups_timeout_or_the_variable(timeout, 
     assert not os.listdir(folder)
 
 
-def load_or_fail_or_dawdle(path):
+def load_with_one_rank_failing_and_one_absent(path):
     fsdp.configure(2)
     if dist.get_rank() < 2:
         jobs.load(scratch() if dist.get_rank() else path, bits=None)
@@ -63,12 +65,12 @@ def load_or_fail_or_dawdle(path):
 def test_a_failure_is_named_though_a_third_rank_is_absent():
     require("transformers>=5")
     with fresh_cpu_ranks(world=3) as group:
-        waiting, _, _ = group.attempt(load_or_fail_or_dawdle, prequantized())
+        waiting, _, _ = group.attempt(load_with_one_rank_failing_and_one_absent, prequantized())
     assert waiting.error.startswith("RankError: rank 1 failed to load"), waiting.error
 
 
 class Killed(torch.overrides.TorchFunctionMode):
-    """Ends the process when it has allocated some of its shares."""
+    """Ends the process when it has allocated some of its shards."""
 
     countdown = 10
 

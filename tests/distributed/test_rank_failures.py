@@ -42,7 +42,7 @@ def engine_configured(engine):
 
 
 class RunsOutOfMemory(torch.overrides.TorchFunctionMode):
-    """Asks the real allocator for an impossible amount, in place of the tenth share that is allocated."""
+    """Asks the real allocator for an impossible amount, in place of the tenth shard that is allocated."""
 
     countdown = 10
 

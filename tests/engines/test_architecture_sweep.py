@@ -44,7 +44,7 @@ def tiny(auto, model_type):
     torch.manual_seed(0)
     model = getattr(tf, auto).from_config(tf.AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():
-        for parameter in model.parameters():  # Constant norms and biases would hide a misplaced share.
+        for parameter in model.parameters():  # Constant norms and biases would hide a misplaced shard.
             parameter += 0.02 * torch.randn_like(parameter)
     model.to(torch.bfloat16).save_pretrained(folder := scratch())
     return folder

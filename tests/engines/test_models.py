@@ -50,7 +50,7 @@ def current_releases():
     slow=[
         ("zero3", "bart"),
         ("zero3", "mixtral"),
-        ("fsdp1", "marian"),
+        ("fsdp2", "marian"),
         ("fsdp1", "bert"),
         ("fsdp2", "t5"),
         ("fsdp2", "remote"),

@@ -1,4 +1,4 @@
-"""A set-up that would fail, hang or train something else is refused at the start, with the way out."""
+"""A set-up that would fail, hang or train something else is refused at the start, with advice."""
 
 import peft
 import pytest
@@ -6,7 +6,7 @@ import torch
 
 from tests.support import engines, experts, fsdp, jobs, steps, zero3
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import fresh_cpu_ranks, ranks, require, require_8bit, require_engine, scratch
+from tests.support.ranks import fresh_cpu_ranks, ranks, require, require_engine, scratch
 
 QV = {"target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"}
 ADAPTERS = {
@@ -24,9 +24,9 @@ def peft_has_these_adapters_on_the_cpu():
     require("peft>=0.18")
 
 
-def assert_refused(way_out, case, *args, **kwargs):
+def assert_refused(advice, case, *args, **kwargs):
     for error in ranks().errors(case, *args, **kwargs):
-        assert error.startswith("UnsupportedSetupError") and way_out in error, error
+        assert error.startswith("UnsupportedSetupError") and advice in error, error
 
 
 def adapted(path, kind, dtype="bfloat16", **options):
@@ -42,7 +42,7 @@ def take_a_step(path, kind, engine, settings, **options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "engine", "settings", "way_out"),
+    ("kind", "engine", "settings", "advice"),
     [
         ("dora", "fsdp1", {"mixed_precision": "bf16"}, "Use FSDP2 or ZeRO-3"),
         ("embedding", "fsdp1", {}, "use_orig_params=True"),
@@ -54,9 +54,9 @@ def take_a_step(path, kind, engine, settings, **options):
         ("quantized_module", "fsdp2", {}, "llm_int8_skip_modules"),
     ],
 )
-def test_an_adapter_that_the_engine_cannot_train(kind, engine, settings, way_out):
+def test_an_adapter_that_the_engine_cannot_train(kind, engine, settings, advice):
     require_engine(engine)
-    assert_refused(way_out, take_a_step, checkpoint(), kind, engine, settings)
+    assert_refused(advice, take_a_step, checkpoint(), kind, engine, settings)
 
 
 def test_vera_with_a_float32_adapter_under_zero3():
@@ -70,20 +70,20 @@ def train_under_fsdp1(path, kind, **options):
 
 
 @pytest.mark.parametrize(("kind", "use_orig_params"), [("dora", False), ("embedding", True), ("vera", True)])
-def test_fsdp1_trains_them_in_the_settings_that_work(kind, use_orig_params):
+def test_fsdp1_trains_those_adapters_in_supported_settings(kind, use_orig_params):
     for losses, reference in ranks().run(train_under_fsdp1, checkpoint(), kind, use_orig_params=use_orig_params):
         assert losses == pytest.approx(reference, abs=1e-4) and losses[1] < losses[0]
 
 
 def train_adalora(path, prunes=False):
     """The largest relative error of a trained tensor. The loss includes AdaLoRA's regularizer."""
-    jobs.train_plainly(whole := adapted(path, "adalora", "float32"), 3)
+    jobs.train_plainly(unsharded := adapted(path, "adalora", "float32"), 3)
     with zero3.configured(dtype="float32") as config:
         zero3.train(zero3.initialize(model := adapted(path, "adalora", "float32"), config), 3)
         if prunes:
             model.base_model.update_and_allocate(3)
         with jobs.gathered(jobs.trainable(model)):
-            pairs = zip(jobs.trainable(model), jobs.trainable(whole), strict=True)
+            pairs = zip(jobs.trainable(model), jobs.trainable(unsharded), strict=True)
             return max(((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in pairs)
 
 
@@ -185,34 +185,3 @@ def test_deepspeeds_tensor_parallelism(is_configured_first):
         for error in group.errors(start_autotp, checkpoint(), is_configured_first):
             assert error.startswith("UnsupportedSetupError: DeepSpeed's tensor parallelism")
         assert "loaded whole" not in group.output
-
-
-def merge_a_small_adapter(path, bits, is_sharded, method):
-    """The error, and whether the model is as it was."""
-    with zero3.configured() if is_sharded else torch.no_grad():
-        model = jobs.add_lora(jobs.load(path, bits=bits), lora_alpha=0.002)
-        before = jobs.bits_of(model)
-        try:
-            getattr(model, method)()
-        except ValueError as error:
-            return str(error), jobs.bits_of(model) == before
-
-
-@pytest.mark.parametrize(
-    ("bits", "is_sharded", "method"),
-    [(4, False, "merge_and_unload"), (4, True, "merge_and_unload"), (8, False, "merge_adapter")],
-)
-def test_a_merge_that_would_round_the_adapter_away(bits, is_sharded, method):
-    require("deepspeed")
-    require_8bit(bits)
-    for error, is_unchanged in ranks().run(merge_a_small_adapter, checkpoint(), bits, is_sharded, method):
-        assert "would keep only" in error and "quantshard merge" in error and is_unchanged
-
-
-def merge_vera(path):
-    peft.get_peft_model(jobs.load(path), ADAPTERS["vera"]()).merge_and_unload()
-
-
-def test_a_merge_whose_rounding_cannot_be_checked():
-    for error in ranks().errors(merge_vera, checkpoint()):
-        assert error.startswith("UnsupportedSetupError") and "16-bit base" in error

@@ -12,6 +12,7 @@ from quantshard.distributed.shard import as_bytes
 from quantshard.formats import eetq, format_for
 from quantshard.formats.base import Site
 from tests.support import oracles, packers
+from tests.support.cases import cases
 from tests.support.ranks import ROOT
 
 SHAPE = 576, 384
@@ -43,7 +44,8 @@ def gptqmodel(tmp_path_factory):
     return oracles.from_gptqmodel(layers, tmp_path_factory.mktemp("oracle"))
 
 
-@pytest.mark.parametrize("name", variants_of("awq", "gptq", "fp8", "compressed-tensors", "mxfp4"))
+# gptqmodel takes ten seconds to import.
+@cases("name", fast=variants_of("fp8", "compressed-tensors", "mxfp4"), slow=variants_of("awq", "gptq"))
 def test_a_weight_decodes_as_the_oracle_has_it(name, request):
     config, (packing, data, tensors, _) = packers.VARIANTS[name][0], layer(name)
     decoders = {"fp8": oracles.from_ml_dtypes, "compressed-tensors": oracles.from_compressed_tensors}

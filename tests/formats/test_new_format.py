@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import fsdp, jobs, memory, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require
@@ -45,9 +46,7 @@ def train(path, engine):
     return held, (losses, expected)
 
 
-@pytest.mark.parametrize(
-    ("engine", "skip"), [("zero3", []), ("fsdp1", []), ("fsdp2", []), ("zero3", ["read_own_share"])]
-)
+@cases("engine, skip", fast=[("zero3", [])], slow=[("fsdp1", []), ("fsdp2", []), ("zero3", ["read_own_share"])])
 def test_a_toy_format_is_sharded_trained_and_saved(engine, skip):
     require("deepspeed", "transformers>=5")
     outcomes = ranks(world=3).run(train, checkpoint("wide"), engine, patches={"skip": skip})

@@ -22,11 +22,11 @@ def new_head(path):
 
 
 @parameterized.expand(each_way())
-def test_a_new_head_is_initialised_on_every_ranks_part(way):
+def test_every_shard_of_a_new_head_is_initialised(way):
     require("transformers>=5")
     if torch.cuda.device_count() == 1 and way == "stock":
         pytest.skip("ranks that share a GPU are all local rank 0")
-    # The sharded load would hide the fault, as it shares rank 0's head itself.
+    # The sharded load would hide the fault, as it broadcasts rank 0's head itself.
     parts = ranks(way).run(new_head, checkpoint(), patches={"skip": ["fsdp_shard_on_load"]})
     assert parts == [[True, not shows_fault(way, "fsdp2_sync_new_weights")]] * 2
 

@@ -97,7 +97,7 @@ def test_fsdp2_trains_an_lstm(way):
 
 
 def weight_after_an_offloaded_state_dict():
-    """Its device, and the bytes that it keeps alive."""
+    """The weight's device, and the bytes of storage that it keeps alive."""
     from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
     layer = torch.nn.Embedding(8, 8)

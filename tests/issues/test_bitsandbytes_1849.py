@@ -18,40 +18,40 @@ from tests.support.ranks import WAYS, each_way, needed, ranks, require, scratch,
 OPT_IN = {"quantize_experts": True}
 
 
-def load_and_listen(path):
-    heard = []
+def count_expert_warnings(path):
+    messages = []
     handler = logging.Handler()
-    handler.emit = lambda record: heard.append(record.getMessage())
+    handler.emit = lambda record: messages.append(record.getMessage())
     logging.getLogger("transformers").addHandler(handler)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         jobs.load(path)
     logging.getLogger("transformers").removeHandler(handler)
-    return sum("fused experts" in message for message in heard + [str(warning.message) for warning in caught])
+    return sum("fused experts" in message for message in messages + [str(warning.message) for warning in caught])
 
 
 @parameterized.expand(each_way())
 def test_a_load_that_stays_mostly_16_bit_warns(way):
     expected = needed("warn_unquantized_experts") and not shows_fault(way, "warn_unquantized_experts")
-    assert ranks(way).run(load_and_listen, checkpoint("mixtral"))[0] == expected
-    assert ranks(way).run(load_and_listen, checkpoint()) == [0] * 2
+    assert ranks(way).run(count_expert_warnings, checkpoint("mixtral"))[0] == expected
+    assert ranks(way).run(count_expert_warnings, checkpoint()) == [0] * 2
 
 
 @parameterized.expand(each_way())
 def test_a_load_that_quantizes_the_experts_does_not_warn(way):
     if shows_fault(way, "quantize_experts"):
         pytest.skip("needs the option")
-    assert ranks(way).run(load_and_listen, checkpoint("mixtral"), patches=OPT_IN) == [0] * 2
+    assert ranks(way).run(count_expert_warnings, checkpoint("mixtral"), patches=OPT_IN) == [0] * 2
 
 
-def share_of_16_bit_size(path):
+def fraction_of_16_bit_size(path):
     size = memory.model_bytes(jobs.load(path, bits=None))
     return memory.model_bytes(jobs.load(path)) / size
 
 
 @parameterized.expand(each_way())
 def test_experts_are_quantized(way):
-    for size in ranks(way).run(share_of_16_bit_size, checkpoint("mixtral"), patches=OPT_IN):
+    for size in ranks(way).run(fraction_of_16_bit_size, checkpoint("mixtral"), patches=OPT_IN):
         assert size > 0.9 if shows_fault(way, "quantize_experts") else size < 0.35
 
 

@@ -39,7 +39,7 @@ def bytes_that_reach_the_layers(path, storage, mixed_precision):
 
 
 @parameterized.expand(each_way())
-def test_mixed_precision_does_not_cast_packed_words(way):
+def test_mixed_precision_does_not_cast_packed_weights(way):
     require("accelerate>=1.6")
     for result in ranks(way).run(bytes_that_reach_the_layers, checkpoint(), "float16", "bf16"):
         assert result == {"intact": not shows_fault(way, "fsdp2_packed_weights"), "sharded": True}
@@ -82,7 +82,7 @@ def test_prepare_frees_the_old_weights_as_it_goes(way):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", WAYS)
-def test_words_that_look_like_nan_arrive_intact(way):
+def test_packed_bytes_that_look_like_nan_arrive_intact(way):
     require("accelerate>=1.6")
     for result in ranks(way).run(bytes_that_reach_the_layers, checkpoint(), "bfloat16", "no"):
         assert result == {"intact": not shows_fault(way, "fsdp2_packed_weights"), "sharded": True}

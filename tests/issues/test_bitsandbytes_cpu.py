@@ -11,7 +11,7 @@ bnb = pytest.importorskip("bitsandbytes")
 
 
 def errors_of_a_layer(inputs):
-    """Those of its output and its input's gradient. Rows differ in size, so that another block's scale shows."""
+    """The largest errors of the output and of the input's gradient. Rows differ in size, so a wrong scale shows."""
     torch.manual_seed(0)
     layer = bnb.nn.Linear4bit(inputs, 8, False, torch.float32, compress_statistics=False, quant_type="nf4")
     weight = torch.randn(8, inputs) * torch.arange(1.0, 9.0)[:, None]

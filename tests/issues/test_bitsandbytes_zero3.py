@@ -24,7 +24,7 @@ deepspeed = pytest.importorskip("deepspeed")
 
 
 def load_to_train(path, bits, with_lora, sharded=False):
-    """Older sets can neither load 8-bit weights under ZeRO-3 nor adapt them. They train the norms of a whole load."""
+    """Older sets can neither load 8-bit weights under ZeRO-3 nor adapt them, so there the norms are trained."""
     with zero3.configured() if with_lora and sharded else contextlib.nullcontext():
         model = jobs.load(path, bits=bits)
         if with_lora:
@@ -110,7 +110,7 @@ def test_a_move_that_changes_nothing_keeps_the_parameter(way, bits):
 
 
 def rebuild(path, bits):
-    """As peft does when it merges."""
+    """Rebuilds a gathered weight from its attributes, as peft does when it merges."""
     model = load_to_train(path, bits, with_lora=False, sharded=True)
     weight = model.model.layers[0].mlp.up_proj.weight
     with jobs.gathered([weight]):

@@ -35,18 +35,18 @@ def saved(folder, name):
 
 
 @parameterized.expand(each_way(4, None))
-def test_an_adapter_is_saved_whole(way, bits):
+def test_an_adapter_is_saved_unsharded(way, bits):
     folder = scratch()
     ranks(way).run(save, checkpoint(), folder, adapter=True, bits=bits)
-    sharded, whole = saved(folder, "adapter_model.safetensors")
+    sharded, unsharded = saved(folder, "adapter_model.safetensors")
     if shows_fault(way, "save_gathered_adapter"):
         assert all(" [0] " in digest for digest in sharded.values())
     else:
-        assert sharded == whole
+        assert sharded == unsharded
 
 
 @parameterized.expand(each_way(("llama", 4, False), ("tied", 4, True), ("llama", 8, False)))
-def test_a_quantized_base_is_saved_whole(way, kind, bits, double):
+def test_a_quantized_base_is_saved_unsharded(way, kind, bits, double):
     require_8bit(bits)
     folder = scratch()
     if shows_fault(way, "save_gathered_model"):
@@ -57,5 +57,5 @@ def test_a_quantized_base_is_saved_whole(way, kind, bits, double):
         assert " [0] " in sharded.get("model.norm.weight", " [0] ")  # Some releases drop empty tensors as tied.
     else:
         ranks(way).run(save, checkpoint(kind), folder, adapter=False, bits=bits, double=double)
-        sharded, whole = saved(folder, "model.safetensors")
-        assert sharded == whole
+        sharded, unsharded = saved(folder, "model.safetensors")
+        assert sharded == unsharded

@@ -12,7 +12,7 @@ deepspeed = pytest.importorskip("deepspeed")
 
 
 class Stack(torch.nn.Module):
-    moved_whole = False
+    was_moved = False
 
     def __init__(self, width):
         super().__init__()
@@ -20,7 +20,7 @@ class Stack(torch.nn.Module):
         self.register_buffer("offset", torch.full((3,), 0.1))
 
     def to(self, *args, **kwargs):
-        self.moved_whole = True
+        self.was_moved = True
         return super().to(*args, **kwargs)
 
 
@@ -35,11 +35,11 @@ def initialize(partly=False, width=8):
         before = torch.cuda.memory_allocated()
     deepspeed.initialize(model=model, config=zero3.config())
     peak = (torch.cuda.max_memory_allocated() - before) / (16 * width**2 * 2) if torch.cuda.is_available() else None
-    return {"moved": model.moved_whole, "peak": peak, "bits": jobs.bits_of(model), "on": model.offset.device.type}
+    return {"moved": model.was_moved, "peak": peak, "bits": jobs.bits_of(model), "on": model.offset.device.type}
 
 
 @parameterized.expand(each_way(False, True))
-def test_the_model_is_not_moved_whole_and_ends_up_as_unpatched(way, partly):
+def test_the_full_model_is_not_moved_and_ends_up_as_unpatched(way, partly):
     fault = shows_fault(way, "engine_partition_detection") and not partly
     for result, stock in zip(ranks(way).run(initialize, partly), ranks("stock").run(initialize, partly), strict=True):
         assert result["moved"] == fault

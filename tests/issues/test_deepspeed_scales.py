@@ -15,7 +15,7 @@ pytest.importorskip("deepspeed")
 def held_by_engine(path):
     size = memory.model_bytes(jobs.load(path))
     before = memory.live_bytes()
-    model = jobs.add_lora(jobs.load(path), r=1)  # Loaded whole, so that only the engine is under test.
+    model = jobs.add_lora(jobs.load(path), r=1)  # Loaded unsharded, so that only the engine is under test.
     engine = zero3.initialize(model, zero3.config())
     with torch.no_grad():
         jobs.loss_of(engine)
@@ -24,7 +24,7 @@ def held_by_engine(path):
 
 @parameterized.expand(each_way())
 def test_scales_are_sharded(way):
-    # Scales are a ninth of the model, so keeping them whole adds an eighteenth on two ranks.
+    # Scales are a ninth of the model, so keeping them unsharded adds an eighteenth on two ranks.
     for held in ranks(way).run(held_by_engine, checkpoint("deep")):
         assert held > 0.555 if shows_fault(way, "zero3_shard_scales") else held < 0.54, held
 

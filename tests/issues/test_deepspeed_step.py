@@ -7,6 +7,7 @@ import torch
 from parameterized import parameterized
 
 from tests.support import jobs, steps, traffic, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import Failure, each_way, have, ranks, shows_fault
@@ -23,7 +24,7 @@ def gathers_per_layer(path, storage, checkpointing):
     return len(seen.gathers) / len(steps.layers_of(engine))
 
 
-@parameterized.expand(each_way(("uint8", "plain"), ("bfloat16", "reentrant")))
+@cases("way, storage, checkpointing", fast=each_way(("uint8", "plain")), rest=each_way(("bfloat16", "reentrant")))
 def test_a_step_gathers_each_layer_at_most_four_times(way, storage, checkpointing):
     if way != "patched" and not have("deepspeed>=0.20"):
         checkpointing = "reentrant"  # The other kind fails there.

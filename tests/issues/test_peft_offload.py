@@ -18,8 +18,8 @@ from tests.support.ranks import each_way, ranks, require, scratch, shows_fault
 @torch.no_grad()
 def load_with_disk_offload(path, folder):
     """Whether the base's files are unchanged, and the loss with and without offloading."""
-    whole = jobs.add_lora(tf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), "float32")
-    whole.save_pretrained(f"{folder}/adapter")
+    unsharded = jobs.add_lora(tf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), "float32")
+    unsharded.save_pretrained(f"{folder}/adapter")
     shutil.copytree(path, Path(folder, "base"))
     places = dict.fromkeys(
         ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
@@ -34,7 +34,7 @@ def load_with_disk_offload(path, folder):
         model = peft.PeftModel.from_pretrained(
             base, "adapter", torch_device="cpu", device_map=with_adapter, offload_folder="offload"
         )
-        return contents("base") == contents(path), model(**inputs).loss.item(), whole(**inputs).loss.item()
+        return contents("base") == contents(path), model(**inputs).loss.item(), unsharded(**inputs).loss.item()
 
 
 @parameterized.expand(each_way())

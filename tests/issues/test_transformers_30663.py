@@ -26,7 +26,7 @@ def load_and_measure(path, **settings):
         model = jobs.load(path, **settings)
     return {
         "partitioned": {hasattr(parameter, "ds_id") for parameter in model.parameters()},
-        "shares": {memory.is_shard(parameter) for parameter in model.parameters() if parameter.ndim > 1},
+        "sharded": {memory.is_shard(parameter) for parameter in model.parameters() if parameter.ndim > 1},
         "held": (samples[-1] - before) / size,
         "peak": (max(samples) - before) / size,
         "identical": jobs.bits_of(model) == expected,
@@ -34,13 +34,13 @@ def load_and_measure(path, **settings):
 
 
 @parameterized.expand(each_way(4, 8))
-def test_each_rank_holds_its_share(way, bits):
+def test_each_rank_holds_its_shard(way, bits):
     require_8bit(bits)
     fault = shows_fault(way, "zero3_partition_on_load")
     for load in ranks(way).run(load_and_measure, for_peaks(way, "deeper", bits), bits=bits):
         assert load["identical"]
-        assert load["shares"] == {not fault}
-        if way in ("stock", "patched"):  # The diff's shares have none of ZeRO-3's attributes.
+        assert load["sharded"] == {not fault}
+        if way in ("stock", "patched"):  # The diff's shards have none of ZeRO-3's attributes.
             assert load["partitioned"] == {not fault}
         if fault:
             assert load["held"] > 0.9
@@ -58,7 +58,7 @@ def run_without_an_engine(path):
 
 
 @parameterized.expand(each_way())
-def test_a_model_that_no_engine_takes_runs_all_the_same(way):
+def test_a_sharded_model_runs_without_an_engine(way):
     was_sharded = not shows_fault(way, "zero3_partition_on_load")
     assert ranks(way).run(run_without_an_engine, checkpoint()) == [(was_sharded, True)] * 2
 
@@ -95,11 +95,13 @@ def load_from_own_copy(path, copies):
 @parameterized.expand(each_way())
 def test_a_rank_needs_only_its_own_bytes(way):
     fault = shows_fault(way, "read_own_share")
+    if fault and not shows_fault(way, "zero3_partition_on_load"):
+        pytest.skip("a rank then reads the erased half but drops it; the next test counts the bytes")
     copies = [copy_with_other_half_erased(checkpoint(), rank) for rank in range(2)]
     assert ranks(way).run(load_from_own_copy, checkpoint(), copies) == [not fault] * 2
 
 
-def share_of_the_files_read(path, engine, **settings):
+def fraction_of_the_files_read(path, engine, **settings):
     def load():
         with zero3.configured() if engine == "zero3" else contextlib.nullcontext(fsdp.configure(2)):
             jobs.load(path, **settings)
@@ -125,5 +127,5 @@ def test_each_of_n_ranks_reads_an_nth_of_the_bytes(way, engine, world, kind, set
     if fault and (engine, world) != ("zero3", 2):
         pytest.skip("two cases show the symptom")
     path = prequantized("wide") if kind == "prequantized" else checkpoint(kind)
-    for share in ranks(way, world).run(share_of_the_files_read, path, engine, **settings):
-        assert share > 0.95 if fault else share == pytest.approx(1 / world, abs=0.06), share
+    for fraction in ranks(way, world).run(fraction_of_the_files_read, path, engine, **settings):
+        assert fraction > 0.95 if fault else fraction == pytest.approx(1 / world, abs=0.06), fraction

@@ -26,7 +26,7 @@ def load_and_measure(path):
 def test_the_ranks_do_not_keep_a_copy_each(way):
     held = ranks(way).run(load_and_measure, checkpoint("deep"))
     if not shows_fault(way, "fsdp_shard_on_load"):
-        assert max(held) < 0.56  # Half, even if the scales were to stay whole.
+        assert max(held) < 0.56  # Half, even if the scales were to stay unsharded.
     elif have(ON_FIRST_RANK_ALONE):
         assert held[0] > 0.8
         assert held[1] < 0.2

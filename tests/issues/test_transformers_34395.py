@@ -30,5 +30,5 @@ def test_quantized_llava_loads(way):
     else:
         for is_identical, is_sharded, is_partitioned in ranks(way).run(load_llava, checkpoint("llava")):
             assert is_identical and is_sharded == (way != "stock")
-            if way in ("stock", "patched"):  # The diff's shares have none of ZeRO-3's attributes.
+            if way in ("stock", "patched"):  # The diff's shards have none of ZeRO-3's attributes.
                 assert is_partitioned == is_sharded

@@ -17,8 +17,8 @@ def merge_under_zero3(path, **settings):
         assert all(parameter.numel() == 0 for parameter in merged.parameters())
         with torch.no_grad():
             loss = jobs.loss_of(merged).item()
-    whole = jobs.load(path, device_map={"": jobs.DEVICE}, **settings)  # A 16-bit model would stay on the CPU.
-    reference = zero3.cast_as_configured(jobs.add_lora(whole).merge_and_unload())
+    unsharded = jobs.load(path, device_map={"": jobs.DEVICE}, **settings)  # A 16-bit model would stay on the CPU.
+    reference = zero3.cast_as_configured(jobs.add_lora(unsharded).merge_and_unload())
     with torch.no_grad():
         return (jobs.bits_of(merged), loss), (jobs.bits_of(reference), jobs.loss_of(reference).item())
 
@@ -39,21 +39,21 @@ def test_zero3_merges_like_one_process(way, bits, double):
             assert merged == expected
 
 
-def merge_what_the_engine_holds_whole(path):
+def merge_while_the_engine_keeps_parameters_gathered(path):
     with zero3.configured() as config:
         engine = zero3.initialize(jobs.add_lora(jobs.load(path, bits=None)), config)
         for parameter in engine.parameters():  # An evaluation leaves them so, within `stage3_max_live_parameters`.
             parameter.all_gather()
         merged = engine.module.merge_and_unload()
         engine.empty_partition_cache()
-    whole = jobs.load(path, bits=None, device_map={"": jobs.DEVICE})
-    return jobs.bits_of(merged) == jobs.bits_of(jobs.add_lora(whole).merge_and_unload())
+    unsharded = jobs.load(path, bits=None, device_map={"": jobs.DEVICE})
+    return jobs.bits_of(merged) == jobs.bits_of(jobs.add_lora(unsharded).merge_and_unload())
 
 
 @parameterized.expand(each_way())
-def test_a_merge_outlives_the_engines_cache(way):
+def test_a_merge_survives_emptying_the_partition_cache(way):
     require("deepspeed>=0.20")
-    kept = ranks(way).run(merge_what_the_engine_holds_whole, checkpoint())
+    kept = ranks(way).run(merge_while_the_engine_keeps_parameters_gathered, checkpoint())
     assert kept == [not shows_fault(way, "merge_sharded_adapter")] * 2
 
 

@@ -79,6 +79,6 @@ def load_with_another_quantizer(path):
     return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
-def test_a_quantizer_that_we_do_not_partition_is_named():
+def test_an_unsupported_quantizer_gives_a_warning():
     require("transformers>=5")
     assert ranks().run(load_with_another_quantizer, checkpoint()) == [False] * 2

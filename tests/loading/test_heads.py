@@ -35,9 +35,9 @@ def train_the_head(path, folder, engine):
     def build():
         return jobs.add_lora(jobs.load(path, auto=CLASSIFIER), target_modules=["query"], task_type="SEQ_CLS")
 
-    loss_of(whole := build()).backward()
-    torch.optim.SGD(jobs.trainable(whole), lr=0.05).step()
-    jobs.on_rank0(whole.save_pretrained, f"{folder}/whole")
+    loss_of(unsharded := build()).backward()
+    torch.optim.SGD(jobs.trainable(unsharded), lr=0.05).step()
+    jobs.on_rank0(unsharded.save_pretrained, f"{folder}/whole")
     with engines.under(engine, "bfloat16") as take:
         taken, backward = take(model := build())
         backward(loss_of(taken))
@@ -51,10 +51,10 @@ def test_the_head_is_trained_and_saved(kind, engine):
     if engine == "zero3":
         require_modules_to_save()
     ranks().run(train_the_head, path := fine_tuned(kind), folder := scratch(), engine)
-    whole, sharded = (load_file(f"{folder}/{each}/adapter_model.safetensors") for each in ("whole", "sharded"))
+    unsharded, sharded = (load_file(f"{folder}/{each}/adapter_model.safetensors") for each in ("whole", "sharded"))
     head = {key: value for key, value in load_file(f"{path}/model.safetensors").items() if "classifier" in key}
     for key, before in head.items():
-        ours, expected = (each[f"base_model.model.{key}"].float() for each in (sharded, whole))
+        ours, expected = (each[f"base_model.model.{key}"].float() for each in (sharded, unsharded))
         assert (ours - expected).norm() < 0.2 * (expected - before).norm(), key
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 
 from tests.support import commands, fsdp, jobs, memory, trainers
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike, our_warnings
 from tests.support.ranks import ROOT, fresh_cpu_ranks, ranks, require, require_engine
@@ -21,9 +22,9 @@ def train_by_hand(path, version, over, mesh, **settings):
     """The fraction of the model that is held after the load and after training, and the losses."""
     import quantshard
 
-    whole = jobs.add_lora(jobs.load(path, **settings), r=1, lora_alpha=1)
-    size, reference = memory.model_bytes(whole), jobs.train_plainly(whole)
-    del whole
+    unsharded = jobs.add_lora(jobs.load(path, **settings), r=1, lora_alpha=1)
+    size, reference = memory.model_bytes(unsharded), jobs.train_plainly(unsharded)
+    del unsharded
     before = memory.live_bytes()
     with our_warnings() as messages:
         with quantshard.load_shares(over):
@@ -46,7 +47,11 @@ def assert_halves(outcomes):
     assert_trains_alike((losses for _, losses in outcomes), exact=True)
 
 
-@parameterized.expand([(2, "mesh", "uint8", True), (2, "group", "bfloat16", False), (1, None, "uint8", False)])
+@cases(
+    "version, kind, storage, double",
+    fast=[(2, "mesh", "uint8", True), (1, None, "uint8", False)],
+    slow=[(2, "group", "bfloat16", False)],
+)
 def test_each_rank_holds_its_half(version, kind, storage, double):
     require_engine(f"fsdp{version}")
     require("bitsandbytes>=0.47" if version == 1 else "bitsandbytes")  # Older CPU kernels take no bf16 words.
@@ -62,7 +67,7 @@ def over_a_part(path, layout):
 
 
 @parameterized.expand(["hybrid", "strided", "one group alone"])
-@pytest.mark.rest
+@pytest.mark.slow
 def test_a_mesh_may_replicate_or_leave_ranks_out(layout):
     require_engine("fsdp2")
     outcomes = ranks(world=4).run(over_a_part, checkpoint("deep"), layout)
@@ -85,7 +90,7 @@ def losses_with_unseeded_adapters(path, version):
 
 
 @parameterized.expand([1, 2])
-def test_replicas_train_one_adapter_though_they_drew_others(version):
+def test_replicas_train_the_same_adapter_despite_different_seeds(version):
     require_engine("fsdp2")
     require("bitsandbytes>=0.47" if version == 1 else "bitsandbytes")  # Older CPU kernels take no bf16 words.
     first, *others = ranks(world=4).run(losses_with_unseeded_adapters, checkpoint(), version)
@@ -127,7 +132,7 @@ def new_head(path):
     return "<share" in repr(model.score.weight), jobs.digest(model.score.weight)
 
 
-def test_it_applies_the_patches_and_gives_all_ranks_one_new_head():
+def test_load_shares_applies_the_patches_and_gives_all_ranks_one_new_head():
     with fresh_cpu_ranks("stock") as group:
         first, second = group.run(new_head, checkpoint())
     assert first == second
@@ -142,7 +147,7 @@ def load_unquantized(path):
     return messages
 
 
-def test_an_unquantized_model_is_named():
+def test_an_unquantized_model_gives_a_warning():
     (message,), others = ranks().run(load_unquantized, checkpoint())
     assert "shards only quantized models" in message
     assert others == []

@@ -54,12 +54,12 @@ def load_floats(path):
 
 
 @pytest.mark.parametrize("way", ["stock", "patched"])
-def test_it_nests_and_survives_an_exception(way):
+def test_skip_zero_init_nests_and_survives_an_exception(way):
     assert ranks(way).run(nest) == [({False}, {False}, {True})] * 2
 
 
 @pytest.mark.parametrize("way", ["stock", "patched"])
-def test_it_suspends_an_init_that_is_open(way):
+def test_skip_zero_init_suspends_an_open_zero_init(way):
     assert ranks(way).run(inside_an_open_init) == [({True}, {False}, {False})] * 2
 
 

@@ -1,4 +1,4 @@
-"""A quantized model that reaches an engine whole is named once, with the way out. Strict mode refuses it."""
+"""A quantized model that reaches an engine unsharded gives one warning with advice, or an error in strict mode."""
 
 import contextlib
 import copy
@@ -46,7 +46,7 @@ def load_first(path, engine, is_meant=False):
 
 
 @parameterized.expand([("zero3", "zero3_init_flag"), ("fsdp1", "cpu_ram_efficient"), ("fsdp2", "load_shares")])
-def test_rank_0_says_once_what_to_change(engine, advice):
+def test_rank_0_warns_once_and_says_what_to_change(engine, advice):
     require_engine(engine)
     (at_the_load, (message,)), others = ranks().run(load_first, checkpoint(), engine)
     assert advice in message
@@ -59,7 +59,7 @@ def test_rank_0_says_once_what_to_change(engine, advice):
 @parameterized.expand(
     [("ddp", False), ("zero2", False), ("no_shard", False), ("replicas", False), ("zero3", True), ("fsdp1", True)]
 )
-def test_replication_and_a_load_that_is_meant_to_be_whole_stay_quiet(engine, is_meant):
+def test_replication_and_an_intended_full_load_give_no_warning(engine, is_meant):
     require_engine({"zero2": "zero3", "replicas": "fsdp2"}.get(engine, engine))
     for patches in (None, STRICT):
         assert ranks().run(load_first, checkpoint(), engine, is_meant, patches=patches) == [([], [])] * 2
@@ -81,7 +81,7 @@ def test_a_sharded_job_is_quiet_and_passes_strict_mode(engine):
 
 
 @parameterized.expand([("zero3", "zero3_partition_on_load"), ("fsdp1", "fsdp_shard_on_load")])
-def test_a_patch_that_is_off_is_the_cause(engine, patch_id):
+def test_the_warning_names_a_skipped_patch(engine, patch_id):
     require_engine(engine)
     require("transformers>=5" if engine == "fsdp1" and jobs.DEVICE == "cpu" else "transformers")
     (message,), others = ranks().run(load_sharded, checkpoint(), engine, patches={"skip": [patch_id]})
@@ -90,7 +90,7 @@ def test_a_patch_that_is_off_is_the_cause(engine, patch_id):
 
 
 def load_under_a_launcher(path, variables):
-    """Returns what was said, and how many bytes of tensors were made before an error."""
+    """The warnings or the error of a load, and the bytes of tensors that it made."""
     from quantshard import UnsupportedSetupError
 
     os.environ.update(variables)
@@ -111,14 +111,14 @@ def load_under_a_launcher(path, variables):
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}, "cpu_ram_efficient_loading"),
     ]
 )
-def test_what_the_launcher_gives_away_is_said_before_any_weight_is_read(variables, advice):
+def test_the_launchers_variables_give_the_warning_before_any_weight_is_read(variables, advice):
     require_engine("zero3" if "zero3" in advice else "fsdp1")
-    ((message,), whole), (others, _) = ranks().run(load_under_a_launcher, checkpoint("deep"), variables)
+    ((message,), full), (others, _) = ranks().run(load_under_a_launcher, checkpoint("deep"), variables)
     assert advice in message
     assert others == []
     for (error,), held in ranks().run(load_under_a_launcher, checkpoint("deep"), variables, patches=STRICT):
         assert error.startswith("strict mode")
-        assert held < whole / 20
+        assert held < full / 20
 
 
 def load_after_the_arguments(path, folder, strategy):
@@ -130,11 +130,11 @@ def load_after_the_arguments(path, folder, strategy):
 
 
 @parameterized.expand([("full_shard", [1, 0]), ("no_shard", [0, 0])])
-def test_training_arguments_give_fsdp_away_too(strategy, warnings):
+def test_training_arguments_with_fsdp_give_the_warning_at_the_load(strategy, warnings):
     assert ranks().run(load_after_the_arguments, checkpoint(), scratch(), strategy) == warnings
 
 
-def load_whole_in_the_second_pair(path):
+def load_unsharded_in_the_second_pair(path):
     mesh = init_device_mesh(jobs.DEVICE, (2, 2), mesh_dim_names=("pairs", "shard"))["shard"]
     with our_warnings() as messages:
         if torch.distributed.get_rank() >= 2:
@@ -143,9 +143,9 @@ def load_whole_in_the_second_pair(path):
 
 
 @pytest.mark.rest
-def test_a_group_without_rank_0_hears_from_its_own_first_rank():
+def test_in_a_group_without_rank_0_its_first_rank_warns():
     require_engine("fsdp2")
-    assert ranks(world=4).run(load_whole_in_the_second_pair, checkpoint()) == [0, 0, 1, 0]
+    assert ranks(world=4).run(load_unsharded_in_the_second_pair, checkpoint()) == [0, 0, 1, 0]
 
 
 def run_before_the_engine(path):
@@ -153,7 +153,7 @@ def run_before_the_engine(path):
         jobs.loss_of(jobs.load(path))
 
 
-def test_strict_mode_refuses_to_make_a_model_whole_for_a_forward_pass():
+def test_strict_mode_refuses_to_unshard_a_model_for_a_forward_pass():
     require_engine("zero3")
     for error in ranks().errors(run_before_the_engine, checkpoint(), patches=STRICT):
         assert "strict mode: a sharded model runs without its engine" in error
@@ -169,14 +169,14 @@ def patch_after_the_load(path):
     return messages
 
 
-def test_patches_that_came_too_late_are_the_cause():
+def test_the_warning_says_that_the_patches_came_after_the_load():
     with fresh_cpu_ranks("stock") as group:
         (message,), others = group.run(patch_after_the_load, checkpoint())
     assert "Call quantshard.apply_patches() before the load" in message
     assert others == []
 
 
-def give_shares_to_an_unpatched_fsdp(path):
+def give_shards_to_an_unpatched_fsdp(path):
     import quantshard
 
     with our_warnings() as messages:
@@ -186,10 +186,10 @@ def give_shares_to_an_unpatched_fsdp(path):
     return messages, loss == jobs.loss_of(jobs.add_lora(jobs.load(path))).item()
 
 
-def test_an_fsdp_whose_patch_is_off_gets_whole_weights():
+def test_an_fsdp_whose_patch_is_off_gets_full_weights():
     require_engine("fsdp2")
     patches = {"skip": ["fsdp2_packed_weights"]}
-    ((message,), right), others = ranks().run(give_shares_to_an_unpatched_fsdp, checkpoint(), patches=patches)
+    ((message,), right), others = ranks().run(give_shards_to_an_unpatched_fsdp, checkpoint(), patches=patches)
     assert "fsdp2_packed_weights is not applied" in message
     assert others == ([], right)
     assert right or jobs.DEVICE == "cuda"  # There FSDP2 corrupts packed weights without that patch.

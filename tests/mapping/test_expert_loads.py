@@ -13,8 +13,8 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from tests.support import experts, formats, fsdp, jobs, memory, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
-from tests.support.checks import our_warnings
 from tests.support.experts import OPT_IN, patches_for, source, through_nf4
 from tests.support.ranks import ranks, require, require_engine, scratch
 
@@ -66,16 +66,6 @@ def test_each_file_is_opened_once_and_transformers_sees_no_single_expert(name):
     for opened, keys, is_mapped, still_open in ranks().run(opened_and_matched, path, patches=OPT_IN):
         assert (opened, is_mapped, still_open) == ([f"model-{index}.safetensors" for index in range(3)], False, [])
         assert keys < 2 * 3 * 8
-
-
-def test_more_files_than_may_stay_open(monkeypatch):
-    from quantshard.checkpoint.stored_tensor import index_files
-
-    monkeypatch.setattr("quantshard.core.files._MOST_OPEN", 1)
-    files = list(map(str, Path(checkpoint(layout="sharded")).glob("*.safetensors")))
-    before, index = len(os.listdir("/proc/self/fd")), index_files(files)
-    assert len(files) > 2 and len(os.listdir("/proc/self/fd")) <= before + 1
-    assert all(index[key][...].equal(value) for file in files for key, value in load_file(file).items())
 
 
 def load_and_save(path, folder):
@@ -130,8 +120,8 @@ def decoded_and_read(path, bits):
     return [dequantize_all(stack, torch.bfloat16).float().cpu().numpy() for stack in stacks], read.total
 
 
-@pytest.mark.parametrize("bits", [4, None])
-def test_stacks_that_transformers_transposes_are_read_in_shares(bits):
+@cases("bits", fast=[None], slow=[4])
+def test_each_rank_reads_only_its_shard_of_a_transposed_stack(bits):
     pytest.importorskip("bitsandbytes")
     by_key = qwen3_vl(path := scratch(), is_fp8=not bits)
     expected = [by_key[key] for key in sorted(by_key, key=lambda key: "gate" in key)]
@@ -181,13 +171,13 @@ def test_two_ranks_quantize_and_train_a_stack_of_more_than_2_to_the_31_values(en
     config = tf.Qwen3MoeConfig(vocab_size=101, num_attention_heads=2, num_key_value_heads=2, head_dim=64, **sizes)
     config.save_pretrained(folder := Path(scratch()))
     with torch.device("meta"):
-        whole = tf.Qwen3MoeForCausalLM(config).bfloat16().state_dict()
+        full = tf.Qwen3MoeForCausalLM(config).bfloat16().state_dict()
     shapes = {"gate": (2048, 4096), "up": (2048, 4096), "down": (4096, 2048)}
     keys = [
         {f"model.layers.0.mlp.experts.{e}.{name}_proj.weight": each for name, each in shapes.items()}
         for e in range(136)
     ]
-    rest = {key: tensor for key, tensor in whole.items() if tensor.ndim < 3}
+    rest = {key: tensor for key, tensor in full.items() if tensor.ndim < 3}
     rest |= {key: torch.empty(shape, device="meta").bfloat16() for each in keys[:-1] for key, shape in each.items()}
     files = dict.fromkeys(write_sparse(folder / "rest.safetensors", rest), "rest.safetensors")
     save_file(
@@ -273,25 +263,3 @@ def test_experts_are_found_under_a_model_type_that_transformers_lacks(name):
     config.write_text(json.dumps({**json.loads(config.read_text()), "model_type": "kimi_k2"}))
     losses = [ranks().run(loss_as_deepseek, each, patches=OPT_IN) for each in (path, kimi)]
     assert losses[0] == losses[1]
-
-
-def heard_in_a_step(path, targets):
-    with our_warnings() as heard, zero3.configured() as config:
-        model = jobs.add_lora(experts.load(path, "bfloat16"), target_modules=targets)
-        losses = zero3.train(zero3.initialize(model, config))
-    assert losses[1] < losses[0]
-    return heard
-
-
-@pytest.mark.parametrize(
-    ("case", "targets", "warned", "logged"),
-    [
-        (("fp8", "llama4_text", "fused"), "all-linear", "", "experts get no adapter"),
-        (("float8", "llama4_text", "apart"), "all-linear", "which the 16-bit model cannot load", ""),
-        (("mxfp4", "gpt_oss"), ["q_proj"], "", ""),
-    ],
-)
-def test_a_script_hears_what_is_not_trained_as_it_may_expect(case, targets, warned, logged):
-    heard = ranks().run(heard_in_a_step, source(*case), targets)[0]
-    assert [warned in message for message in heard] == [True] * bool(warned)
-    assert ("experts get no adapter" in ranks().output) == bool(logged)

@@ -79,7 +79,7 @@ def without_its_quantization_config(path):
     return path
 
 
-def test_bitsandbytes_words_are_not_quantized_again():
+def test_packed_bitsandbytes_weights_are_not_quantized_again():
     path, config = without_its_quantization_config(prequantized()), tf.BitsAndBytesConfig(load_in_4bit=True)
     assert_refused(path, None, "weight.absmax would be ignored", quantization_config=config)
 

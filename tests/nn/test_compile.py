@@ -38,7 +38,7 @@ def test_fsdp2_with_dynamo(way):
     assert_trains_alike(ranks().run(train, checkpoint(), way))
 
 
-@pytest.mark.rest
+@pytest.mark.slow
 def test_packed_layers_with_dynamo():
     assert_trains_alike(ranks().run(train, formats.published("fp8"), "method"), exact=False)
 

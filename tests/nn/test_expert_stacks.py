@@ -110,7 +110,7 @@ def test_nf4_has_the_bits_of_the_stack_quantized_in_one_piece(shape, double, dev
 
 
 def mixtral_experts(implementation, device="cpu", dtype=torch.float32):
-    """With packed stacks, and with the decoded ones."""
+    """Two modules of experts: one with packed stacks, and one with their decoded values."""
     from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
     torch.manual_seed(0)
@@ -202,7 +202,7 @@ class EinsumExperts(nn.Module):
         return torch.einsum("ti,eoi->to", hidden, self.stack)
 
 
-def test_a_model_that_needs_the_whole_stack_gets_it_with_a_warning():
+def test_a_model_that_needs_the_full_stack_gets_it_with_a_warning():
     packing, data, values = packed("fp8", HIDDEN, HIDDEN)
     use_packing(module := EinsumExperts(), "stack", packing)
     module.stack, hidden = packing.new_weight(data), torch.randn(3, HIDDEN, requires_grad=True)
@@ -218,7 +218,7 @@ def test_a_model_that_needs_the_whole_stack_gets_it_with_a_warning():
 
 
 def experts_classes():
-    """Each of transformers' own that says how it is laid out."""
+    """Each of transformers' classes of experts that declares its layout."""
     import importlib
     import re
     from pathlib import Path
@@ -229,7 +229,7 @@ def experts_classes():
 
 
 class Sizes:
-    """A config for any of them."""
+    """A config that has every size which any class of experts asks for."""
 
     def __getattr__(self, name):
         if "act" in name:
@@ -238,7 +238,7 @@ class Sizes:
 
 
 @pytest.mark.slow
-def test_every_class_of_experts_runs_in_each_way_on_a_few_at_a_time():
+def test_every_experts_class_runs_in_each_implementation_without_decoding_all_experts():
     pytest.importorskip("bitsandbytes")
     from quantshard.loading import bnb_experts
 
@@ -281,7 +281,7 @@ def copies(path):
     return losses, generated[0].equal(generated[1])
 
 
-def test_in_one_process_it_can_be_copied_pickled_compiled_and_generate():
+def test_in_one_process_a_model_can_be_copied_pickled_compiled_and_generate():
     [(losses, generates_alike)] = ranks(world=1).run(copies, experts.source("nf4", "mixtral"), patches=experts.OPT_IN)
     assert losses[0] == losses[1] == losses[2] != losses[3] == pytest.approx(losses[4], abs=1e-5)
     assert generates_alike
@@ -306,4 +306,4 @@ def test_a_stack_of_more_than_2_to_the_31_values(name):
         packing = stack_packing.of_fused(described, {}, codes.shape, False)
         spread = scales[-2:].repeat_interleave(128, 1).repeat_interleave(128, 2)
         weight, last = weight_of(packing, packing.join(stored)), (codes[-2:].float() * spread).bfloat16()
-    assert weight.decode([count - 2, count - 1], torch.bfloat16).equal(last)
+    assert weight.dequantize(torch.bfloat16, [count - 2, count - 1]).equal(last)

@@ -1,4 +1,7 @@
-"""Quantized experts are read and held at 1/N, and train with their adapters as their 16-bit twins do."""
+"""Each rank reads and holds 1/N of the quantized experts, and adapters on them train as on the model's twin.
+
+A twin is the unquantized model whose weights are the decoded values.
+"""
 
 import itertools
 from pathlib import Path
@@ -35,7 +38,7 @@ def run(function, case, *args, world=2, skip=(), **kwargs):
     return ranks(world=world).run(function, path, *args, patches={**patches_for(path), "skip": skip}, **kwargs)
 
 
-def whole_gradient(parameter):
+def full_gradient(parameter):
     if hasattr(parameter, "ds_id"):
         from deepspeed.utils import safe_get_full_grad
 
@@ -65,7 +68,7 @@ def step_like_the_twin(path, engine, checkpointing=None, dtype="float32", lora=N
             trained(model)[name].data.copy_(parameter)
         model, backward = take(model)
         backward(loss := few_tokens(model, dist.get_rank()).loss)
-    gradients = {name: whole_gradient(parameter) for name, parameter in trained(model).items()}
+    gradients = {name: full_gradient(parameter) for name, parameter in trained(model).items()}
     assert not warnings, warnings
     tolerance = 1e-4 if dtype == "float32" else 0.1
     assert loss.item() == pytest.approx(losses[dist.get_rank()].item(), rel=tolerance / 10)
@@ -197,8 +200,8 @@ def held_and_read(path, engine):
         experts.load(path, "bfloat16")  # Its imports read files too.
         with memory.bytes_read(path) as read:
             model = experts.load(path, "bfloat16")
-        whole = sum(tensor.nbytes for tensor in model.state_dict().values())
-        return read.total, (memory.live_bytes() - before) / whole, whole
+        full = sum(tensor.nbytes for tensor in model.state_dict().values())
+        return read.total, (memory.live_bytes() - before) / full, full
 
 
 @cases(
@@ -217,8 +220,8 @@ def test_each_rank_reads_and_holds_a_quarter(name, kind, layout, engine):
     file = Path(path, "model.safetensors")
     header = int.from_bytes(file.read_bytes()[:8], "little")
     sample = 2 * 128 * 4 * len(formats.stored_bits(path))
-    for read, held, whole in ranks(world=4).run(held_and_read, path, engine, patches=patches_for(path)):
-        assert whole == pytest.approx(formats.stored_bytes(path), rel=0.01)
+    for read, held, full in ranks(world=4).run(held_and_read, path, engine, patches=patches_for(path)):
+        assert full == pytest.approx(formats.stored_bytes(path), rel=0.01)
         # A tensor that must be transposed is read in whole experts.
         most = 1 / 4 + (0.07 if (name, kind) == ("eetq", "wide_gpt_oss") else 0.02)
         assert 0.2 < read / file.stat().st_size < most + (header + sample) / file.stat().st_size

@@ -1,4 +1,8 @@
-"""Each patch's regression test fails when only that patch is skipped."""
+"""With only one patch skipped, that patch's regression test shows the patch's own symptom.
+
+Each test in `tests/issues` asserts the symptom where `shows_fault` is true, and the cure elsewhere. Here it runs with
+every other patch on, and must pass on its symptom branch. So a hang, a dead rank or an unrelated error fails.
+"""
 
 import pytest
 
@@ -8,16 +12,23 @@ from tests.support import ranks, scenarios
 
 @pytest.mark.slow
 @pytest.mark.parametrize("patch_id", registry.all_patches())
-def test_a_regression_test_fails_without_its_patch(patch_id, monkeypatch):
+def test_the_symptom_returns_without_its_patch(patch_id, monkeypatch):
     if not ranks.needed(patch_id):
         pytest.skip("these releases do not have the fault")
     monkeypatch.setattr(ranks, "left_out", [patch_id])
-    passed = []
+    monkeypatch.setattr(ranks, "expected_faults", expected_faults := set())
+    skips = []
     for case in scenarios.cases_of(patch_id, "patched"):
+        expected_faults.clear()
         try:
             case()
-        except (AssertionError, pytest.fail.Exception):
-            ranks.ranks().close()  # A failure may have left the ranks out of step.
+        except pytest.skip.Exception as skip:
+            skips.append(skip.msg)
+            continue
+        except BaseException:
+            ranks.close_all("patched")  # The failure may have left the ranks out of step.
+            raise
+        if patch_id in expected_faults:
             return
-        passed.append(case.__name__)
-    pytest.fail(f"these pass without {patch_id}: {passed}")
+    assert skips, f"no test in tests/issues asserts the symptom of {patch_id}"
+    pytest.skip(skips[0])

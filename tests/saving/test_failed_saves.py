@@ -1,4 +1,4 @@
-"""A save that fails at any point leaves the earlier one whole, and one that succeeds leaves nothing of it."""
+"""A save that fails at any point leaves the earlier one intact, and one that succeeds leaves nothing of it."""
 
 import contextlib
 import itertools
@@ -14,6 +14,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import ProjectConfiguration
 
 from tests.support import fsdp, jobs, trainers, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.failures import contents, fail_to, failing_at
 from tests.support.ranks import fresh_cpu_ranks, ranks, require, require_engine, scratch
@@ -34,7 +35,7 @@ def seen_by_all(folder):
 
 
 def fail_at_each_point(save, folder, failing_rank=0, how=OSError):
-    """Returns the number of points. At the end the save has succeeded."""
+    """Makes `save` fail at each of its writes and renames in turn, until it succeeds. Returns their number."""
     before = seen_by_all(folder)
     for point in itertools.count():
         try:
@@ -50,7 +51,7 @@ def fail_at_each_point(save, folder, failing_rank=0, how=OSError):
 
 
 def save_again_in_shards(path, folder, first, second, how):
-    """With other settings in the config."""
+    """Saves over an earlier save, with another shard size and a changed config."""
     model = jobs.load(path, bits=None)
     model.save_pretrained(folder, max_shard_size=first)
     Path(folder, "notes.txt").write_text("mine")
@@ -160,9 +161,10 @@ def overwrite_a_checkpoint(path, folder, engine, way):
     assert after.keys() == before.keys() and after != before
 
 
-@pytest.mark.parametrize(
-    ("engine", "way"),
-    [("zero3", "state"), ("zero3", "model"), ("zero3", "trainer"), ("fsdp2", "state"), ("fsdp1", "trainer")],
+@cases(
+    "engine, way",
+    fast=[("zero3", "state"), ("fsdp2", "state"), ("fsdp1", "trainer")],
+    slow=[("zero3", "model"), ("zero3", "trainer")],
 )
 def test_a_checkpoint_of_the_same_name(engine, way):
     require_engine(engine)
@@ -197,7 +199,7 @@ def resume_after_a_failed_checkpoint(path, folder):
     return trainer().train(resume_from_checkpoint=True).global_step
 
 
-def test_trainer_resumes_from_the_last_checkpoint_that_is_whole():
+def test_trainer_resumes_from_the_last_complete_checkpoint():
     require("torch>=2.6")
     assert ranks(world=1).run(resume_after_a_failed_checkpoint, checkpoint(), scratch()) == [2]
 

@@ -6,39 +6,37 @@ import pytest
 import torch
 
 from tests.support import adapters, resuming
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import have, ranks, scratch
 from tests.support.resuming import SETUPS, adapter, run, straight_and_resumed
 
 KINDS = [*adapters.CONFIGS, *adapters.LOADED]
+# Every pair of set-up and kind of adapter that can train.
+TRAINABLE = [
+    (setup, kind)
+    for setup, kind in itertools.product(SETUPS, KINDS)
+    if SETUPS[setup][1].get("use_orig_params", True) or kind not in adapters.NEED_ORIGINAL_PARAMETERS
+]
 
 
-def table(*in_every_run, setups=SETUPS):
-    """Every pair of set-up and kind that can train. Those that are not named are marked `rest`."""
-    for setup, kind in itertools.product(setups, KINDS):
-        if SETUPS[setup][1].get("use_orig_params", True) or kind not in adapters.NEED_ORIGINAL_PARAMETERS:
-            yield pytest.param(setup, kind, marks=[] if (setup, kind) in in_every_run else [pytest.mark.rest])
-
-
-def rest(*values):
-    return pytest.param(*values, marks=pytest.mark.rest)
-
-
-@pytest.mark.parametrize(
-    ("setup", "kind"),
-    [
-        # One for each way in which an adapter is loaded, beside those in tests/issues.
-        *table(
-            ("no_engine", "prefix"),
-            ("zero3", "p_tuning"),
-            ("fsdp1_full", "p_tuning_mlp"),
-            ("fsdp1_sharded", "prefix_and_head"),
-            ("fsdp1_orig_params_full", "lora"),
-            ("fsdp1_orig_params_sharded", "p_tuning"),
-            ("fsdp2_full", "added_tokens"),
-            ("fsdp2_full", "prompt"),
-        )
+# One for each way in which an adapter is loaded, beside those in tests/issues.
+@cases(
+    "setup, kind",
+    fast=[
+        ("zero3", "p_tuning"),
+        ("fsdp1_full", "p_tuning_mlp"),
+        ("fsdp1_orig_params_sharded", "p_tuning"),
+        ("fsdp2_full", "added_tokens"),
     ],
+    slow=[
+        ("no_engine", "prefix"),
+        ("fsdp1_sharded", "prefix_and_head"),
+        ("fsdp1_orig_params_full", "lora"),
+        ("fsdp2_full", "prompt"),
+        ("fsdp2_sharded", "lora"),
+    ],
+    among=TRAINABLE,
 )
 def test_a_resumed_run_equals_the_straight_run(setup, kind):
     straight, resumed = straight_and_resumed(setup, kind)
@@ -47,7 +45,8 @@ def test_a_resumed_run_equals_the_straight_run(setup, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("setup", "kind"), [cell.values for cell in table(setups=["fsdp1_full", "fsdp1_orig_params_full"])]
+    ("setup", "kind"),
+    [(setup, kind) for setup, kind in TRAINABLE if setup in ("fsdp1_full", "fsdp1_orig_params_full")],
 )
 def test_fsdp1_resumes_from_a_full_state_dict_on_a_gpu(setup, kind):
     """Only there does FSDP1 offload the state dict and synchronise the modules."""
@@ -75,9 +74,10 @@ def test_other_settings(setup, kind, options):
     assert resumed == straight
 
 
-@pytest.mark.parametrize(
-    ("setup", "kind"),
-    [*table(("no_engine", "p_tuning"), ("zero3", "lora"), ("fsdp1_sharded", "prefix"), ("fsdp2_full", "lora"))],
+@cases(
+    "setup, kind",
+    fast=[("no_engine", "p_tuning"), ("zero3", "lora"), ("fsdp1_sharded", "prefix"), ("fsdp2_full", "lora")],
+    among=TRAINABLE,
 )
 def test_the_best_model_is_loaded_at_the_end(setup, kind):
     options = {"max_steps": 2, "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "learning_rate": 1e-3}
@@ -87,15 +87,15 @@ def test_the_best_model_is_loaded_at_the_end(setup, kind):
     assert adapter(f"{folder}/final") == adapter(f"{folder}/checkpoint-1") != adapter(f"{folder}/checkpoint-2")
 
 
-@pytest.mark.parametrize(
-    ("setup", "kind", "written_by", "resumed_by"),
-    [
-        ("zero3", "lora", "stock", "patched"),
-        ("fsdp2_full", "lora", "patched", "stock"),
-        rest("zero3", "lora", "patched", "stock"),
-        rest("fsdp2_full", "lora", "stock", "patched"),
-        rest("no_engine", "prompt", "stock", "patched"),
-        rest("no_engine", "prompt", "patched", "stock"),
+@cases(
+    "setup, kind, written_by, resumed_by",
+    fast=[("zero3", "lora", "stock", "patched")],
+    slow=[("fsdp2_full", "lora", "patched", "stock")],
+    rest=[
+        ("zero3", "lora", "patched", "stock"),
+        ("fsdp2_full", "lora", "stock", "patched"),
+        ("no_engine", "prompt", "stock", "patched"),
+        ("no_engine", "prompt", "patched", "stock"),
     ],
 )
 def test_checkpoints_are_interchangeable_with_upstreams(setup, kind, written_by, resumed_by):
@@ -111,16 +111,14 @@ def written_without_the_encoder(setup, kind):
     return run(setup, kind, patches={"skip": ["fsdp_checkpoint_adapter", "trainer_resume_prompt_encoder"]})
 
 
-@pytest.mark.parametrize(
-    ("setup", "kind"), [("fsdp2_full", "p_tuning"), rest("fsdp1_sharded", "prompt"), rest("fsdp1_sharded", "lora")]
-)
+@cases("setup, kind", fast=[("fsdp2_full", "p_tuning")], rest=[("fsdp1_sharded", "prompt"), ("fsdp1_sharded", "lora")])
 def test_an_earlier_checkpoint_resumes_if_it_has_the_weights(setup, kind):
     folder, straight = written_without_the_encoder(setup, kind)
     assert run(setup, kind, resume=f"{folder}/checkpoint-2")[1] == straight
 
 
-@pytest.mark.parametrize(
-    ("setup", "kind"), [("no_engine", "p_tuning"), ("fsdp1_sharded", "p_tuning_mlp"), rest("no_engine", "prefix")]
+@cases(
+    "setup, kind", fast=[("no_engine", "p_tuning"), ("fsdp1_sharded", "p_tuning_mlp")], rest=[("no_engine", "prefix")]
 )
 def test_an_earlier_checkpoint_without_the_prompt_encoder_is_refused(setup, kind):
     folder, _ = written_without_the_encoder(setup, kind)

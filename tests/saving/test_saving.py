@@ -205,10 +205,10 @@ def save_adapter(path, folder, how):
 @parameterized.expand(["summoned", "replicated", "none_on_all_ranks", "rank_1_cannot_tell_of_the_resize"])
 def test_other_ways_to_save_under_fsdp(how):
     require("transformers>=5")
-    folder, whole = scratch(), scratch()
+    folder, full = scratch(), scratch()
     ranks().run(save_adapter, checkpoint(), folder, how, seconds=60)
-    ranks("stock", 1).run(save_untrained, checkpoint(), whole)
-    torch.testing.assert_close(load_file(f"{folder}/{ADAPTER}"), load_file(f"{whole}/{ADAPTER}"), atol=0, rtol=0)
+    ranks("stock", 1).run(save_untrained, checkpoint(), full)
+    torch.testing.assert_close(load_file(f"{folder}/{ADAPTER}"), load_file(f"{full}/{ADAPTER}"), atol=0, rtol=0)
 
 
 def save_untrained(path, folder):

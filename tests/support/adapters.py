@@ -1,4 +1,4 @@
-"""The kinds of thing that people train on a quantized model. All is float32, so that engines agree closely."""
+"""Each kind of adapter that people train on a quantized model. All is float32, so that engines agree closely."""
 
 import unittest
 

@@ -181,7 +181,7 @@ _MODELS = {
 
 @functools.cache
 def checkpoint(kind="llama", layout="single"):
-    """`layout` is single, sharded or bin."""
+    """The folder of a tiny bfloat16 model. `layout` is "single", "sharded" or "bin"."""
     if layout == "bin" and have("transformers>=4.52"):
         require("torch>=2.6")  # transformers refuses to unpickle before that.
     folder = Path(scratch())
@@ -196,7 +196,7 @@ def checkpoint(kind="llama", layout="single"):
         model = _MODELS[kind]()
     with torch.no_grad():
         for parameter in model.parameters():
-            if parameter.ndim == 1:  # Constant norms and biases would hide a misplaced share.
+            if parameter.ndim == 1:  # Constant norms and biases would hide a misplaced shard.
                 parameter += 0.1 * torch.randn_like(parameter)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="40KB" if layout == "sharded" else "1GB")
     if layout == "bin":
@@ -212,12 +212,16 @@ def _save_quantized(path, folder, **settings):
 
 @functools.cache
 def prequantized(kind="llama", **settings):
+    """The folder of a tiny model that stock transformers has quantized with bitsandbytes and saved."""
     folder = scratch()
     ranks("stock").run(_save_quantized, checkpoint(kind), folder, **settings)
     return folder
 
 
 def for_peaks(way, kind, bits=4):
-    """Before bitsandbytes 0.50, the CPU's 4-bit kernel makes temporaries that are larger than a tiny model."""
+    """A checkpoint for measuring a load's peak memory.
+
+    It is prequantized before bitsandbytes 0.50, whose CPU kernel makes temporaries larger than a tiny model.
+    """
     is_wasteful = bits == 4 and jobs.DEVICE == "cpu" and have("bitsandbytes<0.50")
     return prequantized(kind) if is_wasteful and way != "stock" and have("transformers>=5") else checkpoint(kind)

@@ -1,3 +1,5 @@
+"""Assertions about losses and warnings that many tests make."""
+
 import contextlib
 import re
 import warnings
@@ -7,7 +9,7 @@ import torch
 
 
 def assert_trains_alike(outcomes, exact=True):
-    """Each rank gave (losses, unsharded losses): the first are equal, and the steps lower them alike."""
+    """Checks each rank's (losses, unsharded losses): the first losses are equal, and the later ones close."""
     for losses, reference in outcomes:
         assert losses[0] == (reference[0] if exact else pytest.approx(reference[0], abs=0.02)), (losses, reference)
         assert losses == pytest.approx(reference, abs=0.03), (losses, reference)
@@ -26,6 +28,7 @@ def our_warnings():
 
 @contextlib.contextmanager
 def only_rank0_warns(match):
+    """Checks that the block gives one warning that matches on rank 0, and none on other ranks."""
     with our_warnings() as messages:
         yield
     assert sum(bool(re.search(match, each)) for each in messages) == (torch.distributed.get_rank() == 0), messages

@@ -7,7 +7,10 @@ from tests.support import fsdp, zero3
 
 @contextlib.contextmanager
 def under(engine, dtype="float32", **settings):
-    """Gives a function from a model to the engine's model and its backward. `dtype` is that of ZeRO-3's config."""
+    """Configures an engine, and yields a function that wraps a model and returns (wrapped model, backward).
+
+    `dtype` is that of ZeRO-3's config.
+    """
     if engine == "zero3":
         with zero3.configured(dtype=dtype, **settings) as config:
             yield lambda model: ((taken := zero3.initialize(model, config)), taken.backward)

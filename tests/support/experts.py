@@ -18,7 +18,7 @@ OPT_IN = {"quantize_experts": True}
 
 
 def source(name, kind, experts=None):
-    """The checkpoint. "nf4" and "eetq" are in 16 bits, to be quantized while loading."""
+    """The folder of a model with experts. For "nf4" and "eetq" it has 16-bit weights, quantized while loading."""
     require("transformers>=5", *(["bitsandbytes"] if name == "nf4" else []))
     return _for_nf4(f"small_{kind}") if name == "nf4" else published(name, f"small_{kind}", experts)
 
@@ -44,13 +44,13 @@ def load(path, dtype="float32", **options):
 
 
 def twin(path, dtype="float32", **options):
-    """Stock transformers' model of the decoded values."""
+    """The unquantized model whose weights are the checkpoint's decoded values."""
     folder = Path(path, "decoded" if Path(path).name == "nf4" else "twin")
     return tf.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype), **options).to(jobs.DEVICE)
 
 
 def targets(model):
-    """The commonest way to reach this model's experts."""
+    """The LoRA options that users most often give to adapt this model's experts."""
     if model.config.model_type in ("gpt_oss", "llama4_text"):  # peft maps no module names to these stacks.
         return {"target_modules": ["v_proj"], "target_parameters": STACKS}
     return {"target_modules": "all-linear"}

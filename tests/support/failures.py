@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 import resource
 import sys
 from pathlib import Path
@@ -22,12 +23,15 @@ def files_limited_to(size):
 
 
 def fail_to(save, *args, at_bytes, **options):
-    """Calls `save`, which must fail at its first file that is longer than that."""
+    """Calls `save`, which must fail because a file would grow past `at_bytes`."""
     # A rank's log is a file too.
     with contextlib.redirect_stderr(io.StringIO()), files_limited_to(at_bytes):
         try:
             save(*args, **options)
-        except Exception:
+        except Exception as error:
+            # torch.save reports a failed write in its own words.
+            if not re.search("File too large|file write failed|unexpected pos|iostream error", str(error)):
+                raise
             return
     raise AssertionError("the save did not fail")
 
@@ -39,7 +43,7 @@ def _watch_files():
 
 @contextlib.contextmanager
 def failing_at(number, folder, how=OSError, only=None):
-    """Raises at that one of Python's writes and renames in `folder`. With `how=None`, the process dies there."""
+    """Raises `how` at write or rename `number` (from 0) in `folder`. With `how=None`, the process dies there."""
     count = 0
 
     def watch(event, args):

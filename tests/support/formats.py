@@ -1,4 +1,7 @@
-"""Tiny checkpoints as they are published quantized. Each has a `twin` folder of the decoded values."""
+"""Tiny checkpoints in the formats in which quantized models are published.
+
+Each has a `twin` folder: an unquantized checkpoint of the decoded values, which tests use as the reference.
+"""
 
 import functools
 import json
@@ -46,13 +49,13 @@ def _save(tensors, folder):
 
 
 def published(name, kind="biased", experts=None):
-    """With `experts` as "fused" or "apart", they are stored so, whichever way the 16-bit checkpoint has them."""
+    """The folder of a `kind` model in format `name`. `experts` may force the "fused" or "apart" layout."""
     require("transformers>=5")
     return _published(name, kind, experts)
 
 
 def _pack(name, path, matrix):
-    """The tensors by suffix, and the matrix that they stand for."""
+    """Quantizes a matrix (out, in). Returns the stored tensors by suffix, and the decoded matrix."""
     variant = _variant_in_mixture(path) if name == "mixed" else name
     if variant is None:
         return {"weight": matrix}, matrix
@@ -62,13 +65,13 @@ def _pack(name, path, matrix):
 
 
 def pack_stack(name, key, stack, is_transposed, is_apart):
-    """The tensors by key, and the stack that they stand for."""
+    """Quantizes a stack of experts. Returns the stored tensors by key, and the decoded stack in the same shape."""
     path, _, own_name = key.rpartition(".")
     keeps_order = not is_apart and name.startswith(("fp8", "float8", "int8"))  # These codes take the stack's name.
-    flip = (lambda tensor: tensor.mT) if is_transposed and not keeps_order else (lambda tensor: tensor)
+    orient = (lambda tensor: tensor.mT) if is_transposed and not keeps_order else (lambda tensor: tensor)
     projections = ["gate_proj", "up_proj"] if is_apart and own_name == "gate_up_proj" else [own_name]
     tensors, matrices = {}, []
-    for index, expert in enumerate(flip(stack)):
+    for index, expert in enumerate(orient(stack)):
         for projection, matrix in zip(projections, expert.chunk(len(projections)), strict=True):
             layer = f"{path}.{index}.{projection}"
             parts, decoded = _pack(name, layer, matrix)
@@ -77,7 +80,7 @@ def pack_stack(name, key, stack, is_transposed, is_apart):
                 fused_key = key + f"_{suffix}".removeprefix("_weight")
                 tensors.setdefault(f"{layer}.{suffix}" if is_apart else fused_key, []).append(part)
     stored = {key: parts[0] if is_apart else torch.stack(parts) for key, parts in tensors.items()}
-    return stored, flip(torch.cat(matrices).view(flip(stack).shape))
+    return stored, orient(torch.cat(matrices).view(orient(stack).shape))
 
 
 @functools.cache

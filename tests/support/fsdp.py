@@ -68,7 +68,7 @@ def train_both(build, version, steps=2, **options):
 
 
 def by_hand(model, version, **options):
-    """Shards a model with an adapter through torch alone."""
+    """Shards a model with an adapter through torch's own API, without accelerate."""
     from torch.distributed import fsdp
 
     if version == 1:

@@ -78,6 +78,7 @@ def trainable(model):
 
 
 def train_plainly(model, steps=2, optimizer=None, backward=torch.Tensor.backward):
+    """The losses of a few steps of a plain torch loop, with SGD unless an optimizer is given."""
     optimizer = optimizer or torch.optim.SGD(trainable(model), lr=0.05)
     losses = []
     for _ in range(steps):
@@ -90,12 +91,14 @@ def train_plainly(model, steps=2, optimizer=None, backward=torch.Tensor.backward
 
 
 def digest(tensor):
+    """A string with the tensor's dtype, shape and a hash of its bytes."""
     data = tensor.detach().clone().as_subclass(torch.Tensor).reshape(-1).cpu()
     raw = data.view(torch.uint8).numpy().tobytes() if data.numel() else b""
     return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha1(raw).hexdigest()}"
 
 
 def gathered(parameters):
+    """A context in which those of the parameters that ZeRO-3 has partitioned are all-gathered."""
     parameters = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
     if not parameters:
         return contextlib.nullcontext()

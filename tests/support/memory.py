@@ -48,12 +48,12 @@ def peak_bytes(every=20_000):
 
 
 def is_shard(parameter):
-    """Whether this rank has only a part of it, whoever has loaded it."""
+    """Whether this rank's storage holds only a part of the parameter."""
     return parameter.untyped_storage().nbytes() < parameter.nbytes
 
 
 def model_bytes(model):
-    """The size of a model that is whole."""
+    """The size of an unsharded model."""
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}.values())
 
 

@@ -17,7 +17,7 @@ from tests.support.ranks import scratch
 
 
 def load(path, auto=None, dtype=torch.bfloat16, **options):
-    """As its config's class, and with no weight left at random."""
+    """Loads a checkpoint as its config's class, and checks that no key is missing or unexpected."""
     name = auto or json.loads(Path(path, "config.json").read_text())["architectures"][0]
     torch.manual_seed(0)
     model, found = getattr(tf, name).from_pretrained(path, torch_dtype=dtype, output_loading_info=True, **options)
@@ -33,7 +33,7 @@ def base_model(path, vocabulary=None, **options):
 
 
 def trained(path, config, saving=None, **options):
-    """An adapter whose every trained value has moved."""
+    """The folder of a saved adapter whose trainable values all differ from their initial ones."""
     model = peft.get_peft_model(base_model(path, **options), config)
     torch.manual_seed(1)
     with torch.no_grad():
@@ -54,6 +54,7 @@ def by_peft(path, adapter, **options):
 
 
 def merged(base, adapter, *options):
+    """Runs `quantshard merge`, and returns the output folder."""
     main(["merge", str(base), str(adapter), str(out := Path(scratch(), "merged")), *map(str, options)])
     return out
 
@@ -87,7 +88,7 @@ def contents(folder):
 
 
 def refusal(base, adapter, out=None, options=()):
-    """The message. Nothing has been written."""
+    """Runs a merge that must be refused without writing anything, and returns its one-line message."""
     out = out or Path(scratch(), "out")
     before = out.exists() and contents(out)
     with pytest.raises(SystemExit) as exit_info:

@@ -1,4 +1,4 @@
-"""What the process that forks CPU ranks imports, once."""
+"""Imports the libraries once, in the fork server, so that each CPU rank starts with them loaded."""
 
 import gc
 import importlib

@@ -1,4 +1,4 @@
-"""What `probe/sitecustomize.py` runs on a rank: it fits the rank to this machine, and notes what the rank holds."""
+"""Adapts a launched rank to this machine, and records its memory. `probe/sitecustomize.py` starts it."""
 
 import json
 import os

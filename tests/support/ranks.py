@@ -6,12 +6,14 @@ same, with the patches that keep others on) or `renamed` (every runtime patch on
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import shutil
 import tempfile
 import time
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from multiprocessing.connection import Listener, wait
 from pathlib import Path
 
@@ -28,16 +30,23 @@ WAYS = os.environ.get("QUANTSHARD_TEST_WAYS", "stock,patched").split(",")
 left_out = []
 """Patches that every case goes without, whatever it asks for."""
 
+expected_faults = set()
+"""The patches for which `shows_fault` has been true, so that a test has taken its symptom branch."""
+
 _groups = {}
 
 
 @dataclass
 class Failure:
+    """An exception on a rank: its `Type: message`, and its traceback."""
+
     error: str
     traceback: str
 
 
 class Ranks:
+    """A process group whose ranks are new Python processes, and run the functions that a test sends."""
+
     def __init__(self, way, world):
         self.key = way, world
         folder = Path(scratch())
@@ -84,6 +93,7 @@ class Ranks:
         return [outcomes[pipe] for pipe in self.pipes]
 
     def run(self, case, *args, **kwargs):
+        """Each rank's result of `case(*args, **kwargs)`. The test fails if any rank raises, hangs or dies."""
         outcomes = self.attempt(case, *args, **kwargs)
         for outcome in outcomes:
             if isinstance(outcome, Failure):
@@ -105,10 +115,18 @@ class Ranks:
             del _groups[self.key]
 
 
+def start_fork_server():
+    """Starts the process that CPU ranks are forked from, if need be. It imports the libraries in the background."""
+    forkserver.set_forkserver_preload(["tests.support.preload"])
+    forkserver.ensure_running()
+
+
 class ForkedRanks(Ranks):
+    """A process group of CPU ranks, forked from a process that has already imported the libraries."""
+
     def start(self, way, world, folder):
+        start_fork_server()
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["tests.support.preload"])
         environments = launch.rank_environments(world, gpus=0)
         processes = [context.Process(target=worker.forked, args=(way, folder, env)) for env in environments]
         for process in processes:
@@ -128,6 +146,7 @@ def fresh_cpu_ranks(way="patched", world=2):
 
 
 def ranks(way="patched", world=2):
+    """The long-lived group of `world` ranks that runs the libraries in this way. It starts on first use."""
     if (way, world) not in _groups:
         can_fork = way in ("stock", "patched") and not torch.cuda.is_available()
         _groups[way, world] = (ForkedRanks if can_fork else Ranks)(way, world)
@@ -140,6 +159,7 @@ def close_all(way):
 
 
 def scratch():
+    """A new empty folder, which is deleted at the end of the test run."""
     SCRATCH.mkdir(exist_ok=True)
     return tempfile.mkdtemp(dir=SCRATCH)
 
@@ -150,31 +170,47 @@ def shut_down():
     shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
+@functools.cache
+def _installed_versions():
+    """Cached, because reading the metadata takes 20 ms and nearly every test asks."""
+    from quantshard.patching import requirements
+
+    return requirements.installed_versions()
+
+
 def needed(patch_id):
-    """Whether these releases have the patch's fault, going by its record. Skips where it cannot apply."""
+    """Whether the installed releases have the patch's fault. Skips the test if the patch cannot apply to them."""
     from quantshard.patching import registry, requirements
 
-    state, reason = requirements.rule_out(registry.all_patches()[patch_id], requirements.installed_versions()) or (
-        "",
-        "",
-    )
+    state, reason = requirements.rule_out(registry.all_patches()[patch_id], _installed_versions()) or ("", "")
     if state in ("unavailable", "incompatible"):
         pytest.skip(reason)
     return state != "upstream"
 
 
 def shows_fault(way, patch_id):
-    is_left_out = (way == "diff" and not merged.has(patch_id)) or (way == "both" and patch_id in merged.keepers())
-    return needed(patch_id) and (way == "stock" or is_left_out)
+    """Whether ranks that run this way lack the patch's fix, so that a test must assert the symptom."""
+    is_missing = (
+        way == "stock"
+        or patch_id in left_out
+        or (way == "diff" and not merged.has(patch_id))
+        or (way == "both" and patch_id in merged.keepers())
+    )
+    has_fault = needed(patch_id) and is_missing
+    if has_fault:
+        expected_faults.add(patch_id)
+    return has_fault
 
 
 def have(requirement):
+    """Whether a requirement such as `peft>=0.18` is met."""
     from quantshard.patching import requirements
 
-    return requirements.satisfied(requirement, requirements.installed_versions())
+    return requirements.satisfied(requirement, _installed_versions())
 
 
 def require(*requirements):
+    """Skips the test unless every requirement is met."""
     for requirement in requirements:
         if not have(requirement):
             pytest.skip(f"needs {requirement}")
@@ -185,12 +221,12 @@ def require_engine(engine):
 
 
 def each_way(*cases):
-    """Arguments for `parameterized.expand`: every case in every way."""
+    """Test cases `(way, *case)`, for every case in every way of running the libraries."""
     return [(way, *(case if isinstance(case, tuple) else (case,))) for case in cases or [()] for way in WAYS]
 
 
 def require_8bit(bits):
-    """Older releases fail unpatched too: transformers under ZeRO-3, and peft on this bitsandbytes."""
+    """Skips an 8-bit case on releases where it fails unpatched too, in transformers under ZeRO-3 or in peft."""
     if bits == 8:
         require("transformers>=4.57", "peft>=0.18")
 

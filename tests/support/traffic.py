@@ -1,4 +1,4 @@
-"""What a rank sends and runs, and what it has gathered."""
+"""Records the operators and collectives that a rank runs, and the weights that ZeRO-3 has gathered."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""One rank of a group from `ranks.py`."""
+"""The main loop of one rank: it receives functions from `ranks.py`, runs them and sends back the results."""
 
 import gc
 import importlib
@@ -14,7 +14,7 @@ ENVIRONMENT = {"TORCHDYNAMO_DISABLE": "1", "USE_HUB_KERNELS": "0"}
 
 
 def allow_cpu():
-    """Lifts version gates and skips a compile. The quantization and the engines stay real."""
+    """Lets old releases quantize on the CPU, and skips a compile. The quantization and the engines stay real."""
     import torch
     import transformers
     from packaging.version import Version
@@ -82,6 +82,7 @@ def _forget_zero_init():
 
 
 def forget_case(environment):
+    """Resets the libraries' global state and the environment between two cases."""
     from accelerate.state import AcceleratorState, GradientState
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 

@@ -31,6 +31,7 @@ def config(dtype="bfloat16", accumulation=1, **zero):
 
 @contextlib.contextmanager
 def configured(**options):
+    """Turns ZeRO-3 on for `from_pretrained` inside the block, and yields the DeepSpeed config."""
     settings = config(**options)
     keep_alive = HfDeepSpeedConfig(settings)
     try:

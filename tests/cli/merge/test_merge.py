@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from quantshard.cli.merge import lazy
 from tests.support import formats, jobs, packers
+from tests.support.cases import cases
 from tests.support.checkpoints import VOCABULARY, checkpoint
 from tests.support.merging import (
     assert_same_bits,
@@ -44,72 +45,98 @@ def several_blocks_in_each_tensor(monkeypatch):
 
 
 def case(name, kind, config, options=None, needs=()):
-    return pytest.param(kind, config, options or {}, needs, id=name)
+    """An entry of `CASES`: a model, a function that makes the adapter's config, load options and required releases."""
+    return name, (kind, config, options or {}, needs)
 
 
-CASES = [
-    case("lora", "llama", lambda: lora("all-linear")),
-    case("odd-sizes", "odd", lambda: lora("all-linear")),
-    case("float16", "llama", lambda: lora("all-linear"), {"dtype": torch.float16}),
-    case("float32", "llama", lambda: lora("all-linear"), FLOAT32),
-    case("rslora", "llama", lambda: lora(use_rslora=True)),
-    case("dora", "llama", lambda: lora("all-linear", use_dora=True), FLOAT32),
-    case("dora-16-bits", "biased", lambda: lora("all-linear", use_dora=True, use_rslora=True)),
-    case("patterns", "llama", lambda: lora(rank_pattern={"1.self_attn.q_proj": 6}, alpha_pattern={"v_proj": 3})),
-    case(
-        "patterns-in-order",
-        "llama",
-        lambda: lora(
-            alpha_pattern={r"^model\.layers\.0\.self_attn\.q_proj": 2, "1.*v_proj": 3, "v.proj": 5, "v_proj": 9}
+CASES = dict(
+    [
+        case("lora", "llama", lambda: lora("all-linear")),
+        case("odd-sizes", "odd", lambda: lora("all-linear")),
+        case("float16", "llama", lambda: lora("all-linear"), {"dtype": torch.float16}),
+        case("float32", "llama", lambda: lora("all-linear"), FLOAT32),
+        case("rslora", "llama", lambda: lora(use_rslora=True)),
+        case("dora", "llama", lambda: lora("all-linear", use_dora=True), FLOAT32),
+        case("dora-16-bits", "biased", lambda: lora("all-linear", use_dora=True, use_rslora=True)),
+        case("patterns", "llama", lambda: lora(rank_pattern={"1.self_attn.q_proj": 6}, alpha_pattern={"v_proj": 3})),
+        case(
+            "patterns-in-order",
+            "llama",
+            lambda: lora(
+                alpha_pattern={r"^model\.layers\.0\.self_attn\.q_proj": 2, "1.*v_proj": 3, "v.proj": 5, "v_proj": 9}
+            ),
         ),
-    ),
-    case("some-layers", "llama", lambda: lora(layers_to_transform=[1], layers_pattern="layers")),
-    case("biases-of-lora", "biased", lambda: lora(bias="lora_only"), needs=NEW),
-    case("biases", "biased", lambda: lora(bias="all")),
-    case("lora-bias", "biased", lambda: lora(lora_bias=True)),
-    case("conv1d", "gpt2", lambda: lora(["c_attn", "c_proj"])),
-    case("conv1d-dora", "gpt2", lambda: lora(["c_attn", "c_proj"], use_dora=True), FLOAT32),
-    case("convolution", "vit", lambda: lora(["projection"]), FLOAT32),
-    case("convolution-dora", "vit", lambda: lora(["projection"], use_dora=True), FLOAT32),
-    case("embeddings", "llama", lambda: lora(ENDS)),
-    case("embeddings-dora", "llama", lambda: lora(ENDS, use_dora=True), FLOAT32),
-    case("embeddings-resized", "llama", lambda: lora(ENDS), MORE),
-    case("saved-modules", "llama", lambda: lora(modules_to_save=[*ENDS, "input_layernorm"])),
-    case("resized", "llama", lora, MORE),
-    case("shrunk", "llama", lambda: lora(["embed_tokens"]), {"vocabulary": VOCABULARY - 5}),
-    case("resized-saved", "llama", lambda: lora(modules_to_save=ENDS), MORE),
-    case("tokens", "llama", lambda: lora(trainable_token_indices=[70, 3, 100])),
-    case("tokens-resized", "llama", lambda: lora(trainable_token_indices=[103, 3]), MORE),
-    case(
-        "tokens-by-layer",
-        "llama",
-        lambda: lora(trainable_token_indices={"embed_tokens": [1, 50], "lm_head": [99]}),
-    ),
-    case("tokens-alone", "tied", lambda: peft.TrainableTokensConfig(token_indices=[5, 90])),
-    case("tied", "tied", lora),
-    case("tied-resized", "tied", lora, MORE),
-    case("tied-tokens", "tied", lambda: lora(trainable_token_indices=[103, 3]), MORE),
-    case("tied-head-saved", "tied", lambda: lora(modules_to_save=["lm_head"])),
-    case("tied-head-saved-resized", "tied", lambda: lora(modules_to_save=["lm_head"]), MORE),
-    case("tied-both-saved", "tied", lambda: lora(modules_to_save=ENDS), MORE),
-    case("tied-kept-tied", "tied", lambda: lora(modules_to_save=ENDS[:1], ensure_weight_tying=True), MORE, NEW),
-    case("new-head", "llama", lambda: lora(task_type="SEQ_CLS"), CLASSIFIER),
-    case("new-head-no-task", "llama", lambda: lora(modules_to_save=["score"]), CLASSIFIER),
-    case("t5", "t5", lambda: lora(["q", "wo"], task_type="SEQ_2_SEQ_LM")),
-    case("t5-float16", "t5", lambda: lora(["q", "wo"]), {"dtype": torch.float16}),
-    case("t5-head-saved", "t5", lambda: lora(["q"], modules_to_save=["lm_head"]), needs=NEW),
-    case("bart-resized", "bart", lora, MORE | FLOAT32),
-    case("bert-untied", "bert", lambda: lora(["query"], modules_to_save=["word_embeddings"]), needs=NEW),
-    case("bert", "bert", lambda: lora(["query", "dense"])),
-    case("renamed-keys", "llava", lambda: lora(modules_to_save=["multi_modal_projector"])),
-    case("renamed-keys-resized", "llava", lambda: lora(modules_to_save=ENDS), MORE),
-    case("experts-by-name", "small_mixtral", lambda: lora("all-linear"), needs=NEW),
-    case("experts-and-shared", "small_deepseek_v3", lambda: lora("all-linear"), FLOAT32, NEW),
-    case("one-stack", "small_qwen3_moe", lambda: lora(target_parameters=STACKS[1:]), needs=NEW),
-    *(
-        case(kind, f"small_{kind}", lambda: lora(target_parameters=STACKS, alpha_pattern={"down_proj": 2}), {}, NEW)
-        for kind in ("qwen3_moe", "gpt_oss", "llama4_text")
-    ),
+        case("some-layers", "llama", lambda: lora(layers_to_transform=[1], layers_pattern="layers")),
+        case("biases-of-lora", "biased", lambda: lora(bias="lora_only"), needs=NEW),
+        case("biases", "biased", lambda: lora(bias="all")),
+        case("lora-bias", "biased", lambda: lora(lora_bias=True)),
+        case("conv1d", "gpt2", lambda: lora(["c_attn", "c_proj"])),
+        case("conv1d-dora", "gpt2", lambda: lora(["c_attn", "c_proj"], use_dora=True), FLOAT32),
+        case("convolution", "vit", lambda: lora(["projection"]), FLOAT32),
+        case("convolution-dora", "vit", lambda: lora(["projection"], use_dora=True), FLOAT32),
+        case("embeddings", "llama", lambda: lora(ENDS)),
+        case("embeddings-dora", "llama", lambda: lora(ENDS, use_dora=True), FLOAT32),
+        case("embeddings-resized", "llama", lambda: lora(ENDS), MORE),
+        case("saved-modules", "llama", lambda: lora(modules_to_save=[*ENDS, "input_layernorm"])),
+        case("resized", "llama", lora, MORE),
+        case("shrunk", "llama", lambda: lora(["embed_tokens"]), {"vocabulary": VOCABULARY - 5}),
+        case("resized-saved", "llama", lambda: lora(modules_to_save=ENDS), MORE),
+        case("tokens", "llama", lambda: lora(trainable_token_indices=[70, 3, 100])),
+        case("tokens-resized", "llama", lambda: lora(trainable_token_indices=[103, 3]), MORE),
+        case(
+            "tokens-by-layer",
+            "llama",
+            lambda: lora(trainable_token_indices={"embed_tokens": [1, 50], "lm_head": [99]}),
+        ),
+        case("tokens-alone", "tied", lambda: peft.TrainableTokensConfig(token_indices=[5, 90])),
+        case("tied", "tied", lora),
+        case("tied-resized", "tied", lora, MORE),
+        case("tied-tokens", "tied", lambda: lora(trainable_token_indices=[103, 3]), MORE),
+        case("tied-head-saved", "tied", lambda: lora(modules_to_save=["lm_head"])),
+        case("tied-head-saved-resized", "tied", lambda: lora(modules_to_save=["lm_head"]), MORE),
+        case("tied-both-saved", "tied", lambda: lora(modules_to_save=ENDS), MORE),
+        case("tied-kept-tied", "tied", lambda: lora(modules_to_save=ENDS[:1], ensure_weight_tying=True), MORE, NEW),
+        case("new-head", "llama", lambda: lora(task_type="SEQ_CLS"), CLASSIFIER),
+        case("new-head-no-task", "llama", lambda: lora(modules_to_save=["score"]), CLASSIFIER),
+        case("t5", "t5", lambda: lora(["q", "wo"], task_type="SEQ_2_SEQ_LM")),
+        case("t5-float16", "t5", lambda: lora(["q", "wo"]), {"dtype": torch.float16}),
+        case("t5-head-saved", "t5", lambda: lora(["q"], modules_to_save=["lm_head"]), needs=NEW),
+        case("bart-resized", "bart", lora, MORE | FLOAT32),
+        case("bert-untied", "bert", lambda: lora(["query"], modules_to_save=["word_embeddings"]), needs=NEW),
+        case("bert", "bert", lambda: lora(["query", "dense"])),
+        case("renamed-keys", "llava", lambda: lora(modules_to_save=["multi_modal_projector"])),
+        case("renamed-keys-resized", "llava", lambda: lora(modules_to_save=ENDS), MORE),
+        case("experts-by-name", "small_mixtral", lambda: lora("all-linear"), needs=NEW),
+        case("experts-and-shared", "small_deepseek_v3", lambda: lora("all-linear"), FLOAT32, NEW),
+        case("one-stack", "small_qwen3_moe", lambda: lora(target_parameters=STACKS[1:]), needs=NEW),
+        *(
+            case(
+                kind, f"small_{kind}", lambda: lora(target_parameters=STACKS, alpha_pattern={"down_proj": 2}), {}, NEW
+            )
+            for kind in ("qwen3_moe", "gpt_oss", "llama4_text")
+        ),
+    ]
+)
+FAST_CASES = [
+    "lora",
+    "odd-sizes",
+    "float16",
+    "rslora",
+    "dora",
+    "patterns-in-order",
+    "lora-bias",
+    "conv1d",
+    "convolution",
+    "embeddings-resized",
+    "saved-modules",
+    "tokens",
+    "tied",
+    "tied-head-saved",
+    "new-head",
+    "t5",
+    "renamed-keys",
+    "experts-by-name",
+    "gpt_oss",
 ]
 
 
@@ -123,15 +150,16 @@ def check_against_peft(base, adapter, reference_base=None, **options):
     return model, reference, out
 
 
-@pytest.mark.parametrize(("kind", "config", "options", "needs"), CASES)
-def test_the_bits_are_pefts(kind, config, options, needs):
+@cases("name", fast=FAST_CASES, slow=[name for name in CASES if name not in FAST_CASES], among=CASES)
+def test_the_merge_has_the_same_bits_as_pefts(name):
+    kind, config, options, needs = CASES[name]
     require(*needs)
     base = checkpoint(kind)
     model, reference, _ = check_against_peft(base, trained(base, config(), **options), **options)
     before = load(base, dtype=options.get("dtype", torch.bfloat16)).state_dict()
     assert any(key not in before or not each.equal(before[key]) for key, each in model.state_dict().items())
     if kind != "vit":
-        batch = {name: torch.arange(1, 9)[None] for name in ["input_ids", *["labels"] * (kind in ("t5", "bart"))]}
+        batch = {key: torch.arange(1, 9)[None] for key in ["input_ids", *["labels"] * (kind in ("t5", "bart"))]}
         assert model.requires_grad_(False)(**batch).logits.equal(
             reference.requires_grad_(False).eval()(**batch).logits
         )
@@ -235,7 +263,7 @@ def test_an_adapter_from_before_its_model_was_renamed():
     assert_same_bits(load(merged(base, adapter)), expected)
 
 
-def test_older_pefts_factors_of_a_stack_have_each_others_places():
+def test_an_older_peft_swaps_lora_a_and_b_of_a_stack():
     require(*NEW)
     base = checkpoint("small_qwen3_moe")
     adapter = trained(base, lora(["q_proj"], target_parameters=STACKS))
@@ -253,22 +281,33 @@ def test_older_pefts_factors_of_a_stack_have_each_others_places():
     assert_same_bits(load(merged(base, adapter)), expected)
 
 
-@pytest.mark.parametrize("name", [*(name for name in packers.VARIANTS if name != "mxfp4"), "mixed"])
+@cases(
+    "name",
+    fast=["awq", "gptq", "fp8", "mixed", "eetq-saved"],
+    slow=[
+        "awq-channel",
+        "gptq-8bit-v2",
+        "fp8-tensor",
+        "fp8-e8m0-bytes",
+        "int4-ordered",
+        "int8-packed",
+        "float8-block",
+    ],
+    among=[*(name for name in packers.VARIANTS if name != "mxfp4"), "mixed"],
+)
 def test_a_published_format_is_decoded(name):
     base = formats.published(name)
     twin = f"{base}/twin"
     check_against_peft(base, trained(twin, lora(["q_proj", "down_proj"], use_dora=name == "awq")), twin)
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "experts"),
-    [
-        ("mxfp4", "small_gpt_oss", None),
-        ("awq", "small_mixtral", None),
+@cases(
+    "name, kind, experts",
+    fast=[("mxfp4", "small_gpt_oss", None), ("awq", "small_mixtral", None), ("fp8", "small_llama4_text", None)],
+    slow=[
         ("fp8", "small_deepseek_v3", None),
         ("mixed", "small_qwen3_moe", None),
         ("fp8", "small_qwen3_moe", "fused"),
-        ("fp8", "small_llama4_text", None),
         ("int4", "small_llama4_text", "apart"),
     ],
 )
@@ -292,21 +331,17 @@ def test_an_adapter_on_llama_4s_list_of_experts():
 
 def test_layers_that_transformers_ignores_are_decoded_and_kept():
     """DeepSeek-V3's checkpoint has one more layer, for speculative decoding."""
-    whole = formats.published("fp8")
-    edit_json(Path(base := formats.edited(whole), "config.json"), num_hidden_layers=1)
-    adapter = trained(f"{whole}/twin", lora(layers_to_transform=[0]))
+    full = formats.published("fp8")
+    edit_json(Path(base := formats.edited(full), "config.json"), num_hidden_layers=1)
+    adapter = trained(f"{full}/twin", lora(layers_to_transform=[0]))
     key = "model.layers.1.mlp.up_proj.weight"
-    assert tensors_in(merged(base, adapter))[key].equal(tensors_in(f"{whole}/twin")[key].bfloat16())
+    assert tensors_in(merged(base, adapter))[key].equal(tensors_in(f"{full}/twin")[key].bfloat16())
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("llama", {}),
-        ("odd", {"double": True, "quant_type": "fp4", "storage": "uint8"}),
-        ("gpt2", {"storage": "uint8"}),
-        ("llama", {"bits": 8}),
-    ],
+@cases(
+    "kind, settings",
+    fast=[("odd", {"double": True, "quant_type": "fp4", "storage": "uint8"}), ("llama", {"bits": 8})],
+    slow=[("llama", {}), ("gpt2", {"storage": "uint8"})],
 )
 def test_bitsandbytes_is_decoded(kind, settings):
     require("bitsandbytes>=0.49", "transformers>=4.57")
@@ -324,7 +359,7 @@ def test_bitsandbytes_is_decoded(kind, settings):
     check_against_peft(base, trained(decoded, lora("all-linear")), decoded)
 
 
-def test_a_model_with_code_of_its_own_takes_it_along():
+def test_remote_code_is_copied():
     options = {"auto": "AutoModelForCausalLM", "trust_remote_code": True}
     adapter = trained(checkpoint("remote"), lora(["q_proj"]), **options)
     config = shutil.copytree(checkpoint("remote"), base := Path(scratch(), "own")) / "config.json"

@@ -61,7 +61,7 @@ def test_the_adapters_tokenizer_and_template_win(in_base, in_adapter):
     assert tokenizer.convert_ids_to_tokens(VOCABULARY) == "<end>"
 
 
-def test_the_bases_files_come_along(capsys, adapter):
+def test_the_bases_other_files_are_copied(capsys, adapter):
     save_tokenizer(base := copy_of(checkpoint()), "base")
     edit_json(base / "generation_config.json", max_new_tokens=77)
     for name in ("preprocessor_config.json", "LICENSE", "quantize_config.json", "optimizer.pt"):
@@ -93,7 +93,7 @@ def test_a_new_classifier_gets_the_tokenizers_padding():
     assert load(merged(base, adapter)).config.pad_token_id == 7
 
 
-def test_what_the_config_promises_and_the_tensors_lack(adapter):
+def test_a_tensor_that_the_config_needs_and_the_adapter_lacks_is_refused(adapter):
     assert "no LoRA for model.layers.2.self_attn.q_proj.weight (and 11 more)" in refusal(checkpoint("tall"), adapter)
     edit_json(adapter / "adapter_config.json", trainable_token_indices=[1])
     assert "no trainable_tokens_delta" in refusal(checkpoint(), adapter)
@@ -120,7 +120,7 @@ def test_a_config_that_was_edited_wrongly(adapter, fields, message):
     assert message in refusal(checkpoint(), adapter)
 
 
-def test_a_rank_may_be_written_with_a_point(adapter):
+def test_the_lora_rank_may_be_a_float(adapter):
     expected = contents(merged(checkpoint(), adapter)).values()
     edit_json(adapter / "adapter_config.json", r=4.0)
     assert sorted(contents(merged(checkpoint(), adapter)).values()) == sorted(expected)
@@ -171,7 +171,7 @@ def test_each_tensor_is_checked_first(adapter, changes, message):
     assert message in refusal(checkpoint(), adapter)
 
 
-def test_a_base_that_is_not_whole_is_refused(adapter):
+def test_an_incomplete_base_is_refused(adapter):
     next((base := copy_of(checkpoint(layout="sharded"))).glob("model-00002*")).unlink()
     assert "model-00002" in refusal(base, adapter)
     os.truncate((base := copy_of(checkpoint())) / "model.safetensors", 10_000)
@@ -221,7 +221,7 @@ def test_arguments_in_the_wrong_order(adapter):
     assert "no such folder" in refusal("./nowhere", adapter)
 
 
-def test_it_never_writes_into_its_inputs_or_over_files(adapter):
+def test_a_merge_never_writes_into_its_inputs_or_over_files(adapter):
     base, full = copy_of(checkpoint()), Path(scratch())
     (full / ".hidden").touch()
     (link := Path(scratch(), "link")).symlink_to(base)
@@ -256,7 +256,7 @@ def test_nobody_gains_access_to_a_file(adapter):
     assert [(out / name).stat().st_mode & 0o777 for name in names] == [0o750, 0o644, 0o644, 0o600, 0o640]
 
 
-def test_only_the_code_that_is_named_or_imported_comes_along(adapter):
+def test_only_the_code_that_is_named_or_imported_is_copied(adapter):
     base = copy_of(checkpoint())
     edit_json(base / "config.json", auto_map={"AutoModel": "modeling.Model", "AutoConfig": "a/b--absent.Config"})
     (base / "preprocessor_config.json").write_text('{"auto_map": {"AutoProcessor": "processing.Processor"}}')
@@ -281,7 +281,7 @@ def test_a_stray_file_is_not_taken_for_a_tokenizer(adapter, stray):
 
 
 @pytest.mark.parametrize("how", ["added", "in the vocabulary", "no generation config"])
-def test_the_merged_model_stops_at_the_tokenizers_end(adapter, how):
+def test_the_merged_model_stops_at_the_tokenizers_eos_token(adapter, how):
     base, prompt = copy_of(checkpoint()), torch.tensor([[5, 6]])
     first = load(merged(base, adapter)).generate(prompt, max_new_tokens=1)[0, -1].item()
     save_tokenizer(adapter, added=[f"w{first}"] if how == "added" else ())
@@ -325,6 +325,7 @@ def test_a_failed_write_leaves_nothing(adapter):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.rest)])
 def test_a_killed_merge_leaves_no_model_and_can_be_run_again(adapter, kill):
     out, inputs = Path(scratch(), "out"), sparse("tiny", vocab_size=2**21)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as tf
 
+from tests.support.cases import cases
 from tests.support.checkpoints import VOCABULARY, checkpoint
 from tests.support.merging import (
     base_model,
@@ -35,20 +36,22 @@ def a_recent_peft():
     require("peft>=0.18")
 
 
-@pytest.mark.parametrize(
-    ("kind", "targets", "options"),
-    [
+@cases(
+    "kind, targets, options",
+    fast=[
         ("tied", ["lm_head"], {}),
+        ("tied", ["embed_tokens"], {"vocabulary": VOCABULARY + 5}),
+        ("bart", ["encoder.embed_tokens"], {}),
+        ("t5", ["shared", "lm_head"], {}),
+    ],
+    slow=[
         ("tied", ["embed_tokens"], {}),
         ("tied", ["embed_tokens", "lm_head"], {}),
-        ("tied", ["embed_tokens"], {"vocabulary": VOCABULARY + 5}),
         ("gpt2", ["lm_head"], {}),
         ("bert", ["decoder"], {}),
         ("bart", ["lm_head"], {}),
-        ("bart", ["encoder.embed_tokens"], {}),
         ("bart", ["shared", "q_proj"], {}),
         ("t5", ["lm_head"], {}),
-        ("t5", ["shared", "lm_head"], {}),
     ],
 )
 def test_lora_on_a_tied_layer_gives_the_trained_logits(kind, targets, options):
@@ -137,6 +140,7 @@ def test_a_head_that_was_trained_again_loses_the_bases_labels(config, is_head_tr
     assert labels == ({number: f"LABEL_{number}" for number in names} if is_head_trained else names)
 
 
+@pytest.mark.slow
 def test_a_pattern_for_each_module_takes_work_in_proportion():
     """Function calls are counted, not seconds."""
 

@@ -50,7 +50,7 @@ def parts(planned):
     slow=["70b-long", "8b-fsdp1", "8b-offloaded", "fp8-trainer", "gemma-8-bits", "gpt-oss-20b", "qwen3-30b"],
     among=setups.ALL,
 )
-def test_the_published_table_is_the_planners_and_within_a_tenth(monkeypatch, name):
+def test_the_published_estimates_are_current_and_within_a_tenth_of_the_measured_peak(monkeypatch, name):
     require("transformers>=5.27")
     monkeypatch.chdir(ROOT)
     figures, setup = json.loads(Path("benchmarks/results.json").read_text())[f"plan/{name}"], setups.ALL[name]
@@ -60,7 +60,7 @@ def test_the_published_table_is_the_planners_and_within_a_tenth(monkeypatch, nam
     assert estimate == pytest.approx(figures["planned"], rel=0.01)
 
 
-def test_without_a_length_fits_answers_for_a_step_of_the_default_one(plan):
+def test_without_seq_len_the_default_length_decides_the_fit(plan):
     planned = plan(LLAMA, "--gpus", 1, "--gpu-memory", 2.8)
     assert planned["step"]["seq_len"] == 2048
     assert planned["patched"]["gpu_peak_gib"] < 1
@@ -68,7 +68,7 @@ def test_without_a_length_fits_answers_for_a_step_of_the_default_one(plan):
     assert plan(LLAMA | {"max_position_embeddings": 512}, "--gpus", 1, "--batch-size", 2)["step"]["seq_len"] == 512
 
 
-def test_a_step_that_cannot_be_followed_never_fits(plan, capsys):
+def test_a_step_that_cannot_be_traced_is_never_said_to_fit(plan, capsys):
     vit = saved({"model_type": "vit", "num_hidden_layers": 1})
     column = plan(vit, "--gpus", 2)["patched"]
     assert column["gpu_held_gib"] > 0
@@ -87,7 +87,7 @@ def test_without_peft_the_step_is_unknown(plan, monkeypatch):
     assert "needs peft" in planned["notes"][0]
 
 
-def test_a_fit_leaves_the_allocator_a_tenth(plan):
+def test_a_job_fits_only_with_a_tenth_of_the_memory_to_spare(plan):
     options = "--gpus", 2, "--seq-len", 8, "--lora-rank", 4, "--lora-targets", "q_proj"
     peak = plan(LLAMA, *options)["patched"]["step_peak_gib"]
     fits = [plan(LLAMA, *options, "--gpu-memory", peak / part)["patched"]["fits"] for part in (0.89, 0.91)]
@@ -100,20 +100,20 @@ def test_under_fsdp_the_adapter_is_in_float32_as_peft_makes_it(plan):
     assert parts(plan(LLAMA, *options))["adapter_and_optimizer"] == pytest.approx(16 * elements / 2**30, abs=0.01)
 
 
-def test_the_loads_rows_count_what_the_step_does(plan):
+def test_the_loads_figures_agree_with_the_steps(plan):
     def held(model, *options):
         planned = plan(model, "--seq-len", 8, *options)
         return planned["patched"]["gpu_held_gib"], parts(planned)["share"], planned["patched"]["host_per_node_gib"]
 
     usual, _, host = held(LLAMA, "--gpus", 2)
-    on_gpu, share, _ = held(LLAMA, "--gpus", 2, "--deepspeed", zero3(zero_hpz_partition_size=2))
-    assert on_gpu - usual == pytest.approx(share / 2, abs=0.02)
+    on_gpu, shard, _ = held(LLAMA, "--gpus", 2, "--deepspeed", zero3(zero_hpz_partition_size=2))
+    assert on_gpu - usual == pytest.approx(shard / 2, abs=0.02)
     on_gpu, _, more = held(LLAMA, "--gpus", 2, "--deepspeed", zero3(offload_param={"device": "cpu"}))
     assert more - host == pytest.approx(2 * (usual - on_gpu), abs=0.03)
     assert on_gpu < 0.1
     require("transformers>=5", "torch>=2.8")
-    on_gpu, share, _ = held(MIXTRAL, "--gpus", 16, "--engine", "fsdp2", "--lora-targets", "attention")
-    assert on_gpu == share
+    on_gpu, shard, _ = held(MIXTRAL, "--gpus", 16, "--engine", "fsdp2", "--lora-targets", "attention")
+    assert on_gpu == shard
 
 
 def test_layers_that_a_checkpoint_leaves_in_16_bits_are_counted_so(plan):
@@ -128,7 +128,7 @@ def test_layers_that_a_checkpoint_leaves_in_16_bits_are_counted_so(plan):
     assert more == pytest.approx(mlp * (16 - 4.2) / 8, abs=0.01)
 
 
-def test_fits_and_fewest_gpus_answer_for_the_step(plan):
+def test_fits_and_fewest_gpus_go_by_the_steps_peak(plan):
     options = "--gpus", 1, "--gpu-memory", 3.1
     planned = plan(LLAMA, *options, "--seq-len", 2560)
     assert sum(parts(planned).values()) == pytest.approx(planned["patched"]["step_peak_gib"], abs=0.04)
@@ -138,7 +138,8 @@ def test_fits_and_fewest_gpus_answer_for_the_step(plan):
     assert fits == [False, True]
 
 
-def test_with_hpz_only_whole_groups_are_named(plan):
+@pytest.mark.slow
+def test_with_hpz_the_fewest_gpus_is_a_multiple_of_the_group_size(plan):
     options = "--gpus", 3, "--seq-len", 256, "--deepspeed", zero3(zero_hpz_partition_size=3), "--lora-rank", 512
     memory = plan(LLAMA, *options, "--gpus", 6)["patched"]["step_peak_gib"] - 0.02
     assert plan(LLAMA, *options, "--gpu-memory", memory / 0.9)["patched"]["fewest_gpus"] == 9
@@ -157,14 +158,14 @@ def test_a_classifier(plan):
     assert parts(planned)["activations"] > parts(planned)["logits"] == 0
 
 
-def test_the_text_has_the_parts_and_the_way_out(capsys):
+def test_the_text_lists_the_peaks_parts_and_a_change_that_fits(capsys):
     main(["plan", str(saved(LLAMA)), "--gpus", "2", "--gpu-memory", "4.4", "--seq-len", "8192"])
     text = capsys.readouterr().out
     assert all(each in text for each in ("Gathered layers", "Logits", "CUDA context", "--seq-len 4096"))
     assert "not counted" not in text
 
 
-def test_each_option_moves_its_part(plan):
+def test_each_option_changes_its_own_part_of_the_peak(plan):
     options = "--gpus", 2, "--seq-len", 4096
     usual = parts(plan(LLAMA, *options))
     assert usual["logits"] == pytest.approx(3 * 4096 * 32000 * 4 / 2**30, rel=0.03)
@@ -203,7 +204,7 @@ def test_a_deepspeed_config_as_people_write_it(plan):
         )
     ],
 )
-def test_every_change_that_is_named_is_accepted_and_fits(plan, model, options, expected):
+def test_every_suggested_change_is_accepted_and_fits(plan, model, options, expected):
     require("transformers>=5", "peft>=0.19")
     folder = saved(model)
     changes = plan(folder, *options.split())["changes_that_fit"]

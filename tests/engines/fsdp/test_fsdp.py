@@ -9,17 +9,17 @@ import pytest
 import torch
 from parameterized import parameterized
 
-from tests.support import formats, fsdp, jobs, memory
+from tests.support import fsdp, jobs, memory
 from tests.support.cases import cases
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import ranks, require, scratch
+from tests.support.ranks import ranks, require
 
 VERSIONS = [1, 2]
 
 
 @pytest.fixture(autouse=True)
-def loads_in_shares():
+def accelerate_has_fsdp2():
     require("accelerate>=1.6")
 
 
@@ -42,7 +42,7 @@ def load_both(path, **settings):
     ],
     rest=[("llava", "single", {"auto": "LlavaForConditionalGeneration"})],
 )
-def test_a_load_in_shares_has_the_same_bits(kind, layout, settings):
+def test_a_sharded_load_has_the_bits_of_an_unsharded_one(kind, layout, settings):
     ranks(world=3).run(load_both, checkpoint(kind, layout), **settings)
 
 
@@ -126,7 +126,11 @@ def test_training(version, name):
     assert_trains_alike(ranks().run(train, checkpoint(), version, **options))
 
 
-@parameterized.expand(itertools.product(VERSIONS, ["tied", "opt", "prequantized"]))
+@cases(
+    "version, kind",
+    fast=[(1, "tied"), (1, "prequantized"), (2, "opt")],
+    slow=[(1, "opt"), (2, "tied"), (2, "prequantized")],
+)
 def test_other_checkpoints(version, kind):
     path, load = (prequantized(double=True), {"bits": None}) if kind == "prequantized" else (checkpoint(kind), None)
     assert_trains_alike(ranks().run(train, path, version, load))
@@ -160,7 +164,7 @@ def held_until_the_adapter_is_added(path):
     return (memory.live_bytes() - before) / size
 
 
-def test_casts_and_copies_leave_shares_as_shares():
+def test_parameters_stay_sharded_through_casts_and_copies():
     assert max(ranks(world=4).run(held_until_the_adapter_is_added, checkpoint("deep"))) < 0.3
 
 
@@ -192,7 +196,7 @@ def train_hybrid(path, version, announced):
     return held, (jobs.train_plainly(model), expected)
 
 
-@parameterized.expand(itertools.product(VERSIONS, [True, False]))
+@cases("version, announced", fast=[(1, False), (2, True)], slow=[(1, True), (2, False)])
 def test_hybrid_sharding_and_direct_calls(version, announced):
     outcomes = ranks(world=4).run(train_hybrid, checkpoint(), version, announced)
     assert [held for held, _ in outcomes] == pytest.approx([0.5 if announced else 0.25] * 4, abs=0.08)
@@ -208,7 +212,7 @@ def new_head(path):
     return model.score.weight.full_tensor().equal(expected)
 
 
-def test_a_new_head_is_rank_0s_even_where_a_rank_owns_none_of_it():
+def test_a_new_head_has_rank_0s_values_even_if_a_shard_is_empty():
     assert ranks(world=3).run(new_head, checkpoint()) == [True] * 3
 
 
@@ -277,72 +281,3 @@ def test_distributed_config_is_refused():
     require("transformers>=5.27")
     for error in ranks().errors(load_with_distributed_config, checkpoint()):
         assert "before they were quantized" in error
-
-
-def save_base(path, folder, version):
-    accelerator = fsdp.accelerator(version)
-    model = jobs.load(path, storage="uint8")
-    prepared = (
-        fsdp.prepare(accelerator, model)[0] if version == 2 else accelerator.prepare(model.requires_grad_(False))
-    )
-    with pytest.raises(ValueError, match="get_state_dict"):
-        model.save_pretrained(folder)
-    state_dict = accelerator.get_state_dict(prepared)
-    jobs.on_rank0(model.save_pretrained, folder, state_dict=state_dict)
-
-
-def opens_alike(path, folder):
-    return jobs.bits_of(jobs.load(folder, bits=None)) == jobs.bits_of(jobs.load(path, storage="uint8"))
-
-
-@pytest.mark.parametrize("version", VERSIONS)
-def test_a_saved_base_opens_in_stock_transformers(version):
-    folder = scratch()
-    ranks().run(save_base, checkpoint("odd"), folder, version)
-    assert ranks("stock").run(opens_alike, checkpoint("odd"), folder) == [True] * 2
-
-
-def save_and_load_state(path, folder, version, **options):
-    accelerator = fsdp.accelerator(version, **options)
-    model, optimizer = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path, storage="uint8")), torch.optim.AdamW)
-    jobs.train_plainly(model, 1, optimizer)
-    accelerator.save_state(folder)
-    continued = jobs.train_plainly(model, 2, optimizer)
-    accelerator.load_state(folder)
-    return jobs.train_plainly(model, 2, optimizer) == continued
-
-
-@pytest.mark.parametrize(
-    ("version", "options"),
-    [
-        (1, {}),
-        pytest.param(1, {"use_orig_params": True}, marks=pytest.mark.gpu),
-        (2, {"state_dict_type": "FULL_STATE_DICT"}),
-        (2, {"state_dict_type": "SHARDED_STATE_DICT"}),
-    ],
-)
-@pytest.mark.parametrize("name", [None, "gptq"])
-def test_accelerate_resumes_from_its_own_state(name, version, options):
-    path = formats.published(name) if name else checkpoint()
-    assert ranks().run(save_and_load_state, path, scratch(), version, **options) == [True] * 2
-
-
-def fsdp1_state_dict(path, **options):
-    from torch.distributed.fsdp import FullStateDictConfig, StateDictType
-
-    expected = jobs.bits_of(jobs.add_lora(jobs.load(path, storage="uint8")))
-    accelerator = fsdp.accelerator(1, **options)
-    model, _ = fsdp.prepare(accelerator, jobs.add_lora(jobs.load(path, storage="uint8")))
-    loss = jobs.loss_of(model)
-    loss.backward()
-    with model.state_dict_type(model, StateDictType.FULL_STATE_DICT, FullStateDictConfig()):
-        state_dict = model.state_dict()
-        model.load_state_dict(state_dict)
-    assert jobs.loss_of(model) == loss
-    saved = {key: jobs.digest(value) for key, value in state_dict.items()}
-    assert saved == {key: value for key, value in expected.items() if key.endswith("weight") or key in saved}
-
-
-@parameterized.expand([(False,), (True,)])
-def test_fsdp1_state_dicts_have_upstreams_keys_and_dtypes(use_orig_params):
-    ranks().run(fsdp1_state_dict, checkpoint("odd"), use_orig_params=use_orig_params)

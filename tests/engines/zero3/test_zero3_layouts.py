@@ -22,8 +22,8 @@ def train_beside_a_reference(path, zero, reference_bits=4, **settings):
         losses = zero3.train(zero3.initialize(policy, config))
         with torch.no_grad():
             loss = jobs.loss_of(frozen).item()
-    whole = jobs.load(path, **{**settings, "bits": reference_bits}, device_map={"": jobs.DEVICE})
-    assert loss == jobs.loss_of(zero3.cast_as_configured(whole)).item()
+    unsharded = jobs.load(path, **{**settings, "bits": reference_bits}, device_map={"": jobs.DEVICE})
+    assert loss == jobs.loss_of(zero3.cast_as_configured(unsharded)).item()
     return losses, jobs.train_plainly(zero3.cast_as_configured(jobs.add_lora(jobs.load(path, **settings))))
 
 
@@ -66,7 +66,7 @@ def save_from_nvme(path, folder):
 
 
 @pytest.mark.slow
-def test_a_model_on_nvme_is_saved_whole():
+def test_a_model_on_nvme_is_saved_unsharded():
     nvme.require()
     folder = Path(scratch())
     ranks().run(save_from_nvme, checkpoint("swapped"), str(folder), seconds=600)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from pathlib import Path
 
 import peft
 import pytest
@@ -46,7 +45,7 @@ def after_a_forward_pass(model):
 
 
 def edited(model):
-    """What scripts do to a model that a stock load has left whole."""
+    """What scripts do to a model that a stock load has left unsharded."""
     embeddings, head, layer = model.get_input_embeddings().weight, model.lm_head, model.model.layers[0]
     embeddings.data[5:50] = embeddings.data[50:].float().mean(dim=0)
     torch.nn.init.constant_(model.model.norm.weight, 2)
@@ -149,6 +148,7 @@ def test_training(kind, build, settings):
     assert_trains_alike(ranks().run(train, checkpoint(kind), build, **settings))
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_trains_as_it_does_unpatched():
     require("transformers>=5")  # Before, a step does not lower this loss, unpatched too.
     expected, unsharded = ranks("stock").run(train, checkpoint("mixtral"))[0]
@@ -222,7 +222,7 @@ def on_one_rank(path, folder, action):
 
 
 @parameterized.expand(["save", "forward"])
-def test_a_call_that_takes_all_ranks_fails_on_one_and_then_works_on_all(action):
+def test_a_collective_call_fails_on_one_rank_alone_and_then_works_on_all(action):
     ranks().run(on_one_rank, checkpoint(), scratch(), action)
 
 
@@ -237,81 +237,6 @@ def size_after_growing_if_needed(path, tokens):
 def test_embeddings_grow_only_for_a_larger_tokenizer():
     for tokens, rows in ((VOCABULARY - 6, VOCABULARY), (VOCABULARY + 6, VOCABULARY + 6)):
         assert ranks().run(size_after_growing_if_needed, checkpoint(), tokens) == [(rows, 64)] * 2
-
-
-def save_with_none(path, folder):
-    with zero3.configured():
-        jobs.load(path).save_pretrained(folder, state_dict=None)
-
-
-def test_none_as_every_ranks_state_dict_is_refused():
-    first, second = ranks().attempt(save_with_none, checkpoint(), scratch(), seconds=30)
-    assert "without that argument" in first.error
-    assert second is None
-
-
-def save_given(path, folder, adapter):
-    with zero3.configured() as config:
-        model = jobs.add_lora(jobs.load(path)) if adapter else jobs.load(path)
-        zero3.initialize(model, config)
-        model.save_pretrained(folder, state_dict=model.state_dict())
-
-
-@parameterized.expand([(True,), (False,)])
-def test_a_state_dict_of_empty_tensors_is_refused(adapter):
-    folder = scratch()
-    assert all("is empty" in error for error in ranks().errors(save_given, checkpoint(), folder, adapter))
-    assert not os.listdir(folder)
-
-
-def save_as_accelerate_documents(path, folder, adapter):
-    def build():
-        return jobs.add_lora(jobs.load(path)) if adapter else jobs.load(path)
-
-    import deepspeed
-
-    jobs.on_rank0(build().save_pretrained, f"{folder}/whole")
-    with zero3.configured() as config:
-        engine = deepspeed.initialize(model=build(), config=config)[0]
-        state_dict = engine._zero3_consolidated_16bit_state_dict()  # What Accelerator.get_state_dict returns.
-        engine.module.save_pretrained(f"{folder}/sharded", is_main_process=dist.get_rank() == 0, state_dict=state_dict)
-
-
-@parameterized.expand([(True, "adapter_model.safetensors"), (False, "model.safetensors")])
-def test_saving_with_a_state_dict_that_only_rank_0_has(adapter, name):
-    folder = scratch()
-    ranks().run(save_as_accelerate_documents, checkpoint(), folder, adapter, seconds=30)
-    assert Path(folder, "sharded", name).read_bytes() == Path(folder, "whole", name).read_bytes()
-
-
-def load_saved_adapter(path, folder, way):
-    import deepspeed
-
-    model = jobs.add_lora(jobs.load(path), modules_to_save=["lm_head"] if way == "peft" else None)
-    with torch.no_grad():
-        model.get_input_embeddings().weight.mul_(2)
-    jobs.on_rank0(model.save_pretrained, folder, save_embedding_layers=True)
-
-    def build():
-        if way == "transformers":
-            return jobs.load(folder)
-        options = {"low_cpu_mem_usage": True} if way == "peft_by_assignment" else {}
-        return peft.PeftModel.from_pretrained(jobs.load(path), folder, is_trainable=True, **options)
-
-    with zero3.configured() as config:
-        loaded = build()
-        loss = jobs.loss_of(deepspeed.initialize(model=loaded, config=config)[0]).item()
-    return loss, jobs.loss_of(zero3.cast_as_configured(build())).item(), jobs.loss_of(model).item()
-
-
-@parameterized.expand(["peft", "peft_by_assignment", "transformers"])
-def test_a_saved_adapter_loads_with_its_embeddings(way):
-    require("peft>=0.13" if way == "peft_by_assignment" else "peft")
-    if way == "peft":
-        require_modules_to_save()
-    for loss, unsharded, before_saving in ranks().run(load_saved_adapter, checkpoint(), scratch(), way):
-        assert loss == unsharded
-        assert loss == pytest.approx(before_saving, abs=0.01)
 
 
 def merge_unmerge_and_step(path):
@@ -331,29 +256,6 @@ def test_training_goes_on_after_a_merge():
         assert after < before
 
 
-def train_and_save(path, folder):
-    with zero3.configured() as config:
-        model = jobs.add_lora(jobs.load(path), init_lora_weights=True)
-        zero3.train(zero3.initialize(model, config), 1)
-        model.save_pretrained(folder)
-
-
-def merge_into_16_bits(path, folder):
-    """The recipe in docs/saving.md."""
-    model = peft.PeftModel.from_pretrained(jobs.load(path, bits=None, dtype="float32").to(jobs.DEVICE), folder)
-    with model.disable_adapter():
-        without = jobs.loss_of(model).item()
-    return without, jobs.loss_of(model).item(), jobs.loss_of(model.merge_and_unload()).item()
-
-
-def test_the_merge_recipe_keeps_a_small_adapter():
-    folder = scratch()
-    ranks().run(train_and_save, checkpoint(), folder)
-    without, unmerged, merged = ranks("stock").run(merge_into_16_bits, checkpoint(), folder)[0]
-    assert merged == pytest.approx(unmerged, abs=1e-4)
-    assert merged < without - 0.01
-
-
 def step_after_removal(path, before_the_engine):
     import quantshard
 
@@ -368,23 +270,6 @@ def step_after_removal(path, before_the_engine):
 
 
 @parameterized.expand([(False,), (True,)])
-def test_a_sharded_model_outlives_the_patches(before_the_engine):
+def test_a_sharded_model_trains_after_the_patches_are_removed(before_the_engine):
     outcomes = ranks().run(step_after_removal, checkpoint(), before_the_engine)
     assert_trains_alike(outcomes, exact=not before_the_engine)  # Then no release casts the buffers.
-
-
-def save_after_applying_the_rest(path, folder):
-    import quantshard
-
-    quantshard.apply_patches()
-    jobs.on_rank0(jobs.load(path).save_pretrained, f"{folder}/whole")
-    with zero3.configured() as config:
-        model = jobs.load(path)
-        zero3.initialize(torch.nn.ModuleList([model]), config)
-        model.save_pretrained(f"{folder}/sharded")
-
-
-def test_the_order_in_which_patches_went_in_does_not_matter():
-    folder = Path(scratch())
-    ranks().run(save_after_applying_the_rest, checkpoint(), folder, patches={"only": ["zero3_partition_on_load"]})
-    assert (folder / "sharded/model.safetensors").read_bytes() == (folder / "whole/model.safetensors").read_bytes()

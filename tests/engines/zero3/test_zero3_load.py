@@ -14,8 +14,8 @@ from tests.support.ranks import ranks, require, require_8bit, scratch
 
 pytest.importorskip("deepspeed")
 
-SLOW_PATH = {"skip": ["read_own_share"]}
-WHOLE_SCALES = {"skip": ["zero3_shard_scales"]}
+FULL_READS = {"skip": ["read_own_share"]}
+UNSHARDED_SCALES = {"skip": ["zero3_shard_scales"]}
 
 
 def load_both(path, zero=None, **settings):
@@ -63,17 +63,17 @@ def test_every_storage_dtype(storage, quant_type):
     ranks(world=3).run(load_both, checkpoint(), storage=storage, quant_type=quant_type, double=quant_type == "fp4")
 
 
-@parameterized.expand([(4, False), (4, True), (8, False)])
-def test_tensors_of_several_pieces(bits, double):
+@cases("bits, double", fast=[(4, True)], slow=[(4, False), (8, False)])
+def test_tensors_larger_than_one_read(bits, double):
     require_8bit(bits)
     ranks().run(load_both, checkpoint("wide"), bits=bits, double=double)
 
 
 @cases(
     "patches, settings",
-    fast=[(SLOW_PATH, (4, True)), (WHOLE_SCALES, (8, False))],
-    slow=[(SLOW_PATH, (8, False)), (WHOLE_SCALES, (4, True))],
-    among=itertools.product([SLOW_PATH, WHOLE_SCALES], [(4, False), (4, True), (8, False)]),
+    fast=[(FULL_READS, (4, True)), (UNSHARDED_SCALES, (8, False))],
+    slow=[(FULL_READS, (8, False)), (UNSHARDED_SCALES, (4, True))],
+    among=itertools.product([FULL_READS, UNSHARDED_SCALES], [(4, False), (4, True), (8, False)]),
 )
 def test_without_the_optional_patches(patches, settings):
     require_8bit(settings[0])
@@ -81,7 +81,11 @@ def test_without_the_optional_patches(patches, settings):
     ranks(world=3).run(load_both, checkpoint("odd"), patches=patches, **options)
 
 
-@parameterized.expand(itertools.product(["llama", "tied"], ["sharded", "bin"]))
+@cases(
+    "kind, layout",
+    fast=[("llama", "sharded"), ("tied", "bin")],
+    among=itertools.product(["llama", "tied"], ["sharded", "bin"]),
+)
 def test_file_layouts(kind, layout):
     ranks().run(load_both, checkpoint(kind, layout))
 
@@ -89,8 +93,8 @@ def test_file_layouts(kind, layout):
 @cases(
     "patches, settings",
     fast=[(None, {"double": True, "storage": "uint8"}), (None, {"bits": 8})],
-    slow=[(SLOW_PATH, {})],
-    among=itertools.product([None, SLOW_PATH], [{}, {"double": True, "storage": "uint8"}, {"bits": 8}]),
+    slow=[(FULL_READS, {})],
+    among=itertools.product([None, FULL_READS], [{}, {"double": True, "storage": "uint8"}, {"bits": 8}]),
 )
 def test_prequantized(patches, settings):
     if settings.get("bits") == 8:
@@ -110,7 +114,7 @@ def test_architectures(kind, settings):
     ranks(world=3).run(load_both, checkpoint(kind), zero, **settings)
 
 
-@parameterized.expand(["llama", "gpt2", "mixtral", "prequantized"])
+@cases("kind", fast=["llama", "prequantized"], slow=["gpt2", "mixtral"])
 def test_without_mmap_the_bits_are_the_same(kind):
     require("transformers>=5.17")
     path, bits = (prequantized(double=True), None) if kind == "prequantized" else (checkpoint(kind), 4)
@@ -131,7 +135,7 @@ def load_with_new_head(path):
         return hasattr(model.score.weight, "ds_id"), jobs.bits_of(model), expected
 
 
-def test_a_new_head_is_rank_0s_whatever_the_seeds():
+def test_a_new_head_has_rank_0s_values_whatever_the_seeds():
     for partitioned, bits, expected in ranks(world=3).run(load_with_new_head, checkpoint()):
         assert partitioned
         assert bits == expected
@@ -142,12 +146,12 @@ def load_twice(path):
 
     with zero3.configured():
         with quantshard.disabled():
-            whole = jobs.on_rank0(jobs.load, path)
+            unsharded = jobs.on_rank0(jobs.load, path)
         sharded = jobs.load(path)
-    return [any(hasattr(p, "ds_id") for p in model.parameters()) for model in (whole, sharded) if model]
+    return [any(hasattr(p, "ds_id") for p in model.parameters()) for model in (unsharded, sharded) if model]
 
 
-def test_disabled_loads_whole_even_on_one_rank():
+def test_disabled_lets_one_rank_load_the_full_model():
     assert ranks().run(load_twice, checkpoint()) == [[False, True], [True]]
 
 
@@ -156,7 +160,7 @@ def load_only(path, **zero):
         jobs.load(path)
 
 
-def test_lossy_transport_is_refused():
+def test_zero_quantized_weights_is_refused():
     for error in ranks().errors(load_only, checkpoint(), zero_quantized_weights=True):
         assert "zero_quantized_weights would corrupt" in error
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import transformers as tf
 
 from tests.support import jobs, retries, trainers, worker
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ROOT, fresh_cpu_ranks, ranks, require, require_engine, scratch
 
@@ -25,12 +26,6 @@ SETTINGS = {
     "accumulation_in_bf16": {"gradient_accumulation_steps": 2, "bf16": True},
     "checkpointing": {"gradient_checkpointing": True},
 }
-IN_EVERY_RUN = [
-    ("fsdp1", "backward", 1, "plain"),
-    ("fsdp1_orig_params", "forward", 2, "accumulation_in_bf16"),
-    ("fsdp2", "backward", 2, "accumulation_in_bf16"),
-    ("fsdp2", "optimizer", 1, "plain"),
-]
 
 
 def assert_retries(engine, place, step, world=2, **options):
@@ -42,12 +37,15 @@ def assert_retries(engine, place, step, world=2, **options):
     assert retried == expected
 
 
-@pytest.mark.parametrize(
-    ("setup", "place", "step", "setting"),
-    [
-        pytest.param(*case, marks=[] if case in IN_EVERY_RUN else [pytest.mark.rest])
-        for case in itertools.product(SETUPS, ["forward", "backward", "optimizer"], [1, 2], SETTINGS)
+@cases(
+    "setup, place, step, setting",
+    fast=[
+        ("fsdp1", "backward", 1, "plain"),
+        ("fsdp1_orig_params", "forward", 2, "accumulation_in_bf16"),
+        ("fsdp2", "backward", 2, "accumulation_in_bf16"),
+        ("fsdp2", "optimizer", 1, "plain"),
     ],
+    among=itertools.product(SETUPS, ["forward", "backward", "optimizer"], [1, 2], SETTINGS),
 )
 def test_a_retry_equals_the_run_at_the_smaller_batch(setup, place, step, setting):
     engine, options = SETUPS[setup]
@@ -59,7 +57,7 @@ def test_fsdp1_on_one_rank():
     assert_retries("fsdp1", "forward", 2, world=1, fsdp_config={"use_orig_params": True})
 
 
-@pytest.mark.parametrize("engine", [pytest.param(None, marks=pytest.mark.rest), "fsdp2"])
+@cases("engine", fast=["fsdp2"], rest=[None])
 def test_the_callers_optimizer_and_scheduler_start_again_too(engine):
     assert_retries(engine, "backward", 3, own_optimizer=True)
 

@@ -1,66 +1,17 @@
+"""`quantshard plan`: the size of a loaded model, against real loads and the measured runs."""
+
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import transformers as tf
 from parameterized import parameterized
 
-import quantshard
-from quantshard import PatchStatus
 from quantshard.cli import main
-from quantshard.cli.status import outlook
-from quantshard.patching import registry, requirements
 from tests.support import formats, jobs, memory
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import ROOT, have, ranks, require, scratch
-
-
-@pytest.mark.rest
-def test_status_as_json_is_all_that_stdout_gets():
-    output = subprocess.run([sys.executable, "-m", "quantshard", "status", "--json"], capture_output=True, check=True)
-    status = json.loads(output.stdout)
-    assert status["versions"]["transformers"] == tf.__version__
-    assert [patch["id"] for patch in status["patches"]] == list(registry.all_patches())
-
-
-def outlooks(**versions):
-    installed = {**dict.fromkeys(requirements.OLDEST, "99"), **versions}
-    states = {
-        patch.id: PatchStatus(patch.id, patch.library, *(requirements.rule_out(patch, installed) or ("applied", "")))
-        for patch in registry.all_patches().values()
-    }
-    return [outlook(engine, states, installed) for engine in ("ZeRO-3", "FSDP1", "FSDP2")]
-
-
-@pytest.mark.parametrize(
-    ("versions", "sharded", "advice"),
-    [
-        ({"torch": "2.6.0"}, [True, True, False], "needs torch>=2.8, found 2.6.0"),
-        ({"deepspeed": None}, [False, True, True], "deepspeed is not installed"),
-        ({"bitsandbytes": None}, [True] * 3, ""),
-        ({"bitsandbytes": "0.45.5"}, [False] * 3, "needs bitsandbytes>=0.46.1, found 0.45.5"),
-    ],
-)
-def test_each_engines_outlook_says_what_to_upgrade(versions, sharded, advice):
-    assert outlooks(**versions) == [(each, "" if each else advice) for each in sharded]
-
-
-def test_status_ends_with_a_line_for_each_engine(capsys):
-    try:
-        main(["status"])
-    finally:
-        quantshard.remove_patches()
-    expected = {"ZeRO-3": have("deepspeed"), "FSDP1": True, "FSDP2": have("torch>=2.8")}
-    for line, (engine, sharded) in zip(capsys.readouterr().out.splitlines()[-3:], expected.items(), strict=True):
-        assert line.startswith(f"{engine}: a load would {'be' if sharded else 'not be'} sharded")
-
-
-def test_the_version(capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main(["--version"])
-    assert capsys.readouterr().out == f"quantshard {quantshard.__version__}\n"
+from tests.support.ranks import ROOT, ranks, require, scratch
 
 
 def plan(capsys, *arguments):
@@ -75,15 +26,10 @@ def llama_7b():
     return folder
 
 
-@pytest.mark.parametrize(
-    ("run", "gpus", "engine"),
-    [
-        ("ranks-1", 1, "zero3"),
-        ("zero3", 4, "zero3"),
-        ("ranks-8", 8, "zero3"),
-        ("fsdp1-bfloat16", 4, "fsdp1"),
-        ("fsdp2-bfloat16", 4, "fsdp2"),
-    ],
+@cases(
+    "run, gpus, engine",
+    fast=[("zero3", 4, "zero3"), ("fsdp1-bfloat16", 4, "fsdp1"), ("fsdp2-bfloat16", 4, "fsdp2")],
+    slow=[("ranks-1", 1, "zero3"), ("ranks-8", 8, "zero3")],
 )
 def test_the_plan_is_within_a_tenth_of_the_measured_runs(capsys, llama_7b, run, gpus, engine):
     results = json.loads((ROOT / "benchmarks/results.json").read_text())
@@ -124,7 +70,7 @@ def test_the_footprint_leaves_out_the_layers_that_a_checkpoint_skipped(skipped):
     assert footprint(path) == pytest.approx(Path(path, "model.safetensors").stat().st_size, rel=0.01)
 
 
-@pytest.mark.parametrize("name", formats.FORMATS)
+@cases("name", fast=["mixed"], slow=["awq", "gptq", "fp8", "eetq"], among=formats.FORMATS)
 def test_the_plan_for_a_published_format_has_its_stored_bytes(capsys, name):
     path = formats.published(name, "deep")
     assert footprint(path, eetq=name == "eetq") == pytest.approx(formats.stored_bytes(path), rel=0.002)
@@ -141,6 +87,7 @@ def test_the_plan_counts_packed_experts(name, kind):
     assert footprint(path, experts=is_made, eetq=is_made) == pytest.approx(formats.stored_bytes(path), rel=0.005)
 
 
+@pytest.mark.slow
 def test_the_plan_quantizes_experts_of_any_size(capsys):
     require("transformers>=5")
     Path(folder := scratch(), "config.json").write_text('{"model_type": "deepseek_v3"}')

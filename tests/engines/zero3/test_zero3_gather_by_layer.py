@@ -1,4 +1,4 @@
-"""Gathering by layer changes what travels when, and nothing that a script can see."""
+"""All-gathering a layer at a time changes the collectives, but gives the results of gathering by module."""
 
 import copy
 
@@ -18,7 +18,7 @@ BY_MODULE = {"skip": ["zero3_gather_by_layer", "zero3_update_in_bulk"]}
 
 
 def both(case, *args, world=2, **kwargs):
-    """Each rank's result by layer, and by module."""
+    """Each rank's result when gathering by layer, and when gathering by module."""
     group = ranks(world=world)
     return group.run(case, *args, **kwargs), group.run(case, *args, patches=BY_MODULE, **kwargs)
 
@@ -97,7 +97,7 @@ def peak(outcome):
     slow=[("plain", {"stage3_max_reuse_distance": 0})],
     rest=[("reentrant", {})],
 )
-def test_no_more_bytes_travel_and_at_most_two_more_layers_are_present(checkpointing, settings):
+def test_no_more_bytes_are_gathered_and_at_most_two_more_layers_are_held(checkpointing, settings):
     require_by_module(checkpointing)
     (by_layer, _), (by_module, _) = both(traffic_of_a_step, checkpoint("tall"), checkpointing, **settings)
     # Without checkpointing, the first layer's backward needs no weight whose input is the frozen embedding.
@@ -105,7 +105,7 @@ def test_no_more_bytes_travel_and_at_most_two_more_layers_are_present(checkpoint
     assert peak(by_layer) <= peak(by_module) + 2
 
 
-def test_the_next_layer_is_on_its_way_while_one_computes():
+def test_the_next_layer_is_prefetched_while_one_computes():
     samples = ranks().run(traffic_of_a_step, checkpoint("tall"), None, stage3_max_reuse_distance=0)[0]["layers"]
     forward = samples[: 8 * 7]
     assert all(forward[7 * layer][layer + 1] == 1 for layer in range(7))
@@ -119,7 +119,7 @@ def test_the_next_layer_is_on_its_way_while_one_computes():
         ({"stage3_max_live_parameters": 12_000}, 0.75),
     ]
 )
-def test_the_users_limits_win(settings, layers):
+def test_the_configs_limits_are_respected(settings, layers):
     outcome = ranks().run(traffic_of_a_step, checkpoint(), None, stage3_max_reuse_distance=0, **settings)[0]
     assert 0 < peak(outcome) <= layers
 
@@ -127,7 +127,7 @@ def test_the_users_limits_win(settings, layers):
 def test_the_users_leaf_module_is_gathered_by_itself():
     settings = {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 0}
     samples = ranks().run(traffic_of_a_step, checkpoint(), None, "mlp", **settings)[0]["layers"]
-    attention, mlp = 8 / 23, 15 / 23  # Their shares of a layer's weights.
+    attention, mlp = 8 / 23, 15 / 23  # Their fractions of a layer's weights.
     assert [sum(sample) for sample in samples[:7]] == pytest.approx([attention] * 4 + [mlp] * 3)
 
 
@@ -202,26 +202,24 @@ def _after_a_copy(engine, step):
     return steps.own_loss(engine, step)
 
 
-_SCRIPTS = [
-    _twice,
-    _through_a_part,
-    _also_from_inside_a_layer,
-    _through_a_base_layer,
-    _reading_a_weight_inside_a_layer,
-    _after_generating,
-    _after_generating_as_trl_does,
-    _after_a_failure,
-    _after_a_copy,
-]
-
-
 def follow(path, script, checkpointing):
     with zero3.configured() as config:
         return steps.under_zero3(zero3.initialize(steps.qlora(path, checkpointing), config), 3, globals()[script])
 
 
-@parameterized.expand(
-    [(script.__name__, None) for script in _SCRIPTS] + [("_twice", "plain"), ("_also_from_inside_a_layer", "plain")]
+@cases(
+    "script, checkpointing",
+    fast=[("_twice", "plain"), ("_through_a_base_layer", None)],
+    slow=[
+        ("_through_a_part", None),
+        ("_also_from_inside_a_layer", None),
+        ("_also_from_inside_a_layer", "plain"),
+        ("_reading_a_weight_inside_a_layer", None),
+        ("_after_generating", None),
+        ("_after_generating_as_trl_does", None),
+        ("_after_a_copy", None),
+    ],
+    rest=[("_twice", None), ("_after_a_failure", None)],
 )
 def test_scripts_that_reach_inside_a_layer(script, checkpointing):
     require("deepspeed>=0.20")
@@ -256,7 +254,7 @@ def train_from_inside(path, checkpointing):
 
 @parameterized.expand([(None,), ("plain",)])
 def test_a_loss_may_come_from_inside_a_layer_alone(checkpointing):
-    """By module this fails."""
+    """The reference is unsharded, because gathering by module fails here."""
     for losses in ranks().run(train_from_inside, checkpoint(), checkpointing):
         sharded, unsharded = zip(*losses, strict=True)
         assert sharded == pytest.approx(unsharded, rel=0.01)
@@ -292,7 +290,11 @@ def train_experts(path, **settings):
     return losses, steps.routed_reference(build(), 4), max(sum(map(bool, sample)) for sample in samples)
 
 
-@parameterized.expand([({"reduce_bucket_size": 1000}, 1), ({"stage3_max_live_parameters": 10}, 1), (steps.AUTO, 4)])
+@cases(
+    "settings, layers",
+    fast=[(steps.AUTO, 4)],
+    slow=[({"reduce_bucket_size": 1000}, 1), ({"stage3_max_live_parameters": 10}, 1)],
+)
 def test_remote_code_whose_ranks_take_different_experts(settings, layers):
     for losses, reference, present in ranks().run(train_experts, checkpoint("remote_experts"), **settings):
         assert losses == pytest.approx(reference, abs=1e-4)
@@ -316,6 +318,7 @@ def train_recomputing_experts(path):
         return steps.under_zero3(zero3.initialize(model, config), 2, loss_of)
 
 
+@pytest.mark.slow
 def test_experts_may_recompute_themselves():
     by_layer, by_module = both(train_recomputing_experts, checkpoint("remote_experts"))
     assert by_layer == by_module
@@ -350,7 +353,7 @@ def gathered_together(path, auto):
         ("mixtral", "AutoModelForCausalLM", {"MixtralDecoderLayer"}),
     ]
 )
-def test_the_units_come_from_the_model(kind, auto, expected):
+def test_the_models_own_layer_classes_are_gathered_together(kind, auto, expected):
     assert expected <= ranks().run(gathered_together, checkpoint(kind), auto)[0]
 
 
@@ -365,8 +368,8 @@ def resume(path, folder, saves):
         return steps.under_zero3(engine, 2)
 
 
-@parameterized.expand([(None, BY_MODULE), (BY_MODULE, None)])
-def test_checkpoints_move_between_the_two(saving, loading):
+@cases("saving, loading", fast=[(None, BY_MODULE)], slow=[(BY_MODULE, None)])
+def test_a_checkpoint_resumes_with_the_other_way_of_gathering(saving, loading):
     folder = scratch()
     straight = ranks().run(resume, checkpoint(), folder, True, patches=saving)
     assert ranks().run(resume, checkpoint(), folder, False, patches=loading) == straight
