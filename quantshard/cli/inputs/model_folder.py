@@ -22,8 +22,9 @@ def is_folder(name: str) -> bool:
     return os.path.isdir(name)
 
 
-def is_commit(revision: str) -> bool:
-    return bool(re.fullmatch("[0-9a-f]{40}", revision))
+def is_commit(revision: str | None) -> bool:
+    """Whether a revision is a full commit hash, and not a branch or a tag."""
+    return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
 
 
 def _stays_inside(name: str) -> bool:

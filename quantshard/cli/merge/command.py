@@ -1,26 +1,25 @@
-"""`quantshard merge`."""
+"""The entry point of `quantshard merge`. It turns errors and signals into one line for the user."""
 
 import signal
+import threading
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from quantshard.cli import fail
-from quantshard.cli.merge.read_ahead import reading_ahead
+from quantshard.cli.inputs.model_folder import ModelFolder
 from quantshard.errors import CommandError, UnsupportedSetupError
 
 
 def main(options: Namespace) -> None:
     # A scheduler's SIGTERM then unwinds as Ctrl-C does, which removes the unfinished files.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    old_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stop_prefetch = threading.Event()
     try:
-        with reading_ahead(options.base):
-            from quantshard.cli.merge.merge import Options, prepare
+        threading.Thread(target=_prefetch, args=(options.base, stop_prefetch), daemon=True).start()
+        from quantshard.cli.merge.merge import merge
 
-            chosen = Options(
-                options.revision, options.dtype, int(options.shard_size * 2**30), options.trust_remote_code
-            )
-            merge = prepare(options.base, options.adapter, Path(options.out), chosen)
-        print(merge.write())
+        print(merge(options, before_writing=stop_prefetch.set))
     except ModuleNotFoundError as error:
         fail(f"this merge needs {error.name}, which is not installed")
     except (CommandError, UnsupportedSetupError, OSError) as error:
@@ -28,4 +27,15 @@ def main(options: Namespace) -> None:
     except KeyboardInterrupt:
         fail("the merge was interrupted")
     finally:
-        signal.signal(signal.SIGTERM, before)
+        stop_prefetch.set()
+        signal.signal(signal.SIGTERM, old_handler)
+
+
+def _prefetch(base_name: str, stop: threading.Event) -> None:
+    """Read the base's weight files into the page cache, while torch and transformers take seconds to import."""
+    buffer, folder = bytearray(2**25), ModelFolder(base_name, Path(base_name))
+    with suppress(OSError, CommandError):  # The merge reports these itself.
+        for name in folder.find(["*.safetensors"]):
+            with folder.file(name).open("rb", buffering=0) as file:
+                while not stop.is_set() and file.readinto(buffer):
+                    pass

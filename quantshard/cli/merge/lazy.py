@@ -1,130 +1,146 @@
-"""A matrix, or a stack of them, of which only a window at a time ever exists."""
+"""Tensors that are computed one block at a time, so that a merge never holds a full weight in memory."""
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
-from torch import Tensor
 
 from quantshard import ranges
 from quantshard.checkpoint import StoredTensor
 
 BLOCK_VALUES = 2**19
-"""A block and its temporaries stay in the processor's cache."""
+"""The size of a block. It and its temporaries fit in the processor's cache."""
 ROW_STEP = 48
-"""BLAS sums in another order for the rows that do not fill a tile. These fill tiles of 8, 12, 16 or 24."""
+"""Blocks start at multiples of this, which fills BLAS tiles of 8, 12, 16 or 24 rows. BLAS sums a partial tile in
+another order, which would change the last bit."""
 
 
 @dataclass(frozen=True, eq=False)
-class Lazy:
+class LazyTensor:
+    """A (rows, columns) matrix or an (experts, rows, columns) stack, given by a function that computes any block."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
-    read: Callable[[int, range, range], Tensor]
-    """From a matrix's number, rows and columns, to a tensor that the caller may change."""
+    read: Callable[[int, range, range], torch.Tensor]
+    """`read(expert, rows, columns)` returns a new (len(rows), len(columns)) tensor. For a matrix, `expert` is 0."""
 
 
-Saved: TypeAlias = StoredTensor | Tensor
-"""A tensor of a file."""
-Value: TypeAlias = Saved | Lazy
+FileTensor: TypeAlias = StoredTensor | torch.Tensor
+"""A tensor of a checkpoint: unread in a safetensors file, or loaded from a .bin file."""
+AnyTensor: TypeAlias = FileTensor | LazyTensor
+_memory_map = functools.lru_cache(maxsize=64)(StoredTensor.mapped)
 
 
 def row_blocks(rows: int, columns: int) -> list[range]:
-    """The last takes the rest, so that it ends as peft's one large product does."""
+    """Split a matrix's rows into blocks. The last also takes the remainder, so that it ends on peft's partial tile."""
     length = max(1, BLOCK_VALUES // columns // ROW_STEP) * ROW_STEP
     starts = range(0, max(1, rows - length + 1), length)
     return list(map(range, starts, [*starts[1:], rows]))
 
 
 def blocks(shape: Sequence[int]) -> Iterator[tuple[int, range, range]]:
-    """In the order of a file."""
-    matrices = range(shape[0] if len(shape) == 3 else 1)
-    return itertools.product(matrices, row_blocks(*shape[-2:]), [range(shape[-1])])
+    """The (expert, rows, columns) of each block of a matrix or a stack, in row-major order."""
+    return itertools.product(range(math.prod(shape[:-2])), row_blocks(*shape[-2:]), [range(shape[-1])])
 
 
-@functools.lru_cache(maxsize=64)
-def _mapped(tensor: StoredTensor) -> Tensor:
-    return tensor.mapped()
+def flat_blocks(tensor: FileTensor) -> Iterator[tuple[int, Callable[[], torch.Tensor]]]:
+    """For each block of the flattened tensor, its start and a function that reads it. Do not modify the result."""
+
+    def read(span: range) -> torch.Tensor:
+        return tensor.read(span) if isinstance(tensor, StoredTensor) else tensor.reshape(-1)[ranges.within(span, 0)]
+
+    spans = ranges.pieces(range(math.prod(tensor.shape)), BLOCK_VALUES)
+    return ((span.start, functools.partial(read, span)) for span in spans)
 
 
-def view(tensor: Saved) -> Tensor:
-    """Its memory is the file's. It must not be changed."""
-    return tensor if isinstance(tensor, Tensor) else _mapped(tensor)
+def view(tensor: FileTensor) -> torch.Tensor:
+    """A memory-mapped view of the tensor. Do not modify it."""
+    return tensor if isinstance(tensor, torch.Tensor) else _memory_map(tensor)
 
 
-def of(value: Value, dtype: torch.dtype | None = None) -> Lazy:
-    dtype, (height, width) = dtype or value.dtype, value.shape[-2:]
+def of(tensor: AnyTensor, dtype: torch.dtype | None = None) -> LazyTensor:
+    """Any matrix or stack as a `LazyTensor`, cast to `dtype` if that is given."""
+    dtype, (height, width) = dtype or tensor.dtype, tensor.shape[-2:]
 
-    def read(matrix: int, rows: range, columns: range) -> Tensor:
-        if isinstance(value, Lazy):
-            return value.read(matrix, rows, columns).to(dtype)
-        if isinstance(value, StoredTensor) and len(columns) == width:
-            own = range(matrix * height + rows.start, matrix * height + rows.stop)
-            return value.read(ranges.scaled(own, width)).view(-1, width).to(dtype)
-        own = view(value)[matrix] if len(value.shape) == 3 else view(value)
-        return cut(own, rows, columns).to(dtype, copy=True)
+    def read(expert: int, rows: range, columns: range) -> torch.Tensor:
+        if isinstance(tensor, LazyTensor):
+            return tensor.read(expert, rows, columns).to(dtype)
+        if isinstance(tensor, StoredTensor) and len(columns) == width:
+            file_rows = range(expert * height + rows.start, expert * height + rows.stop)
+            return tensor.read(ranges.scaled(file_rows, width)).view(-1, width).to(dtype)
+        matrix = view(tensor)[expert] if len(tensor.shape) == 3 else view(tensor)
+        return matrix[ranges.within(rows, 0), ranges.within(columns, 0)].to(dtype, copy=True)
 
-    return Lazy(tuple(value.shape), dtype, read)
-
-
-def flat(tensor: Saved, span: range) -> Tensor:
-    """Some values, counted in the order of a file. They must not be changed."""
-    return tensor.read(span) if isinstance(tensor, StoredTensor) else tensor.reshape(-1)[ranges.within(span, 0)]
+    return LazyTensor(tuple(tensor.shape), dtype, read)
 
 
-def cut(matrix: Tensor, rows: range, columns: range) -> Tensor:
-    return matrix[ranges.within(rows, 0), ranges.within(columns, 0)]
-
-
-def whole(value: Value) -> Tensor:
-    """A new tensor."""
-    if not isinstance(value, Lazy):
-        return value.clone() if isinstance(value, Tensor) else value[...]
-    result = torch.empty(value.shape, dtype=value.dtype)
-    for matrix, rows, columns in blocks(value.shape):
-        cut(result.view(-1, *value.shape[-2:])[matrix], rows, columns).copy_(value.read(matrix, rows, columns))
+def materialize(tensor: AnyTensor) -> torch.Tensor:
+    """All of the tensor's values, in new memory."""
+    if not isinstance(tensor, LazyTensor):
+        return tensor.clone() if isinstance(tensor, torch.Tensor) else tensor[...]
+    result = torch.empty(tensor.shape, dtype=tensor.dtype)
+    for expert, rows, columns in blocks(tensor.shape):
+        result.view(-1, *tensor.shape[-2:])[expert, ranges.within(rows, 0)] = tensor.read(expert, rows, columns)
     return result
 
 
-def equal(first: Value, second: Value) -> bool:
+def equal(first: AnyTensor, second: AnyTensor) -> bool:
+    """Like `torch.equal`, but matrices are compared block by block."""
     if tuple(first.shape) != tuple(second.shape) or len(first.shape) != 2:
-        return tuple(first.shape) == tuple(second.shape) and whole(first).equal(whole(second))
-    one, other = of(first), of(second, first.dtype)
-    return all(one.read(*block).equal(other.read(*block)) for block in blocks(one.shape))
+        return tuple(first.shape) == tuple(second.shape) and materialize(first).equal(materialize(second))
+    return all(of(first).read(*block).equal(of(second, first.dtype).read(*block)) for block in blocks(first.shape))
 
 
-def flipped(value: Value) -> Lazy:
-    source = of(value)
-    shape = (*source.shape[:-2], source.shape[-1], source.shape[-2])
-    return Lazy(shape, source.dtype, lambda matrix, rows, columns: source.read(matrix, columns, rows).T)
+def transpose_if(transposed: bool, tensor: AnyTensor) -> AnyTensor:
+    """The tensor with its last two dimensions swapped, or unchanged if `transposed` is false."""
+    if not transposed:
+        return tensor
+    source, shape = of(tensor), (*tensor.shape[:-2], tensor.shape[-1], tensor.shape[-2])
+    return LazyTensor(shape, source.dtype, lambda expert, rows, columns: source.read(expert, columns, rows).T)
 
 
-def part(stack: Lazy, matrix: int, span: range) -> Lazy:
-    """Some rows of one matrix."""
+def narrow(stack: LazyTensor, expert: int, span: range) -> LazyTensor:
+    """`stack[expert, span]`: some rows of one matrix."""
 
-    def read(_: int, rows: range, columns: range) -> Tensor:
-        return stack.read(matrix, span[ranges.within(rows, 0)], columns)
+    def read(_: int, rows: range, columns: range) -> torch.Tensor:
+        return stack.read(expert, span[ranges.within(rows, 0)], columns)
 
-    return Lazy((len(span), stack.shape[-1]), stack.dtype, read)
+    return LazyTensor((len(span), stack.shape[-1]), stack.dtype, read)
 
 
-def joined(parts: Sequence[Lazy]) -> Lazy:
-    """One below the other."""
-    starts = list(itertools.accumulate((each.shape[0] for each in parts), initial=0))
+def cat(matrices: Sequence[LazyTensor]) -> LazyTensor:
+    """Like `torch.cat`: the matrices, one below the other."""
+    starts = list(itertools.accumulate((matrix.shape[0] for matrix in matrices), initial=0))
 
-    def read(_: int, rows: range, columns: range) -> Tensor:
+    def read(_: int, rows: range, columns: range) -> torch.Tensor:
         pieces = [
-            each.read(0, range(own.start - start, own.stop - start), columns)
-            for each, start in zip(parts, starts, strict=False)
-            if (own := ranges.overlap(rows, range(start, start + each.shape[0])))
+            matrix.read(0, range(overlap.start - start, overlap.stop - start), columns)
+            for matrix, start in zip(matrices, starts, strict=False)
+            if (overlap := ranges.overlap(rows, range(start, start + matrix.shape[0])))
         ]
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
-    return Lazy((starts[-1], parts[0].shape[1]), parts[0].dtype, read)
+    return LazyTensor((starts[-1], matrices[0].shape[1]), matrices[0].dtype, read)
 
 
-def stacked(matrices: Sequence[Lazy]) -> Lazy:
-    shape = (len(matrices), *matrices[0].shape)
-    return Lazy(shape, matrices[0].dtype, lambda matrix, rows, columns: matrices[matrix].read(0, rows, columns))
+def split_experts(stack: AnyTensor, projections: int) -> list[LazyTensor]:
+    """Split an (experts, projections * out, in) stack into (out, in) matrices: each expert's projections in turn."""
+    source = of(stack)
+    spans = list(ranges.pieces(range(stack.shape[1]), stack.shape[1] // projections))
+    return [narrow(source, expert, span) for expert in range(stack.shape[0]) for span in spans]
+
+
+def stack_experts(matrices: Sequence[AnyTensor], projections: int) -> LazyTensor:
+    """The inverse of `split_experts`."""
+    experts = [cat(list(map(of, matrices[at : at + projections]))) for at in range(0, len(matrices), projections)]
+    shape = (len(experts), *experts[0].shape)
+    return LazyTensor(shape, experts[0].dtype, lambda expert, rows, columns: experts[expert].read(0, rows, columns))
+
+
+def is_finite(block: torch.Tensor) -> bool:
+    """Whether a block has no NaN or infinity. Its minimum and maximum tell that in one pass, without a mask."""
+    return not (block.is_floating_point() and block.numel()) or all(map(math.isfinite, torch.aminmax(block)))
