@@ -1,4 +1,4 @@
-"""The `quantshard` command."""
+"""The `quantshard` command: parses the arguments, and imports only the subcommand that runs."""
 
 import argparse
 import contextlib
@@ -15,40 +15,45 @@ _DTYPES = ("float16", "bfloat16", "float32")
 
 
 def fail(message: str) -> NoReturn:
+    """Exit with status 1 and one line on stderr."""
     raise SystemExit(f"quantshard: {message}")
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser with a fixed help width, whose errors are one line."""
+
     def __init__(self, **options: Any) -> None:
-        # Finding the terminal's width takes a tenth of the time in which `run` starts.
+        # Asking for the terminal's width would add a tenth to the start-up time of `run`.
         super().__init__(formatter_class=lambda prog: argparse.HelpFormatter(prog, width=100), **options)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
 
 
-def _count(limit: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
+def _number(
+    convert: Callable[[str], float], is_valid: Callable[[float], bool], expected: str
+) -> Callable[[str], float]:
+    """An argparse `type` that accepts only valid numbers, and otherwise says what was `expected`."""
+
+    def parse(text: str) -> float:
         with contextlib.suppress(ValueError):
-            if 1 <= (value := int(text)) <= limit:
+            if is_valid(value := convert(text)):
                 return value
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, up to {limit:,}, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
 
     return parse
 
 
-def _gibibytes(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < (value := float(text.lower().removesuffix("gib").removesuffix("gb"))) <= limits.GIBIBYTES:
-            return value
-    raise argparse.ArgumentTypeError(f"expected a size in GiB such as 80, up to {limits.GIBIBYTES:,}, not {text!r}")
+def _count(limit: int) -> Callable[[str], float]:
+    return _number(int, lambda value: 1 <= value <= limit, f"a whole number of 1 or more, up to {limit:,}")
 
 
-def _fraction(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= (value := float(text)) < 1:
-            return value
-    raise argparse.ArgumentTypeError(f"expected a fraction such as 0.05, not {text!r}")
+_fraction = _number(float, lambda value: 0 <= value < 1, "a fraction such as 0.05")
+_gibibytes = _number(
+    lambda text: float(text.lower().removesuffix("gib").removesuffix("gb")),
+    lambda value: 0 < value <= limits.GIBIBYTES,
+    f"a size in GiB such as 80, up to {limits.GIBIBYTES:,}",
+)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -107,21 +112,25 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _command_start(arguments: Sequence[str]) -> int:
-    """Where the command of `run` begins. argparse must not see the rest: it would take options there for ours."""
-    take_values = "--local_rank", "--local-rank", "--only", "--skip"
-    names = [
+    """The index of COMMAND in `run ... COMMAND ...`, or the number of arguments for another subcommand.
+
+    argparse must not see what follows COMMAND, since it would mistake those options for ours.
+    """
+    options_with_values = "--local_rank", "--local-rank", "--only", "--skip"
+    positionals = [
         at
         for at, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False))
-        if not word.startswith("-") and not (len(before) > 2 and any(each.startswith(before) for each in take_values))
+        if not word.startswith("-")
+        and not (len(before) > 2 and any(each.startswith(before) for each in options_with_values))
     ]
-    return names[1] if len(names) > 1 and arguments[names[0]] == "run" else len(arguments)
+    return positionals[1] if len(positionals) > 1 and arguments[positionals[0]] == "run" else len(arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    ours = _command_start(arguments) + 1
-    options = parser().parse_args(arguments[:ours])
-    options.arguments = list(arguments[ours:])
+    end = _command_start(arguments) + 1
+    options = parser().parse_args(arguments[:end])
+    options.arguments = list(arguments[end:])
     module = f"{options.command}.command" if options.command in ("plan", "merge") else options.command
-    importlib.import_module(f"{__name__}.{module}").main(options)  # Only that one, so that `run` starts at once.
+    importlib.import_module(f"{__name__}.{module}").main(options)
     return 0

@@ -12,6 +12,7 @@ from quantshard.patching import import_hook
 from quantshard.patching.selection import Selection
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(import_hook.__file__)), "startup")
+"""A folder whose sitecustomize.py applies the patches in every Python process that has it on PYTHONPATH."""
 
 
 def main(options: Namespace) -> None:
@@ -22,14 +23,14 @@ def main(options: Namespace) -> None:
     selection = Selection(only, tuple(options.skip), options.quantize_experts, options.strict)
     selection = selection.within(Selection.decode(os.environ.get(import_hook.VARIABLE, "")))
     is_python = options.is_module or _is_python_script(name)
-    _check(selection, is_python)
+    _check_selection(selection, is_python)
     inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _STARTUP]
     os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, *(inherited if any(inherited) else ())])
     os.environ[import_hook.VARIABLE] = selection.encode()
     if not is_python:
-        return _become(name, arguments)
+        return _exec(name, arguments)
 
-    # In this process, so that the interpreter's own flags, and a debugger or profiler around it, still apply.
+    # Python code runs in this process, so that the interpreter's flags, and any debugger or profiler, still apply.
     sys.argv = [name, *arguments]
     sys.path[0] = os.getcwd() if options.is_module else os.path.dirname(os.path.realpath(name))
     import_hook.start(selection.encode())
@@ -39,8 +40,11 @@ def main(options: Namespace) -> None:
         runpy.run_path(name, run_name="__main__")
 
 
-def _check(selection: Selection, is_python: bool) -> None:
-    """Fail here, not in every worker. A program may use another environment, so its versions are not known yet."""
+def _check_selection(selection: Selection, is_python: bool) -> None:
+    """Refuse a selection of patches that cannot work, once here and not in every worker.
+
+    Library versions are checked only for Python code, since another program may use another environment.
+    """
     if selection.only or selection.skip or (selection.strict and is_python):
         from quantshard.patching.activation import Activation
 
@@ -53,26 +57,27 @@ def _check(selection: Selection, is_python: bool) -> None:
 
 
 def _is_python_script(path: str) -> bool:
-    if os.path.isdir(path):  # In TRL's repository, `trl` is still the command.
+    """Whether this interpreter can run `path` itself: a script, an archive, or a folder with a __main__.py."""
+    if os.path.isdir(path):  # Not every folder: in TRL's repository, `trl` still means the program.
         return os.path.isfile(os.path.join(path, "__main__.py"))
-    if path.endswith((".py", ".pyc", ".pyz", ".zip")) or not os.path.isfile(path):  # Or a pipe.
+    if path.endswith((".py", ".pyc", ".pyz", ".zip")) or not os.path.isfile(path):  # It may be a pipe.
         return os.path.exists(path)
     with open(path, "rb") as file:
         line = file.readline(256)
     if not line.startswith(b"#!"):
         return b"\0" not in line and not path.endswith(".sh")
     folder = os.path.dirname(os.path.realpath(path))
-    is_another_environments = os.fsencode(folder + os.sep) in line and folder != os.path.dirname(sys.executable)
-    return b"python" in line and not is_another_environments
+    is_from_other_environment = os.fsencode(folder + os.sep) in line and folder != os.path.dirname(sys.executable)
+    return b"python" in line and not is_from_other_environment
 
 
-def _become(program: str, arguments: list[str]) -> None:
-    """Replacing this process is what passes signals and the exit status through."""
+def _exec(program: str, arguments: list[str]) -> None:
+    """Replace this process with `program`, so that it gets the signals and gives the exit status."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]  # An environment need not be activated.
-    places = [program] if os.sep in program else [os.path.join(folder, program) for folder in (*folders, ".")]
-    if not (found := [path for path in places if os.path.isfile(path)]):
+    candidates = [program] if os.sep in program else [os.path.join(folder, program) for folder in (*folders, ".")]
+    if not (found := [path for path in candidates if os.path.isfile(path)]):
         fail(f"no such script: {program}" if program.endswith(".py") else f"no such script or command: {program}")
     path = next((path for path in found if os.access(path, os.X_OK)), found[0])
     try:

@@ -1,4 +1,4 @@
-"""`quantshard status`."""
+"""`quantshard status`: prints library versions, each patch's state, and whether each engine would shard a load."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ def main(options: Namespace) -> None:
 def outlook(
     engine: str, states: Mapping[str, activation.PatchStatus], versions: requirements.Versions
 ) -> tuple[bool, str]:
-    """Whether a load would be sharded, and what to install or upgrade."""
+    """Whether a load under this engine would be sharded, and a note on what to install or upgrade."""
     if missing := activation.missing_for(engine, states):
         causes = [states[each] for each in fallback.ENGINE_PATCHES[engine] if states[each].state != "skipped"]
         reasons = [part for entry in causes if not entry.is_in_effect for part in entry.reason.split("; ")]

@@ -1,17 +1,21 @@
-"""Gathers what a save reads, under any engine, and has the right ranks write it."""
+"""Saves a sharded model or its adapter under any engine: all ranks gather the tensors, and the right ranks write.
 
-# isort: off
-from quantshard.saving.adapter_state import AdapterState
-from quantshard.saving.adapter_state import holds_shards
-from quantshard.saving.adapter_state import is_peft_model
-from quantshard.saving.adapter_state import unwrapped
-from quantshard.saving.gathering import TORCH_STATE_DICT
-from quantshard.saving.gathering import gather
-from quantshard.saving.gathering import leaves_it_to_rank0
-from quantshard.saving.gathering import together
-from quantshard.saving.gathering import write_gathered
-from quantshard.saving.gathering import rank_among_holders
-from quantshard.saving.gathering import refuse_empty_tensors
-from quantshard.saving.gathering import refuse_missing_scales
-from quantshard.saving.gathering import refuse_quantized_experts
-from quantshard.saving.stand_ins import plain_modules
+full_state_dict   gather a model's full state dict, and check one that the caller gives
+adapter_state     gather only the tensors that saving an adapter reads
+adapter_keys      match a saved adapter's keys with the model's, to resume training
+upstream_keys     put the checkpoint's own tensors in place of packed parameters
+staging           replace an earlier save only when the new one is complete
+"""
+
+from quantshard.saving.adapter_state import AdapterState, holds_shards, is_peft_model, plain_modules, unwrapped
+from quantshard.saving.full_state_dict import (
+    TORCH_STATE_DICT,
+    gather,
+    leaves_it_to_rank0,
+    rank_among_holders,
+    refuse_empty_tensors,
+    refuse_missing_scales,
+    refuse_quantized_experts,
+    together,
+    write_gathered,
+)

@@ -3,7 +3,6 @@
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -21,34 +20,35 @@ MODEL_FILES = (
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-class Weights(NamedTuple):
-    tensors: Stored
-    files: list[Path]
-
-
 def headers_in(folder: ModelFolder) -> Stored:
-    """The unread tensors of a model on the disk. Empty unless all of its safetensors files are there."""
+    """The tensors of a local model, with shapes and dtypes but unread. Empty if a safetensors file is missing."""
     single, index = MODEL_FILES[:2]
-    names = _shards_in(folder, index) if folder.has(index) and not folder.has(single) else [single]
-    return weights_of(folder, [single, index]).tensors if all(map(folder.has, names)) else {}
+    names = _files_in_index(folder, index) if folder.has(index) and not folder.has(single) else [single]
+    return weights_of(folder, [single, index])[0] if all(map(folder.has, names)) else {}
 
 
-def weights_of(folder: ModelFolder, choices: Sequence[str]) -> Weights:
-    """From the first of `choices` that is there. Nothing is read but the headers."""
+def weights_of(folder: ModelFolder, choices: Sequence[str]) -> tuple[Stored, list[Path]]:
+    """The tensors by key, and their files, for the first file or index of `choices` that exists.
+
+    It downloads the files, but reads only their headers.
+    """
     for choice in choices:
         folder.fetch([choice])
         if folder.has(choice):
-            folder.fetch(names := _shards_in(folder, choice) if choice.endswith(".json") else [choice])
+            folder.fetch(names := _files_in_index(folder, choice) if choice.endswith(".json") else [choice])
             files = sorted(set(map(folder.file, names)))
-            return Weights({key: tensor for path in files for key, tensor in _tensors_in(path).items()}, files)
+            return {key: tensor for path in files for key, tensor in _tensors_in(path).items()}, files
     raise CommandError(f"{folder.name} has no {choices[0]}, and no other weights that can be read")
 
 
-def _shards_in(folder: ModelFolder, index: str) -> list[str]:
-    places = folder.fields(index).get("weight_map")
-    if not (places and isinstance(places, dict) and all(isinstance(name, str) for name in places.values())):
+def _files_in_index(folder: ModelFolder, index: str) -> list[str]:
+    """The names of the weight files that an index lists."""
+    weight_map = folder.fields(index).get("weight_map")
+    if not (
+        weight_map and isinstance(weight_map, dict) and all(isinstance(name, str) for name in weight_map.values())
+    ):
         raise CommandError(f"{folder.file(index)} has no weight_map from tensors' names to files' names")
-    return sorted(set(places.values()))
+    return sorted(set(weight_map.values()))
 
 
 def _tensors_in(path: Path) -> Stored:

@@ -8,28 +8,28 @@ from quantshard.errors import CommandError
 
 
 def known_class(names: list[str] | None) -> Any:
+    """The first of these classes that transformers has, or None."""
     import transformers
 
     return next((getattr(transformers, name) for name in names or () if hasattr(transformers, name)), None)
 
 
 def build(config: Any, name: str, model_class: Any = None) -> Any:
-    """`model_class` may be an Auto class. Without it, the config decides."""
+    """Build `model_class`, which may be an Auto class, or by default the config's own. `name` is for messages."""
     import torch
-    from torch.nn.modules.module import register_module_module_registration_hook
 
-    made = itertools.count(1)
+    module_count = itertools.count(1)
 
     def count_module(*_: object) -> None:
-        if next(made) > limits.MODULES:
+        if next(module_count) > limits.MODULES:
             raise ValueError(f"it has more than the limit of {limits.MODULES:,} modules")
 
     try:
-        model_class = model_class or _own_class(config)
-        with torch.device("meta"), register_module_module_registration_hook(count_module):
+        model_class = model_class or _default_class(config)
+        with torch.device("meta"), torch.nn.modules.module.register_module_module_registration_hook(count_module):
             if hasattr(model_class, "_from_config"):
-                is_of_text = isinstance(getattr(config, "text_config", None), model_class.config_class)
-                model = model_class._from_config(config.text_config if is_of_text else config)
+                is_text_model = isinstance(getattr(config, "text_config", None), model_class.config_class)
+                model = model_class._from_config(config.text_config if is_text_model else config)
             else:
                 model = model_class.from_config(config, trust_remote_code=_is_remote(config))
         model.tie_weights()
@@ -39,10 +39,12 @@ def build(config: Any, name: str, model_class: Any = None) -> Any:
 
 
 def _is_remote(config: Any) -> bool:
+    """Whether the config's class comes from the model's own code."""
     return not type(config).__module__.startswith("transformers.")
 
 
-def _own_class(config: Any) -> Any:
+def _default_class(config: Any) -> Any:
+    """The class that the config names, or else the Auto class that fits it best."""
     import transformers
 
     if _is_remote(config):
@@ -56,6 +58,7 @@ def _own_class(config: Any) -> Any:
 
 
 def one_line(error: Exception) -> str:
+    """A library's error as one short line for the user."""
     text = " ".join(str(error).split()) or type(error).__name__
     if "trust_remote_code" in text:
         return "it has code of its own; pass --trust-remote-code to run that code"

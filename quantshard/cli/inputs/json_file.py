@@ -10,6 +10,7 @@ from quantshard.errors import CommandError
 
 
 def read_bytes(path: Path) -> bytes:
+    """A file's content. Refuses one that is unreadable or too large."""
     try:
         with path.open("rb") as file:
             data = file.read(limits.FILE_BYTES + 1)
@@ -21,6 +22,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The fields of a file that must hold a JSON object."""
     try:
         fields = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
@@ -32,10 +34,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def objects_in(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A JSON object, and every object that is nested in it."""
-    waiting: list[Any] = [fields]
-    while waiting:
-        if isinstance(value := waiting.pop(), dict):
+    stack: list[Any] = [fields]
+    while stack:
+        if isinstance(value := stack.pop(), dict):
             yield value
-            waiting += value.values()
+            stack += value.values()
         elif isinstance(value, list):
-            waiting += value
+            stack += value

@@ -26,16 +26,14 @@ def files_of(folder: ModelFolder, classes: Iterable[str]) -> list[str]:
     from transformers.dynamic_module_utils import get_relative_imports
 
     seen = set[str]()
-    names = {f"{each.rpartition('.')[0]}.py" for each in classes if "--" not in each}
-    while names := names - seen:
-        seen |= names
-        folder.fetch(sorted(names))
-        imported = set[str]()
-        for name in filter(folder.has, names):
+    wanted = {f"{each.rpartition('.')[0]}.py" for each in classes if "--" not in each}
+    while new := wanted - seen:
+        seen |= new
+        folder.fetch(sorted(new))
+        for name in filter(folder.has, new):
             try:
                 modules = get_relative_imports(folder.file(name))
             except UnicodeDecodeError as error:
                 raise CommandError(f"{folder.file(name)} is not UTF-8, so transformers cannot import it") from error
-            imported |= {str(PurePosixPath(name).parent / f"{module}.py") for module in modules}
-        names = imported
+            wanted |= {str(PurePosixPath(name).parent / f"{module}.py") for module in modules}
     return sorted(filter(folder.has, seen))

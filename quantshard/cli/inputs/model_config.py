@@ -1,4 +1,4 @@
-"""Reads a model's config.json, after checking that it claims no absurd size and leads to no file elsewhere."""
+"""Reads a model's config.json. Refuses absurd sizes, and fields that make transformers read from elsewhere."""
 
 import re
 from typing import Any
@@ -22,6 +22,7 @@ _LIMITS = (
 
 
 def read_fields(folder: ModelFolder) -> dict[str, Any]:
+    """The checked fields of the folder's config.json."""
     if not folder.has("config.json"):
         raise CommandError(f"{folder.name} has no config.json")
     config = folder.fields("config.json")
@@ -45,7 +46,7 @@ def _check_size(folder: ModelFolder, key: str, value: Any) -> None:
 
 
 def _leads_elsewhere(fields: dict[str, Any], key: str) -> bool:
-    """Kernels, timm's architectures and backbones without a config of their own can be named by hub name or path."""
+    """Whether this field names another file or repository: a kernel, a timm architecture, a backbone or a config."""
     takes_path = key.endswith("_implementation") or key == "architecture"
     takes_path |= key == "backbone" and not fields.get("backbone_config")
     return key == "configuration_files" or (takes_path and isinstance(fields[key], str) and "/" in fields[key])
@@ -76,6 +77,6 @@ def load(folder: ModelFolder, fields: dict[str, Any], trust_remote_code: bool) -
 
 
 def holders(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """A config's fields, and those of its text model."""
+    """The parts of a config that may hold the language model's settings: the top level, then any text config."""
     nested = (fields.get(name) for name in ("text_config", "llm_config", "language_config"))
     return [fields, *(each for each in nested if each and isinstance(each, dict))]

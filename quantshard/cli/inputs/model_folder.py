@@ -1,4 +1,4 @@
-"""The folder of a model or an adapter, on the disk or on the hub. It gives out no file that lies outside it."""
+"""Opens the folder of a model or an adapter, locally or from the hub, and refuses paths that lead out of it."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from quantshard.errors import CommandError
 
 
 def is_folder(name: str) -> bool:
-    """Otherwise it is a hub name."""
+    """True for a local folder, and false for a hub name. Refuses any other path."""
     if os.path.isfile(name):
         raise CommandError(f"{name} is a file. Name its folder.")
     if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
@@ -28,19 +28,22 @@ def is_commit(revision: str | None) -> bool:
 
 
 def _stays_inside(name: str) -> bool:
+    """Whether `name` is a relative path that cannot leave its folder."""
     return not (PurePath(name).anchor or ".." in PurePath(name).parts or "\0" in name)
 
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A local folder, or a snapshot in the hub's cache whose files are downloaded on demand."""
+
     name: str
-    """As the user gave it."""
+    """The path or hub name that the user gave."""
     path: Path
     is_on_hub: bool = False
 
     @classmethod
     def open(cls, name: str, revision: str | None, patterns: Sequence[str]) -> "ModelFolder":
-        """For a hub name, this downloads the files that match `patterns`. `fetch` gets more of the same commit."""
+        """Open a folder or a hub name. For the latter, this downloads the files that match `patterns`."""
         if not is_folder(name):
             return cls(name, _download(name, revision, patterns), is_on_hub=True)
         if revision is not None:
@@ -50,20 +53,21 @@ class ModelFolder:
     @property
     def snapshot(self) -> Path | None:
         """The `models--NAME/snapshots/COMMIT` of a hub cache that this folder is, or lies in."""
-        for folder in (real := self.path.resolve(), *real.parents):
-            if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
-                return folder
-        return None
+        folders = (real := self.path.resolve(), *real.parents)
+        return next((each for each in folders if each.match("models--*/snapshots/*")), None)
 
     def fetch(self, names: Sequence[str]) -> None:
-        """Download the files that match these names. A folder on the disk has all of its files already."""
+        """Download more files of the same commit, by name or pattern. For a local folder, only check the names."""
         for name in names:
             self.file(name)
         if self.is_on_hub and not all((self.path / name).is_file() for name in names):
             _download(self.name, self.path.name, names)  # A snapshot's folder is named for its commit.
 
     def file(self, name: str) -> Path:
-        """The path of a file that may not exist. Every name that another file supplies must come through here."""
+        """The path of a file, which need not exist. Refuses a name or a link that leads out of the folder.
+
+        Every file name that was read from another file must be checked here.
+        """
         if not _stays_inside(name):
             raise CommandError(f"{self.name} names {name!r}, which is outside its folder. Put that file inside it.")
         roots = [self.path.resolve()]
@@ -84,11 +88,12 @@ class ModelFolder:
         return sorted(filter(self.has, {path.relative_to(self.path).as_posix() for path in paths}))
 
     def fields(self, name: str) -> dict[str, Any]:
-        """Those of a JSON file, or none if there is no such file."""
+        """The fields of a JSON file. Empty if there is no such file."""
         return read_json(self.file(name)) if self.has(name) else {}
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Download the matching files of a hub repository, and return its snapshot folder."""
     from huggingface_hub import constants, snapshot_download
 
     if revision is not None and not _stays_inside(revision):  # The cache uses it as a file's name.

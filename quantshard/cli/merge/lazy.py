@@ -47,14 +47,22 @@ def blocks(shape: Sequence[int]) -> Iterator[tuple[int, range, range]]:
     return itertools.product(range(math.prod(shape[:-2])), row_blocks(*shape[-2:]), [range(shape[-1])])
 
 
-def flat_blocks(tensor: FileTensor) -> Iterator[tuple[int, Callable[[], torch.Tensor]]]:
-    """For each block of the flattened tensor, its start and a function that reads it. Do not modify the result."""
+def flat_blocks(tensor: AnyTensor) -> list[tuple[int, Callable[[], torch.Tensor]]]:
+    """Each block's start in the flattened tensor, and a function that reads the block. Do not modify its result."""
+    if isinstance(tensor, LazyTensor):
+        return [
+            (
+                (expert * tensor.shape[-2] + rows.start) * len(columns),
+                functools.partial(tensor.read, expert, rows, columns),
+            )
+            for expert, rows, columns in blocks(tensor.shape)
+        ]
 
     def read(span: range) -> torch.Tensor:
         return tensor.read(span) if isinstance(tensor, StoredTensor) else tensor.reshape(-1)[ranges.within(span, 0)]
 
     spans = ranges.pieces(range(math.prod(tensor.shape)), BLOCK_VALUES)
-    return ((span.start, functools.partial(read, span)) for span in spans)
+    return [(span.start, functools.partial(read, span)) for span in spans]
 
 
 def view(tensor: FileTensor) -> torch.Tensor:

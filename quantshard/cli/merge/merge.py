@@ -43,19 +43,21 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
     quant_config = dequantize.pop_quantization_config(base, fields)
     base_config = model_config.load(base, fields, options.trust_remote_code)
     files = side_files.collect(base, adapter, fields)
-    adapter_weights = checkpoint_files.weights_of(adapter, checkpoint_files.ADAPTER_FILES)
-    if not adapter_weights.tensors:
+    adapter_weights, adapter_files = checkpoint_files.weights_of(adapter, checkpoint_files.ADAPTER_FILES)
+    if not adapter_weights:
         raise CommandError(f"{adapter.name} has no tensors")
-    named_file = fields.pop("transformers_weights", None)
-    base_weights = checkpoint_files.weights_of(base, [str(named_file)] if named_file else checkpoint_files.MODEL_FILES)
+    named = fields.pop("transformers_weights", None)  # A config may name its weight file.
+    base_weights, base_files = checkpoint_files.weights_of(
+        base, [str(named)] if named else checkpoint_files.MODEL_FILES
+    )
 
     try:
-        dtype = _set_dtype(fields, options.dtype, base_weights.tensors, is_quantized=bool(quant_config))
+        dtype = _set_dtype(fields, options.dtype, base_weights, is_quantized=bool(quant_config))
         base_model = trained_model.BaseModel(base.name, base_config, fields, dtype)
-        candidates = trained_model.candidates(base_model, config, adapter_weights.tensors)
-        trained = adapter_checks.first_if_complete(candidates, base_weights.tensors)
-        adapter_checks.check_values(trained, adapter_weights.tensors)
-        tensors = dequantize.dequantized(trained.key_map, base_weights.tensors, quant_config, dtype)
+        candidates = trained_model.candidates(base_model, config, adapter_weights)
+        trained = adapter_checks.first_if_complete(candidates, base_weights)
+        adapter_checks.check_values(trained, adapter_weights)
+        tensors = dequantize.dequantized(trained.key_map, base_weights, quant_config, dtype)
         merged = merged_tensors.MergedTensors(trained, tensors, dtype)
     except re.error as error:
         raise CommandError(f"a config has a pattern that is no regular expression: {error.pattern!r}") from error
@@ -71,7 +73,7 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
     with out_folder.staged(out, size, out_folder.mode_for([base.path, adapter.path])) as folder:
         for name, data in contents.items():
             out_folder.write_file(folder / name, data, out_folder.mode_for([files[name].source]))
-        writer.write(folder, out_folder.mode_for([*base_weights.files, *adapter_weights.files]))
+        writer.write(folder, out_folder.mode_for([*base_files, *adapter_files]))
     note = "" if trained.fields.get("id2label") == fields.get("id2label") else ", with labels named LABEL_0 and so on"
     return f"{out}: {type(trained.key_map.model).__name__} in {_DTYPE_NAMES[dtype]}{note}, {log.format_bytes(size)}"
 

@@ -9,7 +9,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -87,31 +87,22 @@ def _header(outputs: Mapping[str, OutputTensor]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _blocks(key: str, output: OutputTensor, offset: int) -> Iterator[_Block]:
-    """The blocks of a tensor that starts at this byte `offset` of its file."""
-    tensor, dtype, must_be_finite = output
-
-    def compute(read: Callable[..., torch.Tensor], *window: object) -> torch.Tensor:
-        block = read(*window).to(dtype).contiguous()
-        if must_be_finite and not lazy.is_finite(block):
-            advice = "Use --dtype bfloat16." if dtype == torch.float16 else "The base or the adapter is damaged."
-            raise CommandError(f"the merged {key} has values that are NaN, or too large for {dtype}. {advice}")
-        return block
-
-    if isinstance(tensor, lazy.LazyTensor):
-        for expert, rows, columns in lazy.blocks(tensor.shape):
-            start = (expert * tensor.shape[-2] + rows.start) * len(columns)
-            yield offset + start * dtype.itemsize, functools.partial(compute, tensor.read, expert, rows, columns)
-    else:
-        for start, read in lazy.flat_blocks(tensor):
-            yield offset + start * dtype.itemsize, functools.partial(compute, read)
+def _compute(key: str, output: OutputTensor, read: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """One block of a tensor, as it is written."""
+    block = read().to(output.dtype).contiguous()
+    if output.must_be_finite and not lazy.is_finite(block):
+        advice = "Use --dtype bfloat16." if block.dtype == torch.float16 else "The base or the adapter is damaged."
+        raise CommandError(f"the merged {key} has values that are NaN, or too large for {block.dtype}. {advice}")
+    return block
 
 
 def _write_file(path: Path, mode: int, outputs: Mapping[str, OutputTensor], progress: tqdm) -> None:
     out_folder.write_file(path, header := _header(outputs), mode)
     offsets = itertools.accumulate((output.nbytes for output in outputs.values()), initial=len(header))
-    blocks = [
-        block for item, offset in zip(outputs.items(), offsets, strict=False) for block in _blocks(*item, offset)
+    blocks: list[_Block] = [
+        (offset + start * output.dtype.itemsize, functools.partial(_compute, key, output, read))
+        for (key, output), offset in zip(outputs.items(), offsets, strict=False)
+        for start, read in lazy.flat_blocks(output.tensor)
     ]
     jobs = [blocks[start : start + _BLOCKS_PER_JOB] for start in range(0, len(blocks), _BLOCKS_PER_JOB)]
     pool = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), initializer=torch.set_num_threads, initargs=(1,))

@@ -86,7 +86,10 @@ def tokenizer_of(folder: ModelFolder) -> Files:
 
 
 def _chosen_tokenizer(base: ModelFolder, adapter: ModelFolder) -> Files:
-    """The adapter's tokenizer if it is complete, with no file of the base's. Else the base's, with its settings."""
+    """The base's tokenizer with the adapter's settings, unless the adapter has a complete one.
+
+    That is then used alone, since the base's files would contradict it.
+    """
     in_adapter, in_base = tokenizer_of(adapter), tokenizer_of(base)
     shared = (in_adapter.keys() & in_base.keys()) - {*_TOKENIZER_SETTINGS, *_VOCABULARY_EXTRAS}
     if "tokenizer.json" in in_adapter or (TOKENIZER_CONFIG in in_adapter and (shared or adapter.find(_VOCABULARIES))):

@@ -16,10 +16,14 @@ class _TokenIds:
         self._fields = functools.cache(lambda name: side_files.fields_of(files, name))
         try:
             by_id = self._fields(side_files.TOKENIZER_CONFIG).get("added_tokens_decoder") or {}
-            self.added = {text: int(number) for text, number in self._fields("added_tokens.json").items()}
-            self.added |= {each["content"]: int(number) for number, each in by_id.items()}
-            fast = self._fields("tokenizer.json").get("added_tokens") or ()
-            self.added |= {each["content"]: int(each["id"]) for each in fast}
+            self.added = {
+                **{text: int(number) for text, number in self._fields("added_tokens.json").items()},
+                **{each["content"]: int(number) for number, each in by_id.items()},
+                **{
+                    each["content"]: int(each["id"])
+                    for each in self._fields("tokenizer.json").get("added_tokens") or ()
+                },
+            }
         except (TypeError, KeyError, AttributeError, ValueError) as error:
             folder = next(iter(files.values())).source.parent
             raise CommandError(f"the added tokens of the tokenizer in {folder} are damaged: {error!r}") from error

@@ -16,8 +16,12 @@ from quantshard.cli.merge import adapter_config, adapter_tensors
 from quantshard.errors import CommandError
 from quantshard.mapping.key_map import KeyMap, key_map_for
 
-_HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
-_GENERATORS = {"CAUSAL_LM": "CausalLM", "SEQ_2_SEQ_LM": "Seq2SeqLM"}
+_HEADS = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
+_GENERATORS = {"CAUSAL_LM": "AutoModelForCausalLM", "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM"}
 
 
 class BaseModel(NamedTuple):
@@ -121,7 +125,7 @@ def candidates(
     base: BaseModel, config: adapter_config.AdapterConfig, tensors: adapter_tensors.Tensors
 ) -> Iterator[TrainedModel]:
     """A model of each class in which all of the adapter's tensors have a place. Raises if there is none."""
-    errors, classes = [], list(_possible_classes(config))
+    errors, classes = [], _possible_classes(config)
     for model_class in classes:
         try:
             key_map = base.build(base.fields, model_class)
@@ -136,13 +140,9 @@ def candidates(
         raise errors[0]
 
 
-def _possible_classes(config: adapter_config.AdapterConfig) -> Iterator[Any]:
+def _possible_classes(config: adapter_config.AdapterConfig) -> list[Any]:
     """The classes that the adapter may have been trained on, the likeliest first. None means the base's own."""
     if (task := config.get("task_type")) in _HEADS:
-        yield getattr(transformers, f"AutoModelFor{_HEADS[task]}")
-        return
-    yield None
-    if named := empty_model.known_class([str((config.get("auto_mapping") or {}).get("base_model_class"))]):
-        yield named
-    if task in _GENERATORS:
-        yield getattr(transformers, f"AutoModelFor{_GENERATORS[task]}")
+        return [getattr(transformers, _HEADS[task])]
+    names = str((config.get("auto_mapping") or {}).get("base_model_class")), _GENERATORS.get(task or "", "")
+    return [None, *(getattr(transformers, name) for name in names if hasattr(transformers, name))]
