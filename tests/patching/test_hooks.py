@@ -1,8 +1,10 @@
 """Which hooks are installed, in which order, and what happens if one cannot be."""
 
+import contextlib
 import dataclasses
 import importlib
 import sys
+import types
 import warnings
 
 import pytest
@@ -113,3 +115,15 @@ def test_under_run_importing_torch_alone_starts_no_patching(tmp_path):
     modules = commands.run(f'{commands.QUANTSHARD} run python -c "{code}"', tmp_path).stdout.split()
     assert "quantshard.patching.import_hook" in modules
     assert {"quantshard.patching.activation", "torch_ext", *LIBRARIES} & set(modules) == {"torch"}
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_postponed_calls_are_made_after_the_block_unless_it_raises(fails):
+    events = []
+    owner = types.SimpleNamespace(upload=lambda name, *, suffix: events.append(name + suffix))
+    with contextlib.suppress(OSError), patcher.postponing(owner, "upload"):
+        owner.upload("up", suffix="load")
+        events.append("save")
+        if fails:
+            raise OSError
+    assert events == (["save"] if fails else ["save", "upload"])
