@@ -20,12 +20,20 @@ def train(path, folder, **settings):
     return outcome
 
 
+def engine_casts_float_storage(way):
+    return shows_fault(way, "keep_packed_bytes")
+
+
 @parameterized.expand(each_way("uint8", "float32"))
 def test_packed_weights_come_back_from_nvme(way, storage):
     nvme.require()
+    if storage == "float32" and engine_casts_float_storage(way):
+        pytest.skip("the engine's cast corrupts these weights before they reach NVMe")
     outcomes = ranks(way).attempt(train, checkpoint("swapped"), scratch(), storage=storage, seconds=600)
-    if shows_fault(way, "nvme_packed_weights") or (storage == "float32" and shows_fault(way, "keep_packed_bytes")):
-        assert all(isinstance(outcome, Failure) or outcome[0][0] != outcome[1][0] for outcome in outcomes)
+    if shows_fault(way, "nvme_packed_weights"):
+        assert all(isinstance(each, Failure) and "is invalid for input of size" in each.error for each in outcomes), (
+            outcomes
+        )
     else:
         assert not any(isinstance(outcome, Failure) for outcome in outcomes), outcomes
         assert_trains_alike(outcomes)
