@@ -1,1 +1,1 @@
-"""ZeRO-3, FSDP1 and FSDP2. An engine knows its library, and of a format only the `Format` protocol."""
+"""The sharding engines: ZeRO-3, FSDP1 and FSDP2. Each knows its own library, and formats only as `Format`."""

@@ -17,22 +17,28 @@ ENGINES: tuple[Engine, ...] = (zero3.ZERO3, fsdp1.FSDP1, fsdp2.FSDP2)
 
 
 def is_sharded(tensor: object) -> bool:
-    """Whether reading the tensor's values would take the other ranks."""
+    """Whether reading the tensor's values needs the other ranks. Every DTensor counts."""
     return is_shard(tensor) or any(engine.holds(tensor) for engine in ENGINES)
 
 
 def is_released(tensor: object) -> bool:
-    """The same, without FSDP2's tensors, which torch itself gathers for a state dict."""
+    """Whether this is a shard from a load, or a ZeRO-3 parameter that is not gathered.
+
+    Unlike `is_sharded` it leaves out DTensors, which torch itself gathers for a state dict.
+    """
     return is_shard(tensor) or zero3.ZERO3.holds(tensor)
 
 
 def read_all(tensors: Mapping[str, Tensor], purpose: str | None) -> Iterator[Tensor]:
-    """The values of each, which stays as sharded as it was. One collective serves a bucket of small ones."""
+    """Yield the full values of each tensor, which itself stays sharded. All ranks call this.
+
+    Small tensors are all-gathered together. `purpose` names the operation in a barrier before that; None skips it.
+    """
     shards = [local_shard(tensor) or partitions.as_shard(name, tensor) for name, tensor in tensors.items()]
-    wholes = all_gather(filter(None, shards), purpose)
+    gathered = all_gather(filter(None, shards), purpose)
     for tensor, shard in zip(tensors.values(), shards, strict=True):
         if shard:
-            yield next(wholes).to(tensor.dtype)
+            yield next(gathered).to(tensor.dtype)
         elif engine := next((engine for engine in ENGINES if engine.holds(tensor)), None):
             yield engine.gather(tensor)
         else:
@@ -40,26 +46,32 @@ def read_all(tensors: Mapping[str, Tensor], purpose: str | None) -> Iterator[Ten
 
 
 def read_scale_entries(layers: list[QuantizedWeight], keep: bool, purpose: str | None = None) -> dict[str, Tensor]:
-    """What a checkpoint needs beside these layers' weights. Empty without `keep`."""
+    """All-gather the scales that a checkpoint stores beside these weights, by key.
+
+    All ranks call this. A rank that passes `keep=False` takes part, and gets an empty dictionary.
+    """
     layers = [layer for layer in layers if layer.scale_keys]
-    places = {f"{layer.key}'s scales": layer.format.scales(layer.module) for layer in layers}
-    wholes = read_all({name: scales and scales.stored for name, scales in places.items()}, purpose)
+    all_scales = {f"{layer.key}'s scales": layer.format.scales(layer.module) for layer in layers}
+    gathered = read_all({name: scales and scales.stored for name, scales in all_scales.items()}, purpose)
     entries = {}
-    for layer, scales, whole in zip(layers, places.values(), wholes, strict=True):
+    for layer, scales, full in zip(layers, all_scales.values(), gathered, strict=True):
         if keep:
-            entries.update(layer.scale_entries(scales and scales.decode(whole)))
+            entries.update(layer.scale_entries(scales and scales.decode(full)))
     return entries
 
 
 @contextmanager
 def editable(module: nn.Module) -> Iterator[None]:
-    """Inside the block `module`'s parameters are whole, and may be changed or replaced. It takes all ranks."""
+    """Inside the block `module`'s parameters are unsharded, and may be changed or replaced. All ranks enter it."""
     with ExitStack() as stack:
         for layer in list(module.modules()):
             for name, parameter in layer._parameters.items():
                 if is_shard(parameter):
                     stack.callback(
-                        lambda cut, at, key: cut(at[key]), unshard(parameter, None), layer._parameters, name
+                        lambda reshard, table, key: reshard(table[key]),
+                        unshard(parameter, None),
+                        layer._parameters,
+                        name,
                     )
                 elif partitions.is_partitioned(parameter):
                     stack.enter_context(partitions.editing(layer, name))

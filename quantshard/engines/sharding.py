@@ -1,4 +1,4 @@
-"""Cuts a whole parameter down to shares, together with the scales that its format keeps beside it."""
+"""Shards and unshards a parameter together with the scales that its format keeps beside it."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -24,20 +24,26 @@ _HAND_OVER_SECONDS = 10.0
 
 
 def scales_of(weight: Tensor) -> Scales | None:
-    return found.scales(weight) if (found := format_of(weight)) else None
+    """The scales kept beside a quantized weight, as bitsandbytes' are, or None."""
+    return quant_format.scales(weight) if (quant_format := format_of(weight)) else None
 
 
 def scale_tensors(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors of scales of those parameters that have them."""
     return [scales.tensor for parameter in parameters if (scales := scales_of(parameter))]
 
 
 def with_scales(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """The parameters, followed by their tensors of scales."""
     parameters = list(parameters)
     return parameters + scale_tensors(parameters)
 
 
-def _is_second_handle(value: object, parameter: Tensor) -> bool:
-    """transformers 4 moves a packed weight to the CPU, and leaves such a handle behind on the GPU."""
+def _is_alias(value: object, parameter: Tensor) -> bool:
+    """Whether an attribute of a parameter is another reference to its data, which would keep that alive.
+
+    transformers 4 moves a packed weight to the CPU, and leaves such a reference behind on the GPU.
+    """
     if not isinstance(value, Tensor):
         return False
     is_alike = (value.shape, value.dtype) == (parameter.shape, parameter.dtype)
@@ -45,11 +51,11 @@ def _is_second_handle(value: object, parameter: Tensor) -> bool:
 
 
 def shard_parameter(parameter: nn.Parameter, placement: Placement, shards_scales: bool, name: str) -> None:
-    """Keep only this rank's share of a parameter that is the same on every rank."""
+    """Keep only this rank's shard of a parameter that is the same on every rank. `name` is for messages."""
     if not is_shard(parameter):
-        whole, attributes = parameter.data, vars(parameter)
-        aliases = [key for key, value in attributes.items() if _is_second_handle(value, parameter)]
-        set_shard(parameter, placement.shard_of(whole), is_packed(parameter))
+        full, attributes = parameter.data, vars(parameter)
+        aliases = [key for key, value in attributes.items() if _is_alias(value, parameter)]
+        set_shard(parameter, placement.shard_of(full), is_packed(parameter))
         attributes.update(dict.fromkeys(aliases, parameter.data))
     if shards_scales and (scales := scales_of(parameter)) and not is_shard(tensor := scales.tensor):
         shard = placement.for_scales.shard_of(tensor.data)
@@ -59,22 +65,22 @@ def shard_parameter(parameter: nn.Parameter, placement: Placement, shards_scales
             set_shard(tensor, shard) if isinstance(tensor, ShardedParameter) else new_sharded_parameter(shard),
         )
     for tensor, suffix in zip(with_scales([parameter]), ("", "'s scales"), strict=False):
-        if held := local_shard(tensor):
-            held.name = name + suffix
+        if own := local_shard(tensor):
+            own.name = name + suffix
 
 
 def broadcast_and_shard(parameter: nn.Parameter, placement: Placement, shards_scales: bool, name: str) -> None:
-    """The same, for a parameter that the ranks may have set differently. Rank 0's values count, as in an engine."""
+    """Shard a parameter that may differ between ranks. Rank 0's values win, as they do in an engine."""
     if not (is_shard(parameter) or is_packed(parameter)):
-        whole = broadcast_from_rank0(
+        full = broadcast_from_rank0(
             parameter.data, placement.group.device, "share a new parameter", placement.group.load_group
         )
-        set_shard(parameter, placement.shard_of(whole))
+        set_shard(parameter, placement.shard_of(full))
     shard_parameter(parameter, placement, shards_scales, name)
 
 
 def unshard(parameter: nn.Parameter, purpose: str | None) -> Callable[[nn.Parameter], None]:
-    """Make a parameter and its scales whole. The result cuts it, or its replacement, as it was cut before."""
+    """All-gather a parameter and its scales in place. Returns a function that reshards it, or its replacement."""
     shard, shards_scales = local_shard(parameter), any(map(is_shard, scale_tensors([parameter])))
     gather_in_place(with_scales([parameter]), purpose)
     if shard is None:
@@ -88,11 +94,15 @@ def unshard(parameter: nn.Parameter, purpose: str | None) -> Callable[[nn.Parame
 
 
 def load_group_of(parameters: Iterable[Tensor]) -> ProcessGroup | None:
-    """The ranks that loaded these shares together, if not all did."""
+    """The process group that loaded these shards, or None if all ranks did."""
     return next((shard.group.load_group for shard in map(local_shard, parameters) if shard), None)
 
 
 def barrier_before_engine(model: nn.Module) -> None:
-    """A rank that waits alone to read a parameter fails now, where the others would enter the engine's collectives."""
+    """Wait for all ranks before an engine takes over a sharded model.
+
+    If one rank is waiting alone to read a parameter, the job fails here instead of hanging in the engine's
+    collectives.
+    """
     if any(map(is_shard, model.parameters())):
         Rendezvous(_HAND_OVER, load_group_of(model.parameters())).exchange(_HAND_OVER, patience=_HAND_OVER_SECONDS)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -20,31 +20,32 @@ EMBEDDING, HEAD, LOSS = "embedding", "head", "loss"
 
 
 class Stage(NamedTuple):
-    """A pass through a layer, or through what lies before or after the layers."""
+    """A forward or backward pass through one `place`: a layer's index, or EMBEDDING, HEAD or LOSS."""
 
     place: int | str
     is_backward: bool
 
 
-@dataclass(frozen=True)
-class Usage:
-    """Bytes, from the start of the step."""
+class Usage(NamedTuple):
+    """The bytes of activations that are alive at the start of a stage, and at its peak."""
 
     stage: Stage
     start: float
     peak: float
     logits: float = 0
-    """The part of the peak that the head and the loss have made."""
+    """The part of the peak that the head and the loss have allocated."""
 
 
 def stages(layers: int) -> list[Stage]:
+    """The stages of a step through this many layers, in order."""
     places: list[int | str] = [EMBEDDING, *range(layers), HEAD, LOSS]
     return [*(Stage(each, False) for each in places), *(Stage(each, True) for each in reversed(places[1:]))]
 
 
 def trace(adapted: AdaptedModel, job: Job) -> list[Usage]:
-    kinds = _kinds(adapted)
-    # The first and the last layer differ from the others in what they keep and free, and so stand for no other.
+    """The activations at each stage. Only the first layers are run, and the others copy one of their kind."""
+    kinds = _layer_kinds(adapted)
+    # The first and the last layer differ from the others in what they keep and free, so no other is copied from them.
     count = min(len(kinds), 2 + max((kinds.index(kind, 1) for kind in kinds[1:]), default=0))
     try:
         changes = _run(adapted, count, job)
@@ -55,19 +56,20 @@ def trace(adapted: AdaptedModel, job: Job) -> list[Usage]:
         )
         hint = ". The adapter is on its router too; try --lora-targets attention." if has_router else ""
         raise CommandError(f"cannot follow a step of {name} without its weights: {one_line(error)}{hint}") from error
-    models = [*range(count - 1), *(kinds.index(kind, 1) for kind in kinds[count:]), count - 1]
+    traced_as = [*range(count - 1), *(kinds.index(kind, 1) for kind in kinds[count:]), count - 1]
     usages, alive, before_head = [], 0.0, 0.0
     for stage in stages(len(kinds)):
-        traced = stage._replace(place=models[stage.place]) if isinstance(stage.place, int) else stage
-        kept, above = changes.get(traced, (0, 0))
+        traced = stage._replace(place=traced_as[stage.place]) if isinstance(stage.place, int) else stage
+        kept, peak = changes.get(traced, (0, 0))
         before_head = alive if stage == Stage(HEAD, False) else before_head
-        logits = max(0, alive + above - before_head) if stage.place in (HEAD, LOSS) else 0
-        usages.append(Usage(stage, alive, alive + above, logits))
+        logits = max(0, alive + peak - before_head) if stage.place in (HEAD, LOSS) else 0
+        usages.append(Usage(stage, alive, alive + peak, logits))
         alive += kept
     return usages
 
 
-def _kinds(adapted: AdaptedModel) -> list[Hashable]:
+def _layer_kinds(adapted: AdaptedModel) -> list[Hashable]:
+    """A key for each layer, which is equal for layers with the same attention type and parameter shapes."""
     config = adapted.model.config
     types: Sequence[str] = getattr(getattr(config, "text_config", None) or config, "layer_types", None) or ()
     return [
@@ -77,7 +79,7 @@ def _kinds(adapted: AdaptedModel) -> list[Hashable]:
 
 
 def _run(adapted: AdaptedModel, count: int, job: Job) -> dict[Stage, tuple[int, int]]:
-    """For each stage of the first layers: how much more is alive after it, and at its peak."""
+    """Run a step through the first `count` layers. Returns the bytes that each stage adds, at its end and peak."""
     model, layers, changes = adapted.model, adapted.layers, dict[Stage, tuple[int, int]]()
     stage, start = Stage(EMBEDDING, False), 0
 
@@ -102,16 +104,15 @@ def _run(adapted: AdaptedModel, count: int, job: Job) -> dict[Stage, tuple[int, 
         output.register_hook(functools.partial(begin, Stage(HEAD, True)))
         begin(Stage(LOSS, False))
 
-    every, handles = layers._modules, []
-    layers._modules = dict(list(every.items())[:count])
-    for index, layer in enumerate(layers):
-        handles += [layer.register_forward_pre_hook(functools.partial(before, index))]
-        handles += [layer.register_forward_hook(functools.partial(after, index))]
-    if (head := model.get_output_embeddings()) is not None:
-        handles += [head.register_forward_hook(after_head)]
-    for parameter in (each for each in model.parameters() if each.requires_grad):  # The engine's to count.
-        handles += [parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))]
-    try:
+    first_layers = meta_device.replacing(layers, _modules=dict(list(layers._modules.items())[:count]))
+    with first_layers, ExitStack() as hooks:
+        for index, layer in enumerate(layers):
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(before, index)))
+            hooks.enter_context(layer.register_forward_hook(functools.partial(after, index)))
+        if (head := model.get_output_embeddings()) is not None:
+            hooks.enter_context(head.register_forward_hook(after_head))
+        for parameter in (each for each in model.parameters() if each.requires_grad):  # `Step` counts gradients.
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None)))
         with warnings.catch_warnings(), meta_device.measuring(job.batch_size * job.seq_len) as meter:
             warnings.simplefilter("ignore")
             if job.checkpointing:
@@ -122,8 +123,4 @@ def _run(adapted: AdaptedModel, count: int, job: Job) -> dict[Stage, tuple[int, 
             begin(Stage(LOSS, True))
             loss.backward()
             begin(Stage(EMBEDDING, True))
-    finally:
-        layers._modules = every
-        for handle in handles:
-            handle.remove()
     return changes

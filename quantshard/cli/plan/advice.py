@@ -1,4 +1,8 @@
-"""The smallest changes that make a job fit. Each is planned in full, so one that would be refused is never named."""
+"""Finds the smallest changes that make a job fit.
+
+Each is planned in full, so one that would be refused is never named. A knob is a list of ever larger changes to one
+setting, such as ever smaller batch sizes.
+"""
 
 import bisect
 import functools
@@ -13,16 +17,22 @@ from quantshard.cli.plan.planner import Planner, Setup
 from quantshard.errors import CommandError
 from quantshard.patching import requirements
 
-_SHORTEST = 256
+_SHORTEST_SEQ_LEN = 256
+_OFFLOADING = (
+    {"offload_optimizer": {"device": "cpu"}},
+    {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}},
+)
 _LEAN_ZERO3 = {"stage3_max_live_parameters": 10**8, "stage3_max_reuse_distance": 0}
 
 
 @dataclass(frozen=True)
 class Change:
+    """A change to a set-up: how the user makes it, and the function that applies it."""
+
     arguments: list[str]
-    """To add to the command."""
+    """The arguments to add to the command."""
     deepspeed: dict[str, Any]
-    """To set in `zero_optimization`."""
+    """The keys to set in `zero_optimization`."""
     apply: Callable[[Setup], Setup]
 
     @property
@@ -31,14 +41,19 @@ class Change:
         return " ".join([*self.arguments, ", ".join(settings)]).strip()
 
     def then(self, other: "Change") -> "Change":
-        both = [*self.arguments, *other.arguments], self.deepspeed | other.deepspeed
-        return Change(*both, lambda setup: other.apply(self.apply(setup)))
+        """This change followed by `other`."""
+        return Change(
+            self.arguments + other.arguments,
+            self.deepspeed | other.deepspeed,
+            lambda setup: other.apply(self.apply(setup)),
+        )
 
 
 _NOTHING = Change([], {}, lambda setup: setup)
 
 
 def _option(part: str, name: str, value: Any) -> Change:
+    """The change that sets a command-line option, which is the field `name` of the set-up's `part`."""
     arguments = [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     return Change(
         arguments, {}, lambda setup: replace(setup, **{part: replace(getattr(setup, part), **{name: value})})
@@ -46,6 +61,8 @@ def _option(part: str, name: str, value: Any) -> Change:
 
 
 def _zero3(settings: dict[str, Any]) -> Change:
+    """The change that sets these keys of `zero_optimization`."""
+
     def apply(setup: Setup) -> Setup:
         own = {name: bool(value) if name.startswith("offload") else value for name, value in settings.items()}
         return replace(setup, job=replace(setup.job, zero3=replace(setup.job.zero3, **own)))
@@ -54,56 +71,18 @@ def _zero3(settings: dict[str, Any]) -> Change:
 
 
 def _halves(value: int, least: int) -> list[int]:
+    """Half of `value`, a quarter, and so on down to `least`."""
     return [value >> times for times in range(1, value.bit_length()) if value >> times >= least]
 
 
-def _same_training(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]]:
-    """Each entry is a knob: one thing to change, in ever larger steps."""
-    job = setup.job
-    if not job.checkpointing:
-        yield [_option("job", "checkpointing", True)]
-    yield [_option("job", "batch_size", size) for size in range(job.batch_size - 1, 0, -1)]
-    if setup.cluster.engine == "zero3":
-        if planner.footprint(setup).quantization.storage != "uint8" and not planner.footprint(setup).is_prequantized:
-            yield [_option("quantization", "storage", "uint8")]
-        yield [_zero3({name: min(size, getattr(job.zero3, name)) for name, size in _LEAN_ZERO3.items()})]
-        yield [_zero3({"zero_hpz_partition_size": 1})]
-
-
-def _other_engines(setup: Setup) -> Iterator[Sequence[Change]]:
-    has_fsdp2 = requirements.satisfied(requirements.FSDP2_TORCH, requirements.installed_versions())
-    for engine in ENGINES if setup.job.deepspeed is None else ():
-        if engine != setup.cluster.engine and (has_fsdp2 or engine != "fsdp2"):
-            yield [_option("cluster", "engine", engine)]
-
-
-def _fewer_bits(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]]:
-    model = planner.footprint(setup)
-    if not (model.is_prequantized or model.format_name):
-        yield [_option("quantization", "bits", 4)] if model.quantization.bits == 8 else []
-        yield [_option("quantization", "double_quant", True)] if not model.quantization.double_quant else []
-    if model.experts and not (model.is_prequantized or model.quantization.quantize_experts):
-        yield [_option("quantization", "quantize_experts", True)]
-
-
-def _offloading(setup: Setup) -> Iterator[Sequence[Change]]:
-    if setup.cluster.engine == "zero3":
-        optimizer = {"offload_optimizer": {"device": "cpu"}}
-        yield [_zero3(optimizer), _zero3({**optimizer, "offload_param": {"device": "cpu"}})]
-
-
-def _less_training(setup: Setup) -> Iterator[Sequence[Change]]:
-    job = setup.job
-    yield [_option("job", "lora_rank", rank) for rank in _halves(job.lora_rank, 4)]
-    yield [_option("job", "lora_targets", "attention")]
-    yield [_option("job", "seq_len", length) for length in _halves(job.seq_len, _SHORTEST)]
-
-
 class _Search:
+    """Tries changes on one set-up."""
+
     def __init__(self, planner: Planner, setup: Setup) -> None:
         self._planner, self._setup = planner, setup
 
     def peak(self, change: Change) -> float:
+        """The job's peak after the change, which is infinite if the change is refused."""
         try:
             return self._planner.peak(change.apply(self._setup))
         except CommandError:
@@ -113,36 +92,66 @@ class _Search:
         return self.peak(change) <= self._setup.room
 
     def smallest(self, knob: Sequence[Change]) -> Change | None:
+        """The knob's first change that makes the job fit, if any does."""
         return knob[bisect.bisect_left(knob, True, key=self.fits)] if knob and self.fits(knob[-1]) else None
 
     def together(self, knobs: Sequence[Sequence[Change]]) -> Change | None:
-        """Turns one knob after the other until it fits, and then turns each back as far as it can."""
+        """Turn one knob after another until the job fits, and then turn each back as far as it can go."""
         turned, lowest = dict[int, Change](), self.peak(_NOTHING)
 
-        def with_(index: int, step: Change) -> Change:
+        def combined(index: int, step: Change) -> Change:
             return functools.reduce(Change.then, {**turned, index: step}.values())
 
         for index, knob in enumerate(knobs):
-            if knob and (new := self.peak(with_(index, knob[-1]))) <= lowest:
+            if knob and (new := self.peak(combined(index, knob[-1]))) <= lowest:
                 lowest, turned[index] = new, knob[-1]
-                if self.fits(with_(index, knob[-1])):
+                if self.fits(combined(index, knob[-1])):
                     break
         else:
             return None
         for index in reversed(list(turned)):
             steps = [_NOTHING, *knobs[index]]
-            turned[index] = steps[bisect.bisect_left([with_(index, step) for step in steps], True, key=self.fits)]
+            turned[index] = steps[bisect.bisect_left([combined(index, step) for step in steps], True, key=self.fits)]
         return functools.reduce(Change.then, turned.values())
 
 
-def changes_that_fit(planner: Planner, setup: Setup) -> list[tuple[Change, Setup]]:
-    """Each change that is enough alone. If none is but more GPUs or offloading, also a few that are together."""
-    search, gpus = _Search(planner, setup), planner.fewest_gpus(setup)
-    harmless, costly = [*_same_training(planner, setup), *_fewer_bits(planner, setup)], list(_less_training(setup))
-    found = list(filter(None, map(search.smallest, [*harmless, *_other_engines(setup), *costly])))
+def _harmless_knobs(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]]:
+    """The knobs that leave the adapter and the texts alone: first those that also leave the weights alone."""
+    job, model = setup.job, planner.footprint(setup)
+    if not job.checkpointing:
+        yield [_option("job", "checkpointing", True)]
+    yield [_option("job", "batch_size", size) for size in range(job.batch_size - 1, 0, -1)]
+    if setup.cluster.engine == "zero3":
+        if model.quantization.storage != "uint8" and not model.is_prequantized:
+            yield [_option("quantization", "storage", "uint8")]
+        yield [_zero3({name: min(size, getattr(job.zero3, name)) for name, size in _LEAN_ZERO3.items()})]
+        yield [_zero3({"zero_hpz_partition_size": 1})]
+    if not (model.is_prequantized or model.format_name):
+        yield [_option("quantization", "bits", 4)] if model.quantization.bits == 8 else []
+        yield [_option("quantization", "double_quant", True)] if not model.quantization.double_quant else []
+    if model.experts and not (model.is_prequantized or model.quantization.quantize_experts):
+        yield [_option("quantization", "quantize_experts", True)]
+
+
+def changes_that_fit(planner: Planner, setup: Setup) -> list[Change]:
+    """Each change that is enough alone. If only more GPUs or offloading are, also one combination of changes."""
+    job, search, gpus = setup.job, _Search(planner, setup), planner.fewest_gpus(setup)
+    has_fsdp2 = requirements.satisfied(requirements.FSDP2_TORCH, requirements.installed_versions())
+    engines = [
+        [_option("cluster", "engine", engine)]
+        for engine in ENGINES
+        if job.deepspeed is None and engine != setup.cluster.engine and (has_fsdp2 or engine != "fsdp2")
+    ]
+    harmless = list(_harmless_knobs(planner, setup))
+    costly = [
+        [_option("job", "lora_rank", rank) for rank in _halves(job.lora_rank, 4)],
+        [_option("job", "lora_targets", "attention")],
+        [_option("job", "seq_len", length) for length in _halves(job.seq_len, _SHORTEST_SEQ_LEN)],
+    ]
+    found = list(filter(None, map(search.smallest, [*harmless, *engines, *costly])))
     several = None if found else search.together([*harmless, *costly])
     if not (found or several or gpus):
         more = [_option("cluster", "gpus", setup.cluster.gpus * times) for times in range(2, 65)]
         several = search.together([*harmless, more, *costly])
-    alone = [gpus and _option("cluster", "gpus", gpus), *found, several, *map(search.smallest, _offloading(setup))]
-    return [(change, change.apply(setup)) for change in alone if change]
+    offloading = search.smallest([_zero3(each) for each in _OFFLOADING if setup.cluster.engine == "zero3"])
+    return [change for change in (gpus and _option("cluster", "gpus", gpus), *found, several, offloading) if change]

@@ -8,18 +8,18 @@ from typing import Any
 from quantshard.cli import limits
 from quantshard.cli.inputs.empty_model import one_line
 from quantshard.cli.inputs.json_file import read_json
-from quantshard.cli.plan.job import Zero3
+from quantshard.cli.plan.job import Zero3Config
 from quantshard.engines.zero3.engine import refuse_lossy_options
 from quantshard.errors import CommandError, UnsupportedSetupError
 from quantshard.patching import requirements
 
-_DEEPSPEED_DEFAULTS = Zero3(5 * 10**8, 5 * 10**7, 10**5)
+_DEEPSPEED_DEFAULTS = Zero3Config(5 * 10**8, 5 * 10**7, 10**5)
 _DEPRECATED = {"offload_param": "cpu_offload_param", "offload_optimizer": "cpu_offload"}
 _LIMITS = {"train_micro_batch_size_per_gpu": limits.BATCH_SIZE, "zero_hpz_partition_size": limits.GPUS}
 
 
-def read(path: Path) -> tuple[Zero3, int | None]:
-    """With the batch size for each GPU, if it names one."""
+def read(path: Path) -> tuple[Zero3Config, int | None]:
+    """The config's ZeRO-3 settings, and its batch size for each GPU if it names one."""
     config = read_json(path)
     zero = config.get("zero_optimization")
     if not isinstance(zero, dict) or zero.get("stage") != 3:  # transformers does not take "3" either.
@@ -32,27 +32,29 @@ def read(path: Path) -> tuple[Zero3, int | None]:
         raise CommandError(
             f"{path} has mics_shard_size, under which a load is not sharded. Use zero_hpz_partition_size."
         )
-    if isinstance(split := config.get("tensor_parallel"), dict) and _number(path, split, "autotp_size", 0) > 1:
-        raise CommandError(f"{path} has tensor_parallel, which cannot split quantized weights. Take it out.")
+    if isinstance(parallel := config.get("tensor_parallel"), dict) and _number(path, parallel, "autotp_size", 0) > 1:
+        raise CommandError(f"{path} has tensor_parallel, which cannot parallel quantized weights. Take it out.")
     settings: dict[str, Any] = {}
-    for name in (field.name for field in fields(Zero3)):
+    for name in (field.name for field in fields(Zero3Config)):
         key = name if name in zero else name.removeprefix("stage3_")  # DeepSpeed takes both.
         if name.startswith("offload"):
             settings[name] = _offloads(path, zero, name)
         elif zero.get(name) != "auto":
             settings[name] = _number(path, zero, key, getattr(_DEEPSPEED_DEFAULTS, name))
-    _ask_deepspeed(path, zero)
-    return Zero3(**settings), _number(path, config, "train_micro_batch_size_per_gpu", 0) or None
+    _validate_with_deepspeed(path, zero)
+    return Zero3Config(**settings), _number(path, config, "train_micro_batch_size_per_gpu", 0) or None
 
 
 def _offloads(path: Path, zero: dict[str, Any], name: str) -> bool:
-    place = zero.get(name) or {}
-    if not isinstance(place, dict) or place.get("device", "none") not in ("none", "cpu", "nvme"):
+    """Whether the section `name` of `zero_optimization`, or its deprecated flag, turns offloading on."""
+    offload = zero.get(name) or {}
+    if not isinstance(offload, dict) or offload.get("device", "none") not in ("none", "cpu", "nvme"):
         raise CommandError(f'{path}: {name} must be an object whose "device" is "none", "cpu" or "nvme"')
-    return place.get("device", "none") != "none" or zero.get(_DEPRECATED[name]) is True
+    return offload.get("device", "none") != "none" or zero.get(_DEPRECATED[name]) is True
 
 
 def _number(path: Path, settings: dict[str, Any], name: str, default: int) -> int:
+    """The setting `name`, checked to be in range, or `default` if it is absent or "auto"."""
     if settings.get(name) in (None, "auto"):
         return default
     limit = _LIMITS.get(name, 2**63)
@@ -62,8 +64,8 @@ def _number(path: Path, settings: dict[str, Any], name: str, default: int) -> in
     raise CommandError(f'{path}: {name} must be a number from 0 to {limit:,} or "auto", not {settings[name]!r:.80}')
 
 
-def _ask_deepspeed(path: Path, zero: dict[str, Any]) -> None:
-    """It refuses keys that it does not know, such as a misspelt limit. Planning also works where it is absent."""
+def _validate_with_deepspeed(path: Path, zero: dict[str, Any]) -> None:
+    """Let DeepSpeed, if it is installed, refuse what it would in a job, such as a misspelt key."""
     if requirements.installed_versions()["deepspeed"]:
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 

@@ -1,5 +1,7 @@
 """A model's sizes in bytes, once it is quantized."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,11 +17,13 @@ from quantshard.mapping.undecoded import refuse_undecoded
 from quantshard.patching.requirements import installed_versions, satisfied
 
 _STORAGE_DTYPES = ("uint8", "int8", "float16", "bfloat16", "float32", "float64")
-"""Those that `BitsAndBytesConfig` takes."""
+"""The storage dtypes that `BitsAndBytesConfig` takes."""
 
 
 @dataclass(frozen=True)
 class Quantization:
+    """The options for quantizing a model. The field names are the plan's JSON keys."""
+
     bits: int
     double_quant: bool
     storage: str
@@ -29,44 +33,52 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Footprint:
+    """A quantized model's number of `parameters`, and its unsharded sizes in bytes."""
+
     quantization: Quantization
     quant_format: Format
     parameters: int
-    packed: float = 0
-    scales: float = 0
-    floats: float = 0
+    packed: float
+    scales: float
+    floats: float
     """Everything that stock leaves unquantized, fused experts included."""
-    experts: float = 0
-    experts_quantized: float = 0
-    largest_source: float = 0
-    """The largest tensor that stock holds unquantized on its way in."""
-    largest_unit: float = 0
+    experts: float
+    """The fused experts among those floats."""
+    experts_quantized: float
+    """The same experts after --quantize-experts, or 0 without it."""
+    largest_source: float
+    """The largest tensor that stock holds unquantized during a load."""
+    largest_unit: float
     """The largest FSDP unit: a layer, or all that lies outside the layers."""
-    by_key: Mapping[str, tuple[float, float]] = field(default_factory=dict, compare=False)
+    by_key: Mapping[str, tuple[float, float]] = field(compare=False)
     """The bytes of each packed parameter, and of its scales."""
-    is_prequantized: bool = False
-    float_stacks: tuple[tuple[int, float], ...] = ()
+    is_prequantized: bool
+    float_stacks: tuple[tuple[int, float], ...]
     """For each stack of experts that stock leaves unquantized: the number of experts, and its bytes."""
 
     @property
     def format_name(self) -> str:
-        """Empty for bitsandbytes."""
+        """The format's name, or "" for bitsandbytes."""
         return "" if self.quant_format.has_own_layers else self.quant_format.name
 
     @property
     def patched_bytes(self) -> float:
-        whole = self.packed + self.scales + self.floats
-        return whole + self.experts_quantized - self.experts if self.experts_quantized else whole
+        """The full model's size when quantshard loads it."""
+        saved = self.experts - self.experts_quantized if self.experts_quantized else 0
+        return self.packed + self.scales + self.floats - saved
 
 
 def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Quantization, eetq: bool) -> Footprint:
-    """`model` is on the meta device. `saved` is its checkpoint's quantization config, and `headers` may be empty."""
+    """The sizes of a meta-device model, whose quantized weights are found as the load finds them.
+
+    `saved` is the checkpoint's quantization config, and `headers` describes its tensors. Either may be empty.
+    """
     quantization, quant_format, settings = _settings_for(saved, quantization, eetq)
     if quantization.quantize_experts and quant_format.has_own_layers and quantization.bits == 8:
         raise CommandError("--quantize-experts needs --bits 4, or --eetq")
     if not (quant_format.has_own_layers or satisfied("transformers>=5", installed_versions())):
         raise CommandError(f"sharding {quant_format.name} needs transformers 5")
-    key_map, width = key_map_for(model), 4 if quantization.dtype == "float32" else 2
+    key_map, itemsize = key_map_for(model), 4 if quantization.dtype == "float32" else 2
     packer = Packer(key_map, quant_format, settings)
     if not saved:
         refuse_undecoded(key_map, headers, has_decoder=False)
@@ -76,39 +88,32 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
         found = packer.from_config(with_experts=quantization.quantize_experts or not quant_format.quantizes_on_load)
     by_key = {weight.key: _bytes_of(packing) for weight, packing, _ in found}
 
-    sizes = dict.fromkeys(["packed", "scales", "floats", "experts", "experts_quantized", "largest_source"], 0.0)
-    stacks = {module.get_parameter(own) for _, module, own in fused_experts(model)}
-    units, float_stacks = dict[str, float](), list[tuple[int, float]]()
-    for path, parameter in model.named_parameters():
-        count, parts = parameter.numel(), path.split(".")
-        size = count * width
-        is_float = path not in by_key or (parameter in stacks and quant_format.has_own_layers)
-        if path in by_key or parameter in stacks:
-            sizes["largest_source"] = max(sizes["largest_source"], size)
-        if is_float:  # Stock leaves experts in 16 bits, even where quantize_experts does not.
-            sizes["floats"] += size
-            if parameter in stacks:
-                float_stacks.append((len(parameter), size))
-                sizes["experts"] += size
-                sizes["experts_quantized"] += sum(by_key.get(path, ()))
-        else:
-            sizes["packed"] += by_key[path][0]
-            sizes["scales"] += by_key[path][1]
-        depth = next((index + 1 for index, part in enumerate(parts) if part.isdigit()), 0)
-        layer = ".".join(parts[:depth])
-        units[layer] = units.get(layer, 0) + sum(by_key.get(path, [size]))
-    if not units:
+    parameters = dict(model.named_parameters())
+    if not parameters:
         raise CommandError("the config describes a model with no weights")
-    total = sum(parameter.numel() for parameter in model.parameters())
+    unquantized = {key: parameter.numel() * itemsize for key, parameter in parameters.items()}
+    stacks = {module.get_parameter(name) for _, module, name in fused_experts(model)}
+    experts = {key for key, parameter in parameters.items() if parameter in stacks}
+    # Stock bitsandbytes leaves experts in 16 bits, even where quantize_experts does not.
+    packed = (by_key.keys() & parameters.keys()) - (experts if quant_format.has_own_layers else set())
+    by_layer = defaultdict[str, float](float)
+    for key, size in unquantized.items():
+        layer = re.match(r"(.*?\.)??\d+(\.|$)", key)  # Up to the first index, as in "model.layers.3."
+        by_layer[layer[0] if layer else ""] += sum(by_key.get(key, [size]))
     return Footprint(
         quantization,
         quant_format,
-        total,
-        **sizes,
-        largest_unit=max(units.values()),
+        parameters=sum(parameter.numel() for parameter in parameters.values()),
+        packed=sum(by_key[key][0] for key in packed),
+        scales=sum(by_key[key][1] for key in packed),
+        floats=sum(size for key, size in unquantized.items() if key not in packed),
+        experts=sum(unquantized[key] for key in experts - packed),
+        experts_quantized=sum(sum(by_key.get(key, ())) for key in experts - packed),
+        largest_source=max((unquantized[key] for key in experts | packed), default=0),
+        largest_unit=max(by_layer.values()),
         by_key=by_key,
         is_prequantized=bool(saved),
-        float_stacks=tuple(float_stacks),
+        float_stacks=tuple((len(parameters[key]), unquantized[key]) for key in sorted(experts - packed)),
     )
 
 
@@ -119,7 +124,10 @@ def _bytes_of(packing: Packing) -> tuple[float, float]:
 
 
 def _settings_for(saved: dict[str, Any], chosen: Quantization, eetq: bool) -> tuple[Quantization, Any, dict[str, Any]]:
-    """A pre-quantized checkpoint's own settings win, as they do in `from_pretrained`. With the format."""
+    """The options in effect, the format, and its quantization config.
+
+    A pre-quantized checkpoint's own settings override the chosen ones, as they do in `from_pretrained`.
+    """
     asked = {f"load_in_{chosen.bits}bit": True, "bnb_4bit_use_double_quant": chosen.double_quant}
     settings = saved or ({"quant_method": "eetq"} if eetq else asked)
     quant_format: Any = format_for(settings)

@@ -1,12 +1,15 @@
 """What the user trains, and the settings of ZeRO-3 that decide its memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
 @dataclass(frozen=True)
-class Zero3:
-    """Sizes are in elements, and None is Trainer's "auto". The defaults are those of transformers' guide."""
+class Zero3Config:
+    """The keys of DeepSpeed's `zero_optimization` that decide memory.
+
+    Sizes are in elements, and None is Trainer's "auto". The defaults are those of transformers' guide.
+    """
 
     reduce_bucket_size: int | None = None
     stage3_prefetch_bucket_size: int | None = None
@@ -18,12 +21,23 @@ class Zero3:
     offload_optimizer: bool = False
 
     def secondary_partition(self, size: float) -> float:
-        """What hpZ keeps on each GPU beside its share, for a model of this size."""
+        """The bytes that hpZ keeps on each GPU beside its shard, for a model of `size` bytes."""
         return size / self.zero_hpz_partition_size if self.zero_hpz_partition_size > 1 else 0
+
+    def without_auto(self, hidden_size: int) -> "Zero3Config":
+        """A copy in which each "auto" has the value that Trainer gives it for a model of this hidden size."""
+        auto: dict[str, Any] = {
+            "reduce_bucket_size": hidden_size**2,
+            "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+            "stage3_param_persistence_threshold": 10 * hidden_size,
+        }
+        return replace(self, **{name: size for name, size in auto.items() if getattr(self, name) is None})
 
 
 @dataclass(frozen=True)
 class Job:
+    """The options of a training step. The field names are the plan's JSON keys."""
+
     seq_len: int
     batch_size: int
     lora_rank: int
@@ -33,7 +47,7 @@ class Job:
     checkpointing: bool
     deepspeed: str | None
     """The file that `zero3` comes from."""
-    zero3: Zero3
+    zero3: Zero3Config
 
 
 DEFAULTS: dict[str, Any] = {

@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.nn import functional
 from torch.utils import _pytree as pytree
@@ -16,12 +16,17 @@ from quantshard.cli import limits
 
 
 def _storages(values: object) -> dict[int, Any]:
+    """The storages of the meta tensors in a nested structure, by their id."""
     tensors = (each for each in pytree.tree_leaves(values) if type(each) in (Tensor, torch.nn.Parameter))
     return {id(storage): storage for storage in (each.untyped_storage() for each in tensors if each.is_meta)}
 
 
 class Meter(TorchDispatchMode):
-    """Meta tensors have no values. It answers for them as for one unpadded text, which is routed evenly."""
+    """Counts the bytes of meta tensors: `alive` now, and their `peak`.
+
+    Meta tensors have no values. Where a model reads one, it gets the answer for one text without padding, whose tokens
+    are routed evenly to the experts.
+    """
 
     def __init__(self, tokens: int) -> None:
         super().__init__()
@@ -40,7 +45,9 @@ class Meter(TorchDispatchMode):
             self._routed = args[0].numel()
             result = args[0].new_empty(args[1])
         elif name == "_grouped_mm":  # Its meta kernel wants a GPU's alignment and dtype.
-            result = _grouped_product(args[0], args[1], args[2] if args[2:] else kwargs["offs"])
+            left, right, offsets = args[:3] if args[2:] else (*args, kwargs["offs"])
+            groups = [len(offsets)] if left.ndim == right.ndim else []
+            result = left.new_empty(*groups, left.shape[-2], right.shape[-1])
         else:
             result = func(*args, **kwargs or {})
         inputs = _storages((args, kwargs))
@@ -57,23 +64,22 @@ class Meter(TorchDispatchMode):
         del self._made_by[key]
 
     def _maker(self, tensor: Tensor) -> str | None:
+        """The name of the operator that allocated this tensor."""
         return self._made_by.get(id(tensor.untyped_storage()))
 
     def by_expert(self, tensor: Tensor) -> list[int]:
-        """Where each expert's rows end, or how many it has."""
+        """Made-up values for a tensor of shape (experts,): where each expert's rows end, or how many it has."""
         count = len(tensor)
         if self._maker(tensor) == "cumsum":
             return [self._routed * (index + 1) // count for index in range(count)]
         return [max(1, self._tokens // count)] * count
 
 
-def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    groups = [len(offsets)] if left.ndim == right.ndim else []
-    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
-
-
 class _FusedAttention(torch.autograd.Function):
-    """What FlashAttention keeps and needs. On the meta device torch would make all the scores."""
+    """Allocates what FlashAttention does, for inputs of shape (batch, heads, length, head size).
+
+    On the meta device, torch's own attention would allocate all the scores.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -97,23 +103,38 @@ def _attention(
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """A GPU keeps a mask of one byte for each value."""
+    """Dropout as on a GPU, which keeps a mask of one byte for each value."""
     return torch.native_dropout(input, p, True)[0] if training and p else input
 
 
 @contextmanager
+def replacing(owner: object, **attributes: object) -> Iterator[None]:
+    """Set attributes of a class, module or object for the length of a block."""
+    originals = dict(vars(owner))
+    try:
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name in attributes:
+            setattr(owner, name, originals[name]) if name in originals else delattr(owner, name)
+
+
+@contextmanager
 def measuring(tokens: int) -> Iterator[Meter]:
-    """A function mode would not serve: it is off when backward recomputes a layer."""
+    """Inside the block meta tensors allocate as a GPU's would, and the `Meter` counts their bytes.
+
+    torch's functions are replaced, because a `TorchFunctionMode` is off when backward recomputes a layer.
+    """
     meter, tolist = Meter(tokens), Tensor.tolist
-
-    def values(tensor: Tensor) -> object:
-        return meter.by_expert(tensor) if tensor.is_meta and tensor.ndim == 1 else tolist(tensor)
-
-    kernels = mock.patch.multiple(functional, scaled_dot_product_attention=_attention, dropout=_dropout)
-    # Autocast refuses this device.
-    no_autocast = mock.patch.multiple(
-        torch, is_autocast_enabled=lambda *_: False, autocast=lambda *_, **__: nullcontext()
-    )
-    as_on_cpu = mock.patch("torch.utils.checkpoint._infer_device_type", lambda *_: "cpu")  # So does older torch here.
-    with kernels, no_autocast, as_on_cpu, mock.patch.object(Tensor, "tolist", values), meter:
+    with (
+        replacing(functional, scaled_dot_product_attention=_attention, dropout=_dropout),
+        # Autocast refuses the meta device, and so does checkpointing in older torch.
+        replacing(torch, is_autocast_enabled=lambda *_: False, autocast=lambda *_, **__: nullcontext()),
+        replacing(torch.utils.checkpoint, _infer_device_type=lambda *_: "cpu"),
+        replacing(
+            Tensor, tolist=lambda self: meter.by_expert(self) if self.is_meta and self.ndim == 1 else tolist(self)
+        ),
+        meter,
+    ):
         yield meter

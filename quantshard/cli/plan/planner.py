@@ -1,5 +1,6 @@
-"""Answers for one set-up, and keeps what the next set-up of the same model can use again."""
+"""Estimates the load and the step of one model, and caches what several set-ups of it have in common."""
 
+import bisect
 import copy
 import functools
 import re
@@ -12,21 +13,25 @@ from quantshard.cli.plan import DEFAULT_SEQ_LEN, activations, estimate, footprin
 from quantshard.cli.plan.adapted_model import AdaptedModel
 from quantshard.cli.plan.estimate import GIB, Cluster
 from quantshard.cli.plan.footprint import Footprint, Quantization
-from quantshard.cli.plan.job import Job, Zero3
-from quantshard.cli.plan.step import CUDA_CONTEXT, Parts, Step
+from quantshard.cli.plan.job import Job, Zero3Config
+from quantshard.cli.plan.step import CUDA_CONTEXT, MemoryBreakdown, Step
 from quantshard.errors import CommandError, UnsupportedSetupError
 from quantshard.formats import NotCoveredError
+
+_MOST_GPUS = 4096
 
 
 @dataclass(frozen=True)
 class Setup:
+    """Everything that a plan depends on, except the model."""
+
     quantization: Quantization
     cluster: Cluster
     job: Job
 
     @property
-    def group(self) -> int:
-        """DeepSpeed needs the number of GPUs to be a multiple of it."""
+    def hpz_size(self) -> int:
+        """The size of hpZ's groups, or 1. DeepSpeed needs the number of GPUs to be a multiple of it."""
         return max(1, self.job.zero3.zero_hpz_partition_size)
 
     @property
@@ -34,53 +39,54 @@ class Setup:
         """The bytes that a peak may take."""
         return estimate.USABLE * self.cluster.gpu_memory * GIB
 
-    def on(self, gpus: int) -> "Setup":
-        return replace(self, cluster=replace(self.cluster, gpus=gpus))
-
 
 class Planner:
+    """Plans for the model `name`. In its methods, `way` is "stock" (without quantshard) or "patched"."""
+
     def __init__(self, name: str, revision: str | None, trust_remote_code: bool, eetq: bool) -> None:
         self.name, self._eetq = name, eetq
         fields = model_config.read_fields(folder := ModelFolder.open(name, revision, model_config.FILES))
         self._saved = saved_quantization.settings_of(folder, fields, way_out := "Use the 16-bit model.")
         self._config = model_config.load(folder, fields, trust_remote_code)
         self._text_config = getattr(self._config, "text_config", None) or self._config
-        seen = [getattr(each, "quantization_config", None) for each in (self._config, self._text_config)]
-        if self._saved and not any(seen):
+        visible = [getattr(each, "quantization_config", None) for each in (self._config, self._text_config)]
+        if self._saved and not any(visible):
             raise CommandError(
                 f"{name} is quantized, but its config says so where transformers does not look. {way_out}"
             )
         self._headers = {} if folder.is_on_hub else checkpoint_files.headers_in(folder)
         self._measure = functools.cache(self._footprint)
-        self._adapted = functools.cache(self._adapt)
+        self._adapted = functools.cache(self.adapted_model)
         self._usages = functools.cache(activations.trace)
-        self._step = functools.cache(self._prepare)
+        self._step = functools.cache(self._make_step)
 
     @property
     def default_seq_len(self) -> int:
-        """A model with fewer positions than the default gets all of them."""
+        """The default length, or the model's number of positions if that is less."""
         positions = getattr(self._text_config, "max_position_embeddings", None)
         return positions if isinstance(positions, int) and 0 < positions < DEFAULT_SEQ_LEN else DEFAULT_SEQ_LEN
 
     def footprint(self, setup: Setup) -> Footprint:
+        """The quantized model's sizes. Refuses a format that the engine cannot shard."""
         model = self._measure(setup.quantization)
         if setup.cluster.engine != "zero3" and not model.quant_format.takes_plain_weight:
             raise CommandError("FSDP cannot shard 8-bit weights; use --bits 4 or --engine zero3")
         return model
 
-    def load(self, setup: Setup, way: str) -> estimate.Estimate | str:
-        """`way` is stock or patched. A string says why it fails."""
+    def load(self, setup: Setup, way: str) -> estimate.LoadEstimate | str:
+        """The load's memory, or the reason why a stock load fails."""
         model, engine, gpus = self.footprint(setup), setup.cluster.engine, setup.cluster.gpus
-        if gpus % setup.group:
-            raise CommandError(f"DeepSpeed needs --gpus to be a multiple of zero_hpz_partition_size, {setup.group}")
+        if gpus % setup.hpz_size:
+            raise CommandError(f"DeepSpeed needs --gpus to be a multiple of zero_hpz_partition_size, {setup.hpz_size}")
         if way == "stock":
             return estimate.stock(model, engine, gpus)
         return estimate.patched(model, engine, gpus, setup.job.zero3)
 
-    def step(self, setup: Setup, way: str = "patched") -> tuple[str, Parts]:
+    def step(self, setup: Setup, way: str = "patched") -> tuple[str, MemoryBreakdown]:
+        """When a step peaks, in words, and its memory then."""
         model, engine, load = self.footprint(setup), setup.cluster.engine, self.load(setup, way)
-        assert isinstance(load, estimate.Estimate)
-        when, parts = self._step(setup.quantization, setup.job, engine).peak(load.share, setup.cluster.gpus)
+        assert isinstance(load, estimate.LoadEstimate)
+        when, parts = self._step(setup.quantization, setup.job, engine).peak(load.shard, setup.cluster.gpus)
         if way == "patched":
             return when, parts
         # Stock ZeRO-3 never frees a 4-bit weight that it has gathered.
@@ -88,7 +94,7 @@ class Planner:
         return when, replace(parts, gathered_layers=max(parts.gathered_layers, kept))
 
     def peak(self, setup: Setup, way: str = "patched") -> float:
-        """Of the load, or of the step if that is higher."""
+        """The job's peak on one GPU in bytes, be it in the load or in a step."""
         if isinstance(load := self.load(setup, way), str):
             return float("inf")
         return max(self.step(setup, way)[1].total, load.peak + CUDA_CONTEXT)
@@ -97,10 +103,16 @@ class Planner:
         return self.peak(setup, way) <= setup.room
 
     def fewest_gpus(self, setup: Setup, way: str = "patched") -> int | None:
-        groups = estimate.fewest_gpus(lambda count: self.fits(setup.on(count * setup.group), way))
-        return groups and groups * setup.group
+        """The fewest GPUs that fit, or None. It doubles first, since on very many padding can outgrow the saving."""
+
+        def fits(groups: int) -> bool:
+            return self.fits(replace(setup, cluster=replace(setup.cluster, gpus=groups * setup.hpz_size)), way)
+
+        enough = next((2**power for power in range(_MOST_GPUS.bit_length()) if fits(2**power)), None)
+        return enough and setup.hpz_size * bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=fits)
 
     def _build(self) -> Any:
+        """A new copy of the model on the meta device."""
         return empty_model.build(copy.deepcopy(self._config), self.name)
 
     def _footprint(self, quantization: Quantization) -> Footprint:
@@ -115,18 +127,19 @@ class Planner:
                 f"cannot quantize {self.name} as its config says: {empty_model.one_line(error)}"
             ) from error
 
-    def _adapt(self, quantization: Quantization, job: Job) -> AdaptedModel:
+    def adapted_model(self, quantization: Quantization, job: Job) -> AdaptedModel:
         return AdaptedModel(self._build(), self._measure(quantization), job)
 
-    def _prepare(self, quantization: Quantization, job: Job, engine: str) -> Step:
-        traced = replace(job, zero3=Zero3())
+    def _make_step(self, quantization: Quantization, job: Job, engine: str) -> Step:
+        """The step under an engine. The model and its activations are shared with other engines."""
+        traced = replace(job, zero3=Zero3Config())
         try:
             model = self._adapted(quantization, replace(traced, seq_len=0, batch_size=0))
         except ModuleNotFoundError as error:
             raise CommandError(f"planning a step needs {error.name}, which is not installed") from error
         except (AttributeError, NotImplementedError, RuntimeError) as error:  # As for a model that takes no text.
             raise CommandError(f"cannot follow a step of {self.name}: {empty_model.one_line(error)}") from error
-        if engine == "fsdp1" and model.adapts_parameters:
+        if engine == "fsdp1" and any(type(each).__name__ == "ParamWrapper" for each in model.model.modules()):
             raise CommandError(
                 "FSDP1 cannot train adapters on experts; use another --engine, or --lora-targets attention"
             )

@@ -1,4 +1,4 @@
-"""A plan as data, and as text."""
+"""Builds a plan as the dictionary that --json prints, and renders that as text."""
 
 import dataclasses
 import textwrap
@@ -37,7 +37,10 @@ def _gib(size: float) -> float:
 
 
 def build(planner: Planner, setup: Setup, needs_step: bool) -> dict[str, Any]:
-    """A step that cannot be planned is an error if `needs_step`. Otherwise the plan has the load, and says why."""
+    """The plan's dictionary.
+
+    A step that cannot be planned is an error if `needs_step`. Otherwise the plan covers only the load, and says why.
+    """
     model, cluster = planner.footprint(setup), setup.cluster
     plan: dict[str, Any] = {"model": planner.name, "parameters": model.parameters}
     plan |= dataclasses.asdict(model.quantization) | dataclasses.asdict(cluster)
@@ -69,20 +72,21 @@ def build(planner: Planner, setup: Setup, needs_step: bool) -> dict[str, Any]:
         way_out = "--quantize-experts" if model.quantization.bits == 4 else "--bits 4 --quantize-experts"
         notes.append(f"{model.experts / GIB:.1f} GiB of fused experts stay unquantized; see {way_out}.")
     if has_step:
-        plan |= _of_step(planner, setup)
+        plan |= _step_entries(planner, setup)
         notes += _notes_on_step(plan, setup.job)
     return plan | {"notes": notes}
 
 
-def _of_step(planner: Planner, setup: Setup) -> dict[str, Any]:
+def _step_entries(planner: Planner, setup: Setup) -> dict[str, Any]:
+    """The plan's keys "step" and "changes_that_fit"."""
     job, (when, parts) = dataclasses.asdict(setup.job), planner.step(setup)
     if setup.cluster.engine != "zero3":
         del job["zero3"]
     sizes = {name: _gib(size) for name, size in dataclasses.asdict(parts).items()}
     changes = [
         {"text": each.text, "arguments": each.arguments, "deepspeed": each.deepspeed}
-        | {_STEP_ROW: _gib(planner.step(new)[1].total)}
-        for each, new in ([] if planner.fits(setup) else advice.changes_that_fit(planner, setup))
+        | {_STEP_ROW: _gib(planner.step(each.apply(setup))[1].total)}
+        for each in ([] if planner.fits(setup) else advice.changes_that_fit(planner, setup))
     ]
     return {"step": {**job, "peak_at": when, "parts_gib": sizes}, "changes_that_fit": changes}
 
@@ -104,6 +108,7 @@ def _notes_on_step(plan: dict[str, Any], job: Job) -> list[str]:
 
 
 def _cell(value: Any, absent: str = "none") -> str:
+    """A value as the table shows it. Floats are GiB."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     return absent if value is None else f"{value:.2f} GiB" if isinstance(value, float) else str(value)

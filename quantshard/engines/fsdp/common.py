@@ -36,38 +36,42 @@ SCALES_MODULE = "_scales"
 _NUMBERED_STRATEGIES = {"3": "NO_SHARD", "4": "HYBRID_SHARD", "5": "HYBRID_SHARD_ZERO2"}
 
 Slot = tuple[nn.Module, str, nn.Parameter]
+"""A parameter, after the module that owns it and its name there."""
 
 chosen_group: ContextVar[ShardGroup | None] = ContextVar("quantshard_chosen_group", default=None)
-"""Set by `load_shares`, for a script that calls FSDP itself."""
+"""The group that `load_shares` has chosen, for a script that calls FSDP itself."""
 
 
-def _flag(name: str) -> bool:
+def _env_flag(name: str) -> bool:
     from transformers.utils import strtobool
 
     return bool(strtobool(os.environ.get(name) or "0"))
 
 
 def is_launched() -> bool:
-    return _flag("ACCELERATE_USE_FSDP")
+    """Whether `accelerate launch` or Trainer has turned FSDP on."""
+    return _env_flag("ACCELERATE_USE_FSDP")
 
 
 def is_in_use() -> bool:
+    """Whether anything says that this job uses FSDP, with or without a sharded load."""
     return is_launched() or "FSDP_CPU_RAM_EFFICIENT_LOADING" in os.environ or chosen_group.get() is not None
 
 
 def _accelerate_setting(name: str) -> Any:
+    """An entry of accelerate's global state, or None if that has not been set up."""
     state = sys.modules.get("accelerate.state")
     return state and state.AcceleratorState._shared_state.get(name)
 
 
 def version_in_use() -> str:
-    """FSDP1 or FSDP2; just FSDP until the script or its launcher has chosen."""
+    """The name "FSDP1" or "FSDP2", or just "FSDP" until the script or its launcher has chosen."""
     version = getattr(_accelerate_setting("fsdp_plugin"), "fsdp_version", os.getenv("FSDP_VERSION"))
     return f"FSDP{version}" if str(version) in ("1", "2") else "FSDP"
 
 
 def strategy() -> str:
-    """The names of the sharding strategy, which accelerate keeps under two settings."""
+    """The sharding strategy in capitals, to search in: accelerate has two settings for it, which are joined."""
     if (plugin := _accelerate_setting("fsdp_plugin")) is None:
         name = os.getenv("FSDP_SHARDING_STRATEGY", "") + os.getenv("FSDP_RESHARD_AFTER_FORWARD", "")
         return _NUMBERED_STRATEGIES.get(name[:1], name.upper())
@@ -75,31 +79,34 @@ def strategy() -> str:
 
 
 class Fsdp(Engine):
-    """Trainer makes its plugin after the load, so a load serves either version."""
+    """The base of both versions. A load must suit either, since Trainer makes its FSDP plugin only afterwards."""
 
     name = "FSDP"
 
     def is_configured(self) -> bool:
-        """transformers' `is_fsdp_enabled` also wants ACCELERATE_USE_FSDP, which Trainer under torchrun omits."""
-        is_asked_for = chosen_group.get() is not None or _flag("FSDP_CPU_RAM_EFFICIENT_LOADING")
+        """Whether a sharded load is asked for, and ZeRO-3 is not.
+
+        transformers' `is_fsdp_enabled` also wants ACCELERATE_USE_FSDP, which Trainer under torchrun does not set.
+        """
+        is_asked_for = chosen_group.get() is not None or _env_flag("FSDP_CPU_RAM_EFFICIENT_LOADING")
         return is_asked_for and not ZERO3.is_configured()
 
-    def unsupported_reason(self, weights: Format, device_map: object) -> str | None:
+    def unsupported_reason(self, quant_format: Format, device_map: object) -> str | None:
         if obstacle := fallback.obstacle(version_in_use()):
             return obstacle
         if not dist.is_initialized():
             return "the ranks have no process group yet. Create the Accelerator or TrainingArguments before the load."
-        _refuse_unless_plain(weights)
+        _require_plain_weight(quant_format)
         if devices_in(device_map or own_device()) != {own_device()}:
             return "its device is not this rank's own. Leave device_map out."
         return None
 
     def open_group(self) -> ShardGroup:
-        """A forecast. If FSDP cuts otherwise, each unit is regrouped."""
+        """The group that FSDP is expected to shard over. If it picks another, each unit is resharded then."""
         if chosen := chosen_group.get():
             return chosen
         if (plugin := _accelerate_setting("fsdp_plugin")) is None:
-            offloads = _flag("FSDP_OFFLOAD_PARAMS")
+            offloads = _env_flag("FSDP_OFFLOAD_PARAMS")
         else:
             offload = plugin.cpu_offload
             offloads = getattr(offload, "offload_params", type(offload).__name__ == "CPUOffloadPolicy")
@@ -117,7 +124,7 @@ class Fsdp(Engine):
 
 
 def group_for(ranks: Any) -> ShardGroup:
-    """How `fully_shard` cuts over a device mesh, whose last dimension shards, or over a process group."""
+    """The group that `fully_shard` shards over, given a device mesh (its last dimension) or a process group."""
     if not dist.is_initialized():
         raise errors.UnsupportedSetupError("load_shares needs the ranks: call init_process_group or fabric.launch.")
     is_mesh, ranks = hasattr(ranks, "get_coordinate"), dist.group.WORLD if ranks is None else ranks
@@ -132,13 +139,15 @@ def group_for(ranks: Any) -> ShardGroup:
 
 @functools.cache
 def _subgroup(world: dist.ProcessGroup, size: int) -> dist.ProcessGroup:
+    """This rank's group of `size` consecutive ranks. `world` is only the cache's key."""
     return dist.new_subgroups(size)[0]
 
 
-def _refuse_unless_plain(weights: Format) -> None:
-    if not weights.takes_plain_weight:
+def _require_plain_weight(quant_format: Format) -> None:
+    """Refuse a format whose layers cannot compute with a plain tensor, which is what FSDP gives them."""
+    if not quant_format.takes_plain_weight:
         raise errors.UnsupportedSetupError(
-            f"FSDP cannot shard {weights.name} weights. Use load_in_4bit=True, or DeepSpeed ZeRO-3. For a model "
+            f"FSDP cannot shard {quant_format.name} weights. Use load_in_4bit=True, or DeepSpeed ZeRO-3. For a model "
             "that FSDP will not wrap, load it inside `with quantshard.disabled():`."
         )
 
@@ -159,6 +168,7 @@ def uses(*modules: nn.Module) -> Counter[nn.Parameter]:
 
 
 def holds_bytes(module: nn.Module, parameter: Tensor) -> bool:
+    """Whether the parameter is raw bytes that must never be cast: a packed weight, or its scales."""
     return is_packed(parameter) or isinstance(module, ScaleBuffer)
 
 
@@ -169,29 +179,32 @@ def taken_weights(model: nn.Module) -> list[QuantizedWeight]:
 
 
 def prepare_layer(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    """Refuse what FSDP would get wrong, and ready a packed layer for a weight that is a plain tensor."""
-    if (found := format_owning(parameter)) is None:
+    """Ready a quantized layer for FSDP, which makes its weight a plain tensor. Refuses what cannot work."""
+    if (quant_format := format_owning(parameter)) is None:
         return
-    _refuse_unless_plain(found)
-    if not found.is_packed(parameter):
+    _require_plain_weight(quant_format)
+    if not quant_format.is_packed(parameter):
         raise errors.UnsupportedSetupError(
-            f"FSDP was applied to {found.name} layers before they were quantized, as distributed_config does. "
+            f"FSDP was applied to {quant_format.name} layers before they were quantized, as distributed_config does. "
             "Configure FSDP through accelerate or Trainer instead, or call fully_shard after from_pretrained."
         )
     module._in_fsdp = True
     if name == "weight":
-        module._register_load_state_dict_pre_hook(functools.partial(_ignore_scales, found))
-        found.prepare(module, plain_weight=True)
+        module._register_load_state_dict_pre_hook(functools.partial(_ignore_scales, quant_format))
+        quant_format.prepare(module, plain_weight=True)
 
 
-def _ignore_scales(of: Format, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
-    """A layer saves its scales, but cannot load them."""
-    for suffix in of.suffixes:
+def _ignore_scales(quant_format: Format, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
+    """Drop a layer's scales from a state dict that is being loaded. The layer saves them, but cannot load them."""
+    for suffix in quant_format.suffixes:
         state_dict.pop(prefix + suffix, None)
 
 
 def sync_replicas(shards: list[Tensor], replicas: dist.ProcessGroup, device: torch.device) -> None:
-    """Under hybrid sharding, replicas that drew different adapters would get equal updates, and never meet."""
+    """Copy the first replica's shards to the other replicas, under hybrid sharding.
+
+    Replicas that drew different random adapters would get equal updates, and so stay different for good.
+    """
     for shard in (each for each in shards if not each.is_meta):
         shard.data.copy_(broadcast_from_rank0(shard, device, load_group=replicas))
 
@@ -203,9 +216,9 @@ def add_scales(weights: list[Slot]) -> list[tuple[nn.Module, str, ScaleBuffer]]:
         scales = scales_of(weight)
         if scales is None or scales.in_engine:
             continue
-        if share := local_shard(scales.tensor):
-            words, own = scales.move_to(torch.empty(0)), as_bytes(share.local)
-            set_shard(words.words, Shard(share.group, torch.Size([len(own) * share.group.size]), own))
+        if shard := local_shard(scales.tensor):
+            words, own = scales.move_to(torch.empty(0)), as_bytes(shard.local)
+            set_shard(words.words, Shard(shard.group, torch.Size([len(own) * shard.group.size]), own))
         else:
             materialize([scales.tensor], None)
             words = scales.move_to(reinterpret_as(scales.tensor, torch.uint8, ALIGNMENT).to(weight.device))

@@ -1,6 +1,6 @@
-"""FSDP1. A unit is one flat tensor of one float dtype: packed bytes are viewed as that, and are never cast.
+"""FSDP1, which takes over a load's shards by all-gathering one unit at a time.
 
-It takes the shares by assembling one unit at a time.
+A unit is one flat tensor of one float dtype. Packed bytes are viewed as that dtype, and are never cast.
 """
 
 import itertools
@@ -38,7 +38,10 @@ FSDP1 = Fsdp1()
 
 
 def _remember_wrapper(proceed: Proceed, self: nn.Module) -> None:
-    """`wrapper.save_pretrained` is called on the inner model, which cannot give its own state dict."""
+    """Record a module's FSDP wrapper.
+
+    `wrapper.save_pretrained` runs on the inner model, which needs the wrapper for its state dict.
+    """
     proceed()
     _wrappers[self.module] = weakref.ref(self)
 
@@ -47,10 +50,12 @@ REMEMBER_WRAPPER = Hook(WRAPPER, _remember_wrapper, saves=True)
 
 
 def wrapper_of(model: nn.Module) -> nn.Module | None:
+    """The `FullyShardedDataParallel` directly around this module, if there is one."""
     return _wrappers[model]() if model in _wrappers else None
 
 
 def is_summoned(wrapper: nn.Module) -> bool:
+    """Whether the wrapper is inside `summon_full_params`."""
     return bool(wrapper.training_state.name == "SUMMON_FULL_PARAMS")
 
 
@@ -60,35 +65,37 @@ def is_cast(handle: Any) -> bool:
 
 
 def own_slots(unit: nn.Module, module: nn.Module) -> list[Slot]:
+    """The parameters of `module` that FSDP is about to flatten into `unit`."""
     return [slot for slot in slots(module) if slot[2] not in unit._ignored_params]
 
 
 def adopt(unit: nn.Module, module: nn.Module, sync_module_states: bool) -> bool:
-    """Make a unit's parameters whole and of one dtype. Returns whether FSDP must still synchronise them."""
+    """Unshard a unit's parameters and give them one dtype. Returns whether FSDP must still broadcast rank 0's."""
     own = own_slots(unit, module)
     parameters = [parameter for _, _, parameter in own]
     for slot in own:
         prepare_layer(*slot)
-    assembled, load_group = set(filter(is_shard, parameters)), load_group_of(parameters)
+    gathered, load_group = set(filter(is_shard, parameters)), load_group_of(parameters)
     materialize([*parameters, *scale_tensors(parameters)], None)
-    if raw := [slot for slot in own if holds_bytes(slot[0], slot[2])]:
+    if byte_slots := [slot for slot in own if holds_bytes(slot[0], slot[2])]:
         dtype = _unit_dtype(unit, [parameter for owner, _, parameter in own if not holds_bytes(owner, parameter)])
-        unit._packed_slots = [(owner, name, parameter.dtype, parameter.shape) for owner, name, parameter in raw]
-        for _, _, parameter in raw:
+        unit._packed_slots = [(owner, name, parameter.dtype, parameter.shape) for owner, name, parameter in byte_slots]
+        for _, _, parameter in byte_slots:
             parameter.data = reinterpret_as(parameter, dtype).view(-1, 1)
-    if assembled and sync_module_states:  # What was just assembled is the same everywhere already.
-        _sync(module, [each for each in parameters if each not in assembled], assembled.pop().device, load_group)
+    if gathered and sync_module_states:  # What was just all-gathered is the same everywhere already.
+        _sync(module, [each for each in parameters if each not in gathered], gathered.pop().device, load_group)
         return False
     return sync_module_states
 
 
 def is_misaligned(parameters: list[nn.Parameter]) -> bool:
-    """Whether a packed weight would start off its alignment, with these laid end to end."""
+    """Whether a packed weight would start at an unaligned address, with these parameters laid end to end."""
     offsets = itertools.accumulate((parameter.nbytes for parameter in parameters[:-1]), initial=0)
-    return any(at % ALIGNMENT for at, each in zip(offsets, parameters, strict=True) if is_packed(each))
+    return any(offset % ALIGNMENT for offset, each in zip(offsets, parameters, strict=True) if is_packed(each))
 
 
 def _unit_dtype(unit: nn.Module, floats: list[nn.Parameter]) -> torch.dtype:
+    """The dtype for a unit that has packed bytes. Under mixed precision, its frozen `floats` are cast to it."""
     dtype = unit.mixed_precision.param_dtype
     if dtype is None:
         return floats[0].dtype if floats else torch.bfloat16
@@ -100,6 +107,7 @@ def _unit_dtype(unit: nn.Module, floats: list[nn.Parameter]) -> torch.dtype:
 
 
 def _sync(module: nn.Module, parameters: list[nn.Parameter], device: torch.device, load_group: object) -> None:
+    """Broadcast rank 0's `parameters` and buffers, as FSDP's `sync_module_states` does."""
     from torch.distributed.fsdp._init_utils import _sync_module_params_and_buffers
 
     for tensor in (*parameters, *module.buffers()):

@@ -1,4 +1,4 @@
-"""State dicts of an FSDP1 unit have upstream's keys, dtypes and shapes, however the unit stores packed bytes."""
+"""Gives an FSDP1 unit's state dict upstream's keys, dtypes and shapes, however the unit stores packed bytes."""
 
 import functools
 from contextvars import ContextVar
@@ -16,7 +16,7 @@ for_resuming = ContextVar("quantshard_for_resuming", default=False)
 
 
 class _ReadingPacked:
-    """For FSDP1's handle of a unit, whose methods here read parameters back through their layers' attributes."""
+    """A mixin for `FlatParamHandle`. These methods read `layer.weight`, and must get the packed bytes."""
 
     def _writeback_orig_params(self) -> object:
         with scope.setting(show_packed, True):
@@ -28,18 +28,20 @@ class _ReadingPacked:
 
 
 def install(unit: nn.Module) -> None:
+    """Add the hooks for saving and loading to a unit that has packed weights."""
     if any(isinstance(module, PackedLinear) for module, *_ in unit._packed_slots):
         patcher.mix_in(unit._handle, _ReadingPacked)
-    translate = functools.partial(_translate, patcher.is_applied("fsdp_save_scales"))
-    unit._register_state_dict_hook(translate)  # After FSDP's own hook, which insists on its keys.
+    to_upstream = functools.partial(_to_upstream, patcher.is_applied("fsdp_save_scales"))
+    unit._register_state_dict_hook(to_upstream)  # After FSDP's own hook, which insists on its keys.
     unit._packed_slots = [slot for slot in unit._packed_slots if not isinstance(slot[0], ScaleBuffer)]
     for module, name, _, _ in unit._packed_slots:
-        module._register_load_state_dict_pre_hook(functools.partial(_reinterpret, name), with_module=True)
+        module._register_load_state_dict_pre_hook(functools.partial(_view_as_unit_dtype, name), with_module=True)
 
 
-def _translate(
+def _to_upstream(
     saves_scales: bool, unit: nn.Module, state_dict: dict[str, Tensor], prefix: str, metadata: object
 ) -> None:
+    """A state dict hook that restores each packed weight's own dtype and shape, and adds its scales."""
     prefixes = {module: prefix + key_prefix(path) for path, module in unit.module.named_modules()}
     for module, name, dtype, shape in unit._packed_slots:
         weight = next(each for each in quantized_weights(module, prefixes[module], False) if each.name == name)
@@ -56,12 +58,14 @@ def _translate(
             weight.split_entry(state_dict)
         elif weight.scale_keys and (had_scales or (saves_scales and not for_resuming.get())):
             scales = weight.format.scales(module)
-            whole = scales and scales.decode(words if scales.in_engine else scales.tensor)
-            state_dict.update(weight.scale_entries(whole))
+            full = scales and scales.decode(words if scales.in_engine else scales.tensor)
+            state_dict.update(weight.scale_entries(full))
 
 
-def _reinterpret(name: str, module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
-    """`load_state_dict` would cast the saved words to the unit's dtype."""
+def _view_as_unit_dtype(
+    name: str, module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *args: object
+) -> None:
+    """Before a load, view a saved weight's bytes as the unit's dtype. `load_state_dict` would cast them."""
     if prefix + name in state_dict:
         dtype = packed_behind(getattr(module, name)).dtype
         state_dict[prefix + name] = reinterpret_as(state_dict[prefix + name], dtype).view(-1, 1)

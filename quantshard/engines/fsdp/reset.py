@@ -27,12 +27,12 @@ def _reset_fsdp1(root: Any) -> None:
         vars(handle.flat_param).pop("_saved_grad_shard", None)
     _post_backward_final_callback(root, root)
     for handle in root._all_handles:
-        if handle._use_orig_params:  # An unsharded unit counts as resharded, and would keep the forward's views.
+        if handle._use_orig_params:  # A unit that is never sharded would keep the forward pass's views.
             handle._use_sharded_views()
 
 
 def _reset_fsdp2(root: Any) -> None:
-    """`FSDPModule.reset_iter_state` is missing from older releases, and keeps the unsharded gradients."""
+    """Reset every unit by hand. torch's `reset_iter_state` is new, and keeps the unsharded gradients."""
     from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
     root._device_handle.synchronize()

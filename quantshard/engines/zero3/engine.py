@@ -1,6 +1,6 @@
-"""DeepSpeed's ZeRO-3. It takes the shares as its partitions when its engine starts.
+"""DeepSpeed's ZeRO-3, which takes a load's shards as its partitions when its engine starts.
 
-Until then a sharded parameter only answers for one of ZeRO-3's, as far as `GatheredParameters` and scripts ask.
+Until then a sharded parameter imitates one of ZeRO-3's, as far as `GatheredParameters` and scripts need.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from quantshard import errors
 from quantshard.distributed import (
@@ -56,11 +56,16 @@ _provisional_ids = itertools.count(-1, -1)
 
 @dataclass(frozen=True)
 class _Group(ShardGroup):
+    """The ranks of a `zero.Init`."""
+
     init: Any = None
-    """The `zero.Init` that will partition these shares."""
+    """The `zero.Init` that will partition these shards."""
 
     def claim(self, parameter: ShardedParameter, name: str) -> object:
-        """For a copy of a loaded parameter. One rank may copy alone, so its id is provisional, and negative."""
+        """Look up an attribute on a copy of a loaded parameter, which gets its `_Claim` at the first `ds_` name.
+
+        One rank may make a copy alone, so the copy's id is provisional, and negative.
+        """
         if not name.startswith("ds_"):
             return object.__getattribute__(parameter, name)
         parameter.engine_attribute = _Claim(self, next(_provisional_ids))
@@ -69,7 +74,7 @@ class _Group(ShardGroup):
 
 class Zero3(Engine):
     name = "ZeRO-3"
-    holds = staticmethod(partitions.is_released)
+    holds = staticmethod(partitions.is_not_gathered)
     gather = staticmethod(partitions.gather)
 
     def is_configured(self) -> bool:
@@ -77,7 +82,7 @@ class Zero3(Engine):
 
         return bool(is_deepspeed_zero3_enabled())
 
-    def unsupported_reason(self, weights: Format, device_map: object) -> str | None:
+    def unsupported_reason(self, quant_format: Format, device_map: object) -> str | None:
         if int((_config().get("tensor_parallel") or {}).get("autotp_size", 0)) > 1:
             raise errors.UnsupportedSetupError(NO_AUTOTP)
         refuse_mics_on_a_gpu(settings := _config().get("zero_optimization", {}))
@@ -100,14 +105,14 @@ class Zero3(Engine):
     def announce(self, parameters: Sequence[ShardedParameter], group: Any) -> None:
         for parameter in parameters:
             parameter.engine_attribute = _Claim(group, type(group.init).param_id)
-            type(group.init).param_id += 2  # The second is for its scales.
+            type(group.init).param_id += 2  # The second id is for its scales.
 
 
 ZERO3 = Zero3()
 
 
 def is_in_use() -> bool:
-    """`accelerate launch` says so before the script has configured anything."""
+    """Whether this job uses ZeRO-3. `accelerate launch` says so before the script has configured anything."""
     launched = os.getenv("ACCELERATE_USE_DEEPSPEED", "").lower(), os.getenv("ACCELERATE_DEEPSPEED_ZERO_STAGE")
     return ZERO3.is_configured() or launched == ("true", "3")
 
@@ -119,7 +124,7 @@ def _config() -> dict[str, Any]:
 
 
 def refuse_lossy_options(settings: Mapping[str, object]) -> None:
-    """These options round or add up whatever they move, and packed bytes are not numbers."""
+    """Refuse the options of `zero_optimization` that round or sum what they send, which corrupts packed bytes."""
     for option in filter(settings.get, _LOSSY_OPTIONS):
         raise errors.UnsupportedSetupError(f"zero_optimization.{option} would corrupt packed weights. Turn it off.")
 
@@ -134,12 +139,12 @@ def refuse_mics_on_a_gpu(settings: Mapping[str, Any]) -> None:
 
 @dataclass(eq=False)
 class _Claim:
-    """ZeRO-3's attributes of a parameter that it has yet to take."""
+    """Provides ZeRO-3's attributes (`ds_id`, `all_gather`, ...) for a parameter that the engine has yet to take."""
 
     group: _Group
     ds_id: int
-    cut_again: Callable[[nn.Parameter], None] | None = None
-    """Set inside `GatheredParameters`."""
+    reshard: Callable[[nn.Parameter], None] | None = None
+    """Inside `GatheredParameters`, the function that shards the parameter again."""
     is_withdrawn: bool = False
 
     def __call__(self, parameter: ShardedParameter, name: str) -> object:
@@ -162,38 +167,39 @@ class _Claim:
             "ds_persist": False,
             "ds_process_group": self.group.init.ds_process_group,
             "partition_numel": functools.partial(self.group.chunk_length, parameter.shape),
-            "all_gather": lambda param_list=None, **options: _lend(param_list or [parameter]),
-            "partition": lambda param_list=None, **options: _take_back(param_list or [parameter], **options),
-            "is_lent": self.cut_again is not None,
+            "all_gather": lambda param_list=None, **options: _unshard_all(param_list or [parameter]),
+            "partition": lambda param_list=None, **options: _reshard_all(param_list or [parameter], **options),
+            "is_lent": self.reshard is not None,
         }
         return attributes[name] if name in attributes else object.__getattribute__(parameter, name)
 
 
-def _claim_on(parameter: Tensor) -> _Claim | None:
-    return vars(parameter).get("engine_attribute")
-
-
-def _lend(parameters: list[nn.Parameter]) -> None:
+def _unshard_all(parameters: list[nn.Parameter]) -> None:
+    """A claimed parameter's `all_gather`. The list may also have parameters that ZeRO-3 has partitioned."""
     for parameter in parameters:
-        if (claim := _claim_on(parameter)) is None:
+        if (claim := vars(parameter).get("engine_attribute")) is None:
             parameter.all_gather()
-        elif claim.cut_again is None:
-            claim.cut_again = unshard(parameter, "gather a sharded parameter")
+        elif claim.reshard is None:
+            claim.reshard = unshard(parameter, "gather a sharded parameter")
 
 
-def _take_back(parameters: list[nn.Parameter], **options: object) -> None:
-    """After a stock load `GatheredParameters` does nothing, so an edit inside it needs no `modifier_rank`."""
+def _reshard_all(parameters: list[nn.Parameter], **options: object) -> None:
+    """A claimed parameter's `partition`.
+
+    It always keeps edits. After a stock load `GatheredParameters` does nothing, so scripts edit without
+    `modifier_rank`.
+    """
     for parameter in parameters:
-        if (claim := _claim_on(parameter)) is None:
+        if (claim := vars(parameter).get("engine_attribute")) is None:
             parameter.partition(**options)
-        elif claim.cut_again:
-            claim.cut_again(parameter)
-            claim.cut_again = None
+        elif claim.reshard:
+            claim.reshard(parameter)
+            claim.reshard = None
 
 
 @contextmanager
 def as_integers(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-    """The engine's casts skip integer tensors, so inside the block packed weights are such."""
+    """Inside the block, packed weights that are stored as floats are uint8, which DeepSpeed's casts skip."""
     storage = {each: each.dtype for each in parameters if is_packed(each) and each.is_floating_point()}
     for weight in storage:
         weight.data = weight.data.view(torch.uint8)
@@ -205,16 +211,19 @@ def as_integers(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
 
 
 def withdraw_claims(parameters: Iterable[nn.Parameter]) -> None:
-    """The engine then casts them, as it does after a stock load. Their status keeps it from broadcasting shares."""
+    """Hide ZeRO-3's attributes, so that the engine casts these parameters as it does after a stock load.
+
+    Only `ds_status` stays, which keeps the engine from broadcasting shards.
+    """
     for parameter in parameters:
         if hasattr(parameter, "ds_id"):
             parameter.engine_attribute.is_withdrawn = True
 
 
 def adopt(parameters: Iterable[nn.Parameter]) -> None:
-    """Turn shares into partitions. What is whole becomes ordinary, and DeepSpeed partitions it."""
+    """Turn shards into ZeRO-3's partitions. Any other parameter becomes a plain one, for DeepSpeed to partition."""
     for parameter in parameters:
-        claim, shard = _claim_on(parameter), local_shard(parameter)
+        claim, shard = vars(parameter).get("engine_attribute"), local_shard(parameter)
         if shard and isinstance(shard.group, _Group) and shard.fits_group:
             counter, next_id = type(shard.group.init), shard.group.init.param_id
             counter.param_id = claim.ds_id if claim and claim.ds_id >= 0 else next_id
@@ -225,8 +234,9 @@ def adopt(parameters: Iterable[nn.Parameter]) -> None:
 
 
 def _partition(init: Any, parameter: nn.Parameter, shard: Shard) -> None:
+    """Make a parameter and its scales ZeRO-3 parameters, with this rank's shards as their partitions."""
     if init.param_swapper is not None or init.zero_param_process_group is not None:
-        # NVMe and secondary partitions are DeepSpeed's to lay out, from one whole tensor at a time.
+        # DeepSpeed itself lays out NVMe and hpZ partitions, from one full tensor at a time.
         materialize(with_scales([parameter]), _PARTITION)
         barrier(_PARTITION)
         init._zero_init_param(parameter)
@@ -235,7 +245,7 @@ def _partition(init: Any, parameter: nn.Parameter, shard: Shard) -> None:
     partitions.install(init, parameter, shard.local.detach())
     if (scales := scales_of(parameter)) and (own_scales := local_shard(scales.tensor)):
         own = reinterpret_as(own_scales.local, parameter.dtype)
-        stretched = own.new_empty((), device=shard.group.device).expand(len(own) * shard.group.size)
-        partitions.install(init, sharded_scales.attach(parameter, scales, stretched), own)
+        full_size = own.new_empty((), device=shard.group.device).expand(len(own) * shard.group.size)
+        partitions.install(init, sharded_scales.attach(parameter, scales, full_size), own)
     materialize(scale_tensors([parameter]), _PARTITION)
     sharded_scales.carry_along(init, parameter)

@@ -1,4 +1,4 @@
-"""What ZeRO-3 must know of the adapters that peft puts on parameters: on stacks of experts, and on routers."""
+"""Has ZeRO-3 gather for the adapters that peft puts on parameters: on stacks of experts, and on routers."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from quantshard.patching.patch import Hook, Proceed
 
 
 def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
-    """Such an adapter reads its parameters without calling their modules, and ZeRO-3 gathers for calls."""
+    """Register what each `ParamWrapper` reads as its external parameters.
+
+    It reads them without calling their modules, and ZeRO-3 gathers only when a module is called.
+    """
     from deepspeed import zero
 
     proceed()

@@ -1,7 +1,8 @@
-"""Has ZeRO-3's coordinator prefetch whole units, and spend less of the host's time on each parameter."""
+"""Has ZeRO-3's coordinator prefetch by unit, and spend less CPU time on each parameter."""
 
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from quantshard.engines import units
-from quantshard.engines.zero3 import byte_gather
+from quantshard.engines.zero3 import byte_gather, rules
 from quantshard.patching import patcher
 from quantshard.patching.patch import Proceed
 
@@ -21,51 +22,51 @@ USED = tuple(
     f"{_MODULE}:PartitionedParameterCoordinator.{_PRIVATE}{name}" for name in ("all_gather_params", "release_param")
 )
 
+ds_numel = operator.attrgetter("ds_numel")
+
 
 def _private(coordinator: object, name: str) -> Any:
+    """One of the coordinator's name-mangled attributes."""
     return vars(coordinator)[_PRIVATE + name]
 
 
 def _coordinator(offload: Any, training: bool) -> object:
-    """DeepSpeed 0.14 has one for training and one for evaluation."""
+    """The parameter coordinator. DeepSpeed 0.14 has one for training and one for evaluation."""
     return getattr(offload, "param_coordinator", None) or offload.get_param_coordinator(training)
 
 
 def install(offload: Any) -> None:
+    """Wrap the gathers and releases of a `DeepSpeedZeRoOffload` and its coordinators, once."""
     if "partition_all_parameters" in vars(offload):
         return
     offload.partition_all_parameters = functools.partial(
         _release_all, offload.partition_all_parameters, offload.module
     )
-    # Dynamo fails on the wrappers below. DeepSpeed itself keeps only the gathering from it, not the release.
+    # Dynamo fails on the wrappers below. DeepSpeed disables it for the gather, but not for the release.
     offload.post_sub_module_forward_function = torch.compiler.disable(offload.post_sub_module_forward_function)
     for coordinator in {_coordinator(offload, True), _coordinator(offload, False)}:
         for name, wrapper in (
-            (f"{_PRIVATE}all_gather_params", _by_module),
+            (f"{_PRIVATE}all_gather_params", _gather_in_groups),
             (f"{_PRIVATE}release_param", _release),
         ):
             setattr(coordinator, name, functools.partial(wrapper, getattr(coordinator, name), coordinator))
 
 
-def _by_module(gather: Proceed, coordinator: object, parameters: set[nn.Parameter], forward: bool) -> None:
-    """A long prefetch goes module by module: the first is needed soon, and a gather briefly exists twice."""
+def _gather_in_groups(gather: Proceed, coordinator: object, parameters: set[nn.Parameter], forward: bool) -> None:
+    """Split one of the coordinator's gathers into the all-gathers that `rules.all_gathers` names."""
     step_of = _private(coordinator, "most_recent_step_id_param_fetched_for").__getitem__
     groups = [set(group) for _, group in itertools.groupby(sorted(parameters, key=step_of), step_of)]
-    # At the limit of live parameters, each prefetch is the end of one module and the start of the next.
-    for group in groups if len(groups) > 2 else [parameters]:
+    for group in rules.all_gathers(groups):
         gather(group, forward)
 
 
 @contextmanager
-def fetching(offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter], parts: int) -> Iterator[None]:
-    """Inside the block the coordinator fetches a unit, and prefetches as far as it would for all of its `parts`.
-
-    So it reaches the limit of live parameters as it does by module, and keeps as many of them for backward.
-    """
+def fetching(offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter], module_count: int) -> Iterator[None]:
+    """Inside the block the coordinator fetches a unit, and prefetches as far as `rules.prefetch_size` says."""
     coordinator = _coordinator(offload, unit.training)
     _wait_once(coordinator, parameters)
     bucket = _private(coordinator, "prefetch_bucket_sz")
-    scaled = bucket and max(bucket * parts, 2 * sum(each.ds_numel for each in parameters))
+    scaled = rules.prefetch_size(bucket, module_count, sum(map(ds_numel, parameters)))
     setattr(coordinator, f"{_PRIVATE}prefetch_bucket_sz", scaled)
     try:
         yield
@@ -74,9 +75,10 @@ def fetching(offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter], 
 
 
 def _wait_once(coordinator: object, parameters: Sequence[nn.Parameter]) -> None:
-    """The coordinator records an event for each parameter in flight. It is left one, by which it paces the host.
+    """Wait for a unit's prefetched parameters, except one, which is left to the coordinator.
 
-    The values are copied out on the stream that uses them, so that freeing them takes no event either.
+    The coordinator records a device event for each parameter in flight, and one is enough to keep the CPU from running
+    ahead. The values are copied out on the stream that uses them, so that freeing them takes no event either.
     """
     from deepspeed.accelerator import get_accelerator
 
@@ -85,45 +87,36 @@ def _wait_once(coordinator: object, parameters: Sequence[nn.Parameter]) -> None:
     if byte_gather.can_gather(arriving):
         for handle in dict.fromkeys(map(in_flight.pop, arriving)):
             handle.wait()
-        if not get_accelerator().resolves_data_dependency():  # The event that paces the host must come after this.
+        if not get_accelerator().resolves_data_dependency():  # The event that paces the CPU must come after this.
             _private(coordinator, "allgather_stream").wait_stream(get_accelerator().current_stream())
 
 
 @contextmanager
 def releasing(offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    """Inside the block the coordinator keeps as much of a unit as fits beside all that comes before its next use.
+    """Inside the block, releasing a unit leaves gathered what `rules.kept_until_next_use` names.
 
-    By module it finds that out by prefetching between the releases of the parts.
+    When DeepSpeed gathers by module, it gets the same effect by prefetching between the releases of a layer's parts.
     """
-    coordinator = _coordinator(offload, unit.training)
-    step_of, before = _private(coordinator, "most_recent_step_id_param_fetched_for"), {}
-    room = _room_at_next_use(coordinator, parameters)
-    for parameter in reversed(parameters):
-        if room > 0 and not parameter.ds_persist:
-            before[parameter], step_of[parameter] = step_of[parameter], sys.maxsize
-            room -= parameter.ds_numel
+    coordinator, missing = _coordinator(offload, unit.training), byte_gather.statuses().NOT_AVAILABLE
+    queue = _private(coordinator, "param_queue") if _private(coordinator, "prefetch_bucket_sz") else None
+    kept = rules.kept_until_next_use(
+        [each for each in parameters if not each.ds_persist],
+        _private(coordinator, "max_n_available_params") - _private(coordinator, "n_available_params"),
+        map(operator.attrgetter("param"), queue or ()),
+        ds_numel,
+        lambda each: each.ds_status is missing,
+    )
+    step_of = _private(coordinator, "most_recent_step_id_param_fetched_for")
+    before = {each: step_of[each] for each in kept}
+    step_of.update(dict.fromkeys(kept, sys.maxsize))  # The coordinator keeps what it has fetched for a later step.
     try:
         yield
     finally:
         step_of.update(before)
 
 
-def _room_at_next_use(coordinator: object, parameters: Sequence[nn.Parameter]) -> int:
-    freed = {each.ds_id: each.ds_numel for each in parameters if not each.ds_persist}
-    room = _private(coordinator, "max_n_available_params") - _private(coordinator, "n_available_params")
-    room, counted = room + sum(freed.values()), set()
-    queue = _private(coordinator, "param_queue") if _private(coordinator, "prefetch_bucket_sz") else None
-    for parameter in (entry.param for entry in queue or ()):
-        if room <= 0 or parameter.ds_id in freed:
-            return room
-        if parameter.ds_id not in counted and parameter.ds_status.name == "NOT_AVAILABLE":
-            counted.add(parameter.ds_id)
-            room -= parameter.ds_numel
-    return 0
-
-
 def _release(release: Proceed, coordinator: object, parameter: nn.Parameter, *free_data: bool) -> None:
-    """DeepSpeed's own spends most of its time on messages that it does not print."""
+    """Release one parameter. DeepSpeed's own method spends most of its time on messages that it does not print."""
     if "_gathers_bytes" not in vars(parameter) or not all(free_data):
         release(parameter, *free_data)
     elif not parameter.ds_active_sub_modules and byte_gather.release(parameter):
@@ -131,7 +124,7 @@ def _release(release: Proceed, coordinator: object, parameter: nn.Parameter, *fr
 
 
 def _release_all(release_all: Proceed, model: nn.Module) -> None:
-    """It would walk the model's modules three times."""
+    """Run `partition_all_parameters` with one walk of the model's modules, where it would make three."""
     with units.walked_quickly(model):
         named = list(model.named_parameters())
     with patcher.wrapping(model, "named_parameters", lambda walk, recurse: iter(named)):

@@ -1,4 +1,4 @@
-"""Each sharded load makes a `zero.Init`, where a stock load makes none. DeepSpeed expects only one in a process."""
+"""Lets a process make several `zero.Init`s, one for each sharded load, where DeepSpeed expects only one."""
 
 import itertools
 import os
@@ -13,6 +13,7 @@ _folder_numbers: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDicti
 
 
 def _create_hpz_group(proceed: Proceed) -> None:
+    """Create hpZ's process group only if it does not exist yet."""
     from deepspeed.utils import groups
 
     if groups._get_zero_param_intra_parallel_group() is None:
@@ -20,7 +21,7 @@ def _create_hpz_group(proceed: Proceed) -> None:
 
 
 def _configure_swapper(proceed: Proceed, self: object, ds_config: Any) -> None:
-    """A new swapper empties its folder, so it must not get one in which a model still lives."""
+    """Give each live NVMe swapper its own folder, because a new swapper empties the one that it gets."""
     taken = set(_folder_numbers.values())
     number = _folder_numbers[self] = next(number for number in itertools.count() if number not in taken)
     offload = ds_config.zero_config.offload_param

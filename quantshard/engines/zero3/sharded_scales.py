@@ -1,4 +1,4 @@
-"""A weight's scales as a ZeRO-3 parameter that belongs to no module, and is gathered and released with the weight."""
+"""Makes a weight's scales a ZeRO-3 parameter that has no module, and is gathered and released with the weight."""
 
 import functools
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ from quantshard.patching.patch import Proceed
 
 
 def attach(weight: nn.Parameter, scales: Scales, words: Tensor) -> nn.Parameter:
+    """Move a weight's scales into a new parameter, and return it. `words` is their bytes in the weight's dtype."""
     module = scales.move_to(words)
     module.store = lambda words, values: partitions.store(words, reinterpret_as(values, words.dtype, words.ds_numel))
     weight._scale_words = module.words
@@ -20,7 +21,11 @@ def attach(weight: nn.Parameter, scales: Scales, words: Tensor) -> nn.Parameter:
 
 
 def carry_along(init: Any, parameter: nn.Parameter) -> None:
-    """On the instances, so that a model keeps working after `remove_patches()`. Any parameter may lead a gather."""
+    """Wrap DeepSpeed's gathers and releases so that they include the scales.
+
+    The wrappers are set on the instances, so that a model keeps working after `remove_patches()`. Every parameter
+    needs them, since DeepSpeed calls the method of whichever is first in a list.
+    """
     if getattr(parameter.all_gather_coalesced, "func", None) is not _fetch:
         parameter.all_gather_coalesced = functools.partial(_fetch, parameter.all_gather_coalesced)
     if "_all_gather" not in vars(init):
@@ -28,14 +33,15 @@ def carry_along(init: Any, parameter: nn.Parameter) -> None:
         init._partition = functools.partial(_partition, init._partition)
 
 
-def _words_of(parameters: Iterable[nn.Parameter], status: str) -> list[nn.Parameter]:
+def _scales_with_status(parameters: Iterable[nn.Parameter], status: str) -> list[nn.Parameter]:
+    """These parameters' scales, where they have that `ZeroParamStatus`."""
     attached = (vars(parameter).get("_scale_words") for parameter in parameters)
     return [words for words in attached if words is not None and words.ds_status.name == status]
 
 
 def released(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-    """The scales that must be gathered with these."""
-    return _words_of(parameters, "NOT_AVAILABLE")
+    """These parameters' scales that are not gathered."""
+    return _scales_with_status(parameters, "NOT_AVAILABLE")
 
 
 def _fetch(gather: Proceed, params: Iterable[nn.Parameter], *args: object, **kwargs: object) -> object:
@@ -44,9 +50,10 @@ def _fetch(gather: Proceed, params: Iterable[nn.Parameter], *args: object, **kwa
 
 
 def _gather(gather: Proceed, params: list[nn.Parameter], async_op: bool = False, **options: object) -> object:
-    """Given several tensors, older DeepSpeed takes the first one's dtype for all.
+    """Wraps `Init._all_gather`: gathers the scales, and then the parameters of one dtype at a time.
 
-    It also waits only for the last, and gloo may finish that one first.
+    Given several tensors, older DeepSpeed takes the first one's dtype for all. It also waits only for the last, and
+    gloo may finish that one first.
     """
     for words in released(params):
         gather([words])
@@ -58,7 +65,8 @@ def _gather(gather: Proceed, params: list[nn.Parameter], async_op: bool = False,
 
 
 def _partition(partition: Proceed, params: list[nn.Parameter], *args: object, **kwargs: object) -> None:
+    """Wraps `Init._partition`: releases the scales of the weights that it has released."""
     partition(params, *args, **kwargs)
-    # They change only by assignment, which stores them itself.
-    if words := _words_of(filter(partitions.is_released, params), "AVAILABLE"):
+    # Scales change only by assignment, which stores them, so they are never passed as updated.
+    if words := _scales_with_status(filter(partitions.is_not_gathered, params), "AVAILABLE"):
         partition(words)

@@ -1,7 +1,8 @@
-"""Has ZeRO-3's coordinator fetch and release a unit as one module.
+"""Has ZeRO-3's coordinator fetch and release a unit, usually a layer, as one module.
 
-A unit's parameters become its external parameters, and the hooks inside it rest while it holds them. DeepSpeed's own
-leaf modules do not serve: their parts cannot be called alone, and they fail when called twice before a backward pass.
+A unit's parameters become its external parameters, and the hooks inside it do nothing while it holds them. DeepSpeed's
+leaf modules cannot do this job: their parts cannot be called alone, and they fail when called twice before a backward
+pass.
 """
 
 import functools
@@ -15,9 +16,8 @@ from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
 from quantshard.engines import units
-from quantshard.engines.zero3 import prefetch
+from quantshard.engines.zero3 import prefetch, rules
 from quantshard.errors import UnsupportedSetupError
-from quantshard.nn import quantized_weights
 
 ModuleHook = Callable[..., Any]
 
@@ -25,22 +25,17 @@ _USE_INPUT_ONCE = (nn.Linear, nn.Identity, nn.Dropout, nn.SiLU)
 
 
 def choose(model: nn.Module, limit: int) -> list[nn.Module]:
-    """Each layer, or its parts where it has a leaf module of the user's or more than `limit` elements."""
-
-    def can_be_unit(module: nn.Module) -> bool:
-        if is_leaf(module) or any(_is_users_leaf(each) or each in taken for each in module.modules()):
-            return False
-        # A stack of experts cannot be split, and by itself it would be gathered once more for recomputation.
-        stacks = sum(stack.tensor.ds_numel for stack in quantized_weights(module) if stack.is_stack)
-        fits = not limit or sum(parameter.ds_numel for parameter in module.parameters()) - stacks <= limit
-        return fits or any(map(units.is_experts, module.children()))  # Ranks that gather other experts would hang.
-
-    hooked, taken = set(_with_hooks(model)), {part for unit in _units_of_others(model) for part in unit.modules()}
-    return [part for layer in units.layers(model) for part in units.split(layer, can_be_unit) if part in hooked]
+    """The units of a partitioned model, by `rules.choose_units`, around leaf modules and DeepSpeed's own units."""
+    hooked, taken = set(_with_hooks(model)), {part for unit in _native_units(model) for part in unit.modules()}
+    taken |= {each for each in model.modules() if is_leaf(each) and not vars(each).get("_leaf_by_default")}
+    found = rules.choose_units(
+        model, limit, prefetch.ds_numel, lambda module: is_leaf(module) or not taken.isdisjoint(module.modules())
+    )
+    return [unit for unit in found if unit in hooked]
 
 
 def refuse_experts_by_module(model: nn.Module, cause: str) -> None:
-    """For a set-up in which no units can be made. DeepSpeed gathers a leaf module as one by itself."""
+    """Refuse a list of experts where `cause` rules out units, unless it is inside a leaf module."""
     if set(units.routed_experts(model)) & set(_with_hooks(model)):
         raise UnsupportedSetupError(
             f"With {cause}, ZeRO-3 gathers each expert by itself, so the job would hang once ranks take different "
@@ -48,10 +43,10 @@ def refuse_experts_by_module(model: nn.Module, cause: str) -> None:
         )
 
 
-def _units_of_others(model: nn.Module) -> Iterator[nn.Module]:
-    """Modules that already have all of their parameters as external ones, as in a DeepSpeed that gathers by layer."""
+def _native_units(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules that have all their parameters as external ones, as in a DeepSpeed that gathers by layer."""
     for module in model.modules():
-        # Those of peft's wrapper come from `zero3_experts`.
+        # A ParamWrapper's external parameters come from `param_wrappers`.
         if (external := vars(module).get("_external_params")) and type(module).__name__ != "ParamWrapper":
             own = list(module.parameters())
             if own and all(id(each) in external and "_in_unit" not in vars(each) for each in own):
@@ -59,21 +54,19 @@ def _units_of_others(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def is_leaf(module: nn.Module) -> bool:
+    """Whether this is one of DeepSpeed's leaf modules, which it gathers as one."""
     return bool(vars(module).get("_z3_leaf"))
 
 
-def _is_users_leaf(module: nn.Module) -> bool:
-    return is_leaf(module) and not vars(module).get("_leaf_by_default")
-
-
 def _with_hooks(module: nn.Module) -> Iterator[nn.Module]:
+    """The module and those below it that DeepSpeed hooks, which leaves out what is inside a leaf module."""
     yield module
     for child in () if is_leaf(module) else module.children():
         yield from _with_hooks(child)
 
 
 def install(offload: Any, modules: list[nn.Module]) -> None:
-    """`offload` is the `DeepSpeedZeRoOffload` that has just put its hooks on the model."""
+    """Make each of `modules` a unit. `offload` is the `DeepSpeedZeRoOffload` that has just hooked the model."""
     keys = {handle.id for handle in (*offload.forward_hooks, *offload.backward_hooks)}
     backward = _Backward(offload)
     for module in modules:
@@ -83,16 +76,18 @@ def install(offload: Any, modules: list[nn.Module]) -> None:
             parameter._in_unit = True
         for part in set(_with_hooks(module)):
             places = [(hooks, [key for key in hooks if key in keys]) for hooks in _hooks_of(part)]
-            if all(len(found) == 2 for _, found in places):  # Or it is shared with a unit that came before.
+            if all(len(found) == 2 for _, found in places):  # Otherwise an earlier unit has this part too.
                 new = unit.hooks_for(part, *(hooks[key] for hooks, found in places for key in found))
                 for (hooks, (first, second)), hook in zip(places, new, strict=True):
-                    hooks[first] = hook  # In its place among the user's hooks, and removed by DeepSpeed's handle.
+                    hooks[first] = hook  # The same key keeps its order, and DeepSpeed's handle removes it.
                     for key in [second] if hook else [first, second]:
                         del hooks[key]
         offload.forward_hooks += _lift_hooks_inside_adapters(module, keys)
-    for module in [*modules, *_units_of_others(offload.module)]:
+    for module in [*modules, *_native_units(offload.module)]:
         # A leaf module reduces its gradients together by itself.
-        offload.forward_hooks += units.reach_all_experts(module, list(filter(units.is_experts, _with_hooks(module))))
+        offload.forward_hooks += units.reach_all_experts(
+            module, list(filter(units.is_expert_list, _with_hooks(module)))
+        )
 
 
 def _hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
@@ -100,7 +95,10 @@ def _hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
 
 
 def _lift_hooks_inside_adapters(unit: nn.Module, keys: set[int]) -> list[RemovableHandle]:
-    """Two thirds of a layer's hooked modules are these, and torch calls a module much faster if it has no hooks."""
+    """While a unit runs, take DeepSpeed's hooks (`keys`) off the linear layers inside peft's layers.
+
+    They are two thirds of a layer's hooked modules, and torch calls a module much faster if it has no hooks.
+    """
     linears = {
         part: None
         for adapted in filter(units.is_adapted, _with_hooks(unit))
@@ -127,9 +125,10 @@ def _lift_hooks_inside_adapters(unit: nn.Module, keys: set[int]) -> list[Removab
 
 @dataclass
 class _Backward:
-    """Autograd finishes a module before it turns to an earlier one, so a unit is done when the next one begins.
+    """Tracks the unit that the backward pass is in, and gathers and releases it.
 
-    It is done sooner if it has an input to watch, but inputs may be keywords or need no gradient.
+    Autograd finishes a module before it turns to an earlier one, so a unit is done when the next one begins. It is
+    released sooner when an input gets its gradient, but inputs may be keywords or need none.
     """
 
     offload: Any
@@ -144,25 +143,26 @@ class _Backward:
 
     def end(self) -> None:
         unit, self.unit = self.unit, None
-        if unit and unit.is_held():
+        if unit and unit.id in unit.holders:
             self.offload.post_sub_module_backward_function(unit.module)
 
 
 class _Unit:
+    """The hooks and state of one unit."""
+
     def __init__(self, module: nn.Module, backward: _Backward) -> None:
         self.module, self.backward, self.parameters = module, backward, list(module.parameters())
         self.id = vars(module).get("ds_id", vars(module).get("id"))  # Renamed in DeepSpeed 0.16.4.
         self.holders: set[int] = self.parameters[0].ds_active_sub_modules
+        """The ids of the modules that hold the unit's parameters gathered. DeepSpeed keeps it up to date."""
         self.is_in_forward = False
         self.fetching = functools.partial(
             prefetch.fetching, backward.offload, module, self.parameters, len(list(module.modules()))
         )
 
-    def is_held(self) -> bool:
-        return self.id in self.holders
-
     def is_recomputing(self) -> bool:
-        return self.backward.unit is self and self.is_held() and _is_in_backward()
+        """Whether gradient checkpointing is running this unit again, already gathered, in the backward pass."""
+        return self.backward.unit is self and self.id in self.holders and _is_in_backward()
 
     def hooks_for(
         self,
@@ -172,7 +172,10 @@ class _Unit:
         release: ModuleHook,
         mark_outputs: ModuleHook,
     ) -> tuple[ModuleHook | None, ModuleHook | None]:
-        """A hook before and a hook after the unit or a part of it, in place of DeepSpeed's four."""
+        """The pre-hook and the forward hook that replace DeepSpeed's four on the unit, or on a part of it.
+
+        A part that is called while the unit is not gathered falls back to DeepSpeed's hooks.
+        """
         groups_gradients = not isinstance(part, _USE_INPUT_ONCE)
         if part is self.module:
             return self._own_hooks(fetch, release)
@@ -198,6 +201,8 @@ class _Unit:
         return before, after
 
     def _own_hooks(self, fetch: ModuleHook, release: ModuleHook) -> tuple[ModuleHook, ModuleHook]:
+        """The two hooks for the unit's own module, which fetch and release all its parameters."""
+
         def before(module: nn.Module, args: tuple[object, ...]) -> object:
             if not self.is_recomputing():
                 with self.fetching():
@@ -219,6 +224,7 @@ class _Unit:
         return torch.compiler.disable(before), torch.compiler.disable(after)
 
     def watch(self, output: object) -> None:
+        """Have the unit gathered when the backward pass reaches any tensor in `output`."""
         if torch.compiler.is_compiling():
             return _watch_eagerly(self, output)
         if not self.is_recomputing():
@@ -239,7 +245,10 @@ _watch_eagerly = torch.compiler.disable(_Unit.watch)
 
 
 def _group_gradients(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A module's gradients for an input are summed before they meet others, as under DeepSpeed's hook: same bits."""
+    """Replace each input with a view, so that the module's gradients for it are summed before they meet others.
+
+    DeepSpeed's hook sums in that order too, so the results keep their bits.
+    """
     if not torch.is_grad_enabled():
         return args
     return tuple([each.view_as(each) if type(each) is Tensor and each.requires_grad else each for each in args])
