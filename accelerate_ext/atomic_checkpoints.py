@@ -68,7 +68,7 @@ def _save_state(proceed: Proceed, self: Any, output_dir: Folder | None) -> objec
 def _replace_the_only_state(proceed: Proceed, accelerator: Any) -> object:
     """With `total_limit=1`, deletes the old state after the new one is written. accelerate would delete it first."""
     folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
-    with patcher.overriding(accelerator.project_configuration, "automatic_checkpoint_naming", False):
+    with patcher.overriding(accelerator.project_configuration, automatic_checkpoint_naming=False):
         location = _save_state(proceed, accelerator, str(folder))
     accelerator.wait_for_everyone()
     for earlier in set(folder.parent.iterdir()) - {folder} if accelerator.is_main_process else ():

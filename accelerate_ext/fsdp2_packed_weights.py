@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from quantshard.distributed import materialize
-from quantshard.engines.fsdp import common as fsdp
-from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.fsdp import common as fsdp, fsdp2
 from quantshard.engines.sharding import barrier_before_engine
 from quantshard.formats import has_packed
 from quantshard.nn import quantized_weights

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from quantshard.engines.fsdp import common as fsdp
-from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.fsdp import common as fsdp, fsdp2
 from quantshard.formats import has_packed
 from quantshard.patching import Hook, Patch, Proceed, patcher
 

@@ -37,7 +37,7 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
     for tensor, received in zip(tensors, moved, strict=True):
         tensor.copy_(received)
     # Older releases would now broadcast the state dict, and rank 0 alone fails on its scales.
-    with patcher.overriding(plugin, "cpu_ram_efficient_loading", False):
+    with patcher.overriding(plugin, cpu_ram_efficient_loading=False):
         return proceed()
 
 

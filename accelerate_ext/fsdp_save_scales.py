@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from quantshard import saving
 from quantshard.engines import access
-from quantshard.engines.fsdp import common as fsdp
-from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.fsdp import common as fsdp, fsdp2
 from quantshard.engines.fsdp.fsdp1_state_dict import for_resuming
 from quantshard.nn import QuantizedWeight
 from quantshard.patching import Hook, Patch, Proceed, for_saving, patcher, scope
@@ -63,7 +62,7 @@ def _add_scales(
     layers: list[QuantizedWeight], state_dict: dict[str, Tensor], fsdp1_scales: dict[str, Tensor]
 ) -> object:
     """Gathers FSDP2's scales, and puts all scales beside their weights in `state_dict`. Every rank must call it."""
-    fsdp2_layers = [layer for layer in layers if fsdp2.FSDP2.holds(layer.tensor)]
+    fsdp2_layers = [layer for layer in layers if fsdp2.is_dtensor(layer.tensor)]
     scales = fsdp1_scales | access.read_scale_entries(fsdp2_layers, keep=bool(state_dict))  # It may be on rank 0 only.
     for layer in layers:
         if layer.key in state_dict:

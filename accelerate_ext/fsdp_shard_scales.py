@@ -3,8 +3,7 @@
 from torch import nn
 
 from accelerate_ext import fsdp2_packed_weights, fsdp_save_scales
-from quantshard.engines.fsdp import common as fsdp
-from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.engines.fsdp import common as fsdp, fsdp1, fsdp2
 from quantshard.patching import Hook, Patch, Proceed, before
 from torch_ext import fsdp1_packed_weights
 

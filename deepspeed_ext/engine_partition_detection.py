@@ -7,8 +7,7 @@ parameters one at a time anyway.
 import torch
 
 from quantshard.distributed import ShardedParameter
-from quantshard.engines.zero3 import engine as zero3
-from quantshard.engines.zero3 import partitions
+from quantshard.engines.zero3 import engine as zero3, partitions
 from quantshard.formats import format_owning
 from quantshard.nn import prepare_layers
 from quantshard.patching import Hook, Patch, Proceed, patcher
@@ -24,7 +23,7 @@ def _configure_model(proceed: Proceed, self: torch.nn.Module, model: torch.nn.Mo
         return proceed()
 
     with (
-        patcher.overriding(self, "dont_change_device", True),
+        patcher.overriding(self, dont_change_device=True),
         patcher.wrapping(self, "_broadcast_model", lambda broadcast: None),
     ):
         proceed()

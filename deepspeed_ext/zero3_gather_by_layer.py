@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantshard.engines.zero3 import byte_gather, prefetch, unit_hooks
-from quantshard.engines.zero3 import engine as zero3
+from quantshard.engines.zero3 import byte_gather, engine as zero3, prefetch, unit_hooks
 from quantshard.formats import has_packed
 from quantshard.patching import Hook, Patch, Proceed, after
 

@@ -10,8 +10,7 @@ from torch import nn
 from quantshard.distributed import reinterpret_as
 from quantshard.engines import access
 from quantshard.engines.sharding import scales_of
-from quantshard.engines.zero3 import engine as zero3
-from quantshard.engines.zero3 import sharded_scales
+from quantshard.engines.zero3 import engine as zero3, sharded_scales
 from quantshard.nn import quantized_weights
 from quantshard.patching import Hook, Patch, Proceed, after, patcher
 
@@ -30,7 +29,7 @@ def _partition_new_parameter(proceed: Proceed, self: Any, param: nn.Parameter) -
         return
     words = reinterpret_as(scales.tensor.to(param.device), param.dtype, 4 * self.dp_world_size)
     # On NVMe, the scales would take as many swap buffers as the weights.
-    with patcher.overriding(self, "remote_device", "cpu" if self.remote_device == "nvme" else self.remote_device):
+    with patcher.overriding(self, remote_device="cpu" if self.remote_device == "nvme" else self.remote_device):
         proceed(param=sharded_scales.attach(param, scales, words))
 
 

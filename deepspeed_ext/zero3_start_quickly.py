@@ -7,8 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from deepspeed_ext import zero3_gather_by_layer
-from quantshard.engines.zero3 import byte_gather, partitions
-from quantshard.engines.zero3 import engine as zero3
+from quantshard.engines.zero3 import byte_gather, engine as zero3, partitions
 from quantshard.formats import has_packed
 from quantshard.patching import Hook, Patch, Proceed, before, patcher
 
@@ -28,13 +27,12 @@ def _make_optimizer(proceed: Proceed, module: nn.Module, param_names: dict[nn.Pa
     if not has_packed(module):
         return proceed()
     # DeepSpeed defines two classes for each module, which triggers full collections. It collects at the end anyway.
-    was_collecting = gc.isenabled()
-    gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
     try:
         proceed() if param_names is None else proceed(param_names=_QuietNames(param_names))
     finally:
-        if was_collecting:
-            gc.enable()
+        gc.set_threshold(*thresholds)
 
 
 def _partition_new_parameters(proceed: Proceed, module: nn.Module) -> None:

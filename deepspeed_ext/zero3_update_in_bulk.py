@@ -11,7 +11,6 @@ from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import has_packed
 from quantshard.patching import Hook, Patch, Proceed, before, patcher
 
-_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
 _REDUCE = f"{_PRIVATE}avg_scatter_grads"
 _BUCKET_ELEMENTS = 2**21
@@ -95,9 +94,9 @@ PATCH = Patch(
     proposed_to="deepspeed",
     hooks=(
         before(f"{zero3.OPTIMIZER}._setup_for_real_optimizer", _set_up_optimizer),
-        Hook(f"{_ENGINE}.zero_grad", _visit_modules),
-        Hook(f"{_ENGINE}._forward_prologue", _visit_modules, "deepspeed>=0.17"),
-        Hook(f"{_ENGINE}._forward_epilogue", _visit_modules, "deepspeed>=0.17"),
+        Hook(f"{zero3.ENGINE}.zero_grad", _visit_modules),
+        Hook(f"{zero3.ENGINE}._forward_prologue", _visit_modules, "deepspeed>=0.17"),
+        Hook(f"{zero3.ENGINE}._forward_epilogue", _visit_modules, "deepspeed>=0.17"),
         Hook("deepspeed.accelerator.cuda_accelerator:CUDA_Accelerator.current_stream", _current_stream),
     ),
 )

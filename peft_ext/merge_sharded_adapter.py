@@ -48,8 +48,8 @@ def _by_layer(proceed: Proceed, self: nn.Module, check: Proceed) -> object:
         raise errors.UnsupportedSetupError(
             "ZeRO-3 is prefetching. Call engine.empty_partition_cache() before merging."
         )
-    patience = 0 if released else wait_seconds() or _WAIT_SECONDS
-    all_ranks_merge = Rendezvous(_PURPOSE, load_group_of(parameters)).exchange(_PURPOSE, True, patience=patience)
+    timeout = 0 if released else wait_seconds() or _WAIT_SECONDS
+    all_ranks_merge = Rendezvous(_PURPOSE, load_group_of(parameters)).exchange(_PURPOSE, True, timeout=timeout)
     check(layers)
     if not all_ranks_merge:
         return proceed()  # The script has gathered the model, and merges on this rank alone.

@@ -29,15 +29,10 @@ __all__ = [
 def __getattr__(name: str) -> object:
     from importlib import import_module
 
-    if name.startswith("_"):  # Importing `__main__` would run the command.
-        raise AttributeError(name)
     for module in ("errors", "patching.scope", "api", "loading.zero_init") if name in __all__ else ():
         if value := vars(import_module(f"{__name__}.{module}")).get(name):
             return value
-    try:
-        return import_module(f"{__name__}.{name}")
-    except ModuleNotFoundError as error:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}") from error
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> "list[str]":

@@ -8,8 +8,7 @@ from torch import nn
 from quantshard import errors
 from quantshard.distributed import is_shard
 from quantshard.engines import units
-from quantshard.engines.fsdp import common as fsdp
-from quantshard.engines.fsdp import fsdp1, fsdp1_state_dict
+from quantshard.engines.fsdp import common as fsdp, fsdp1, fsdp1_state_dict
 from quantshard.engines.sharding import barrier_before_engine
 from quantshard.formats import ALIGNMENT, has_packed
 from quantshard.nn import quantized_weights

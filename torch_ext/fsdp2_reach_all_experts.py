@@ -13,7 +13,7 @@ from quantshard.patching import Patch, before, requirements
 def _reach_all_experts(modules: list[nn.Module], mesh_info: Any) -> None:
     for module in modules if mesh_info.mesh.size() > 1 else ():
         # Experts that are already sharded belong to a nested unit.
-        own = [each for each in units.experts_in(module) if not any(map(fsdp2.FSDP2.holds, each.parameters()))]
+        own = [each for each in units.experts_in(module) if not any(map(fsdp2.is_dtensor, each.parameters()))]
         if own and quantized_weights(module):
             units.reach_all_experts(module, own)
 

@@ -1,6 +1,6 @@
 """With `cpu_ram_efficient_loading`, each rank keeps only its shard of a 4-bit model until FSDP wraps it."""
 
-from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.fsdp.common import FSDP
 from quantshard.loading.from_pretrained import load_for
 from quantshard.loading.load import sharded_load
 from quantshard.patching import Hook, Patch, Proceed
@@ -20,7 +20,7 @@ PATCH = Patch(
     extends=("fsdp1_packed_weights", "fsdp2_packed_weights"),
     landed=("transformers.integrations.sharded_loading:_fsdp_layout",),
     hooks=(
-        *load_for(fsdp2.FSDP2, scales_patch="fsdp_shard_scales"),  # FSDP1 takes the same shards.
+        *load_for(FSDP, scales_patch="fsdp_shard_scales"),
         Hook("transformers.modeling_utils:is_local_dist_rank_0", _keeps_weights, "transformers>=4.45,<5"),
     ),
 )

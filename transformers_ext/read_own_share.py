@@ -12,12 +12,12 @@ from quantshard.checkpoint import Reader
 from quantshard.loading.load import sharded_load
 from quantshard.loading.slices import Slices
 from quantshard.loading.v5 import CONVERTERS, source_keys
-from quantshard.patching.patch import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, before
 
 _SWITCH_SECONDS = 0.0002
 
 
-def _start_readers(proceed: Proceed) -> object:
+def _start_readers() -> None:
     """Start the reading threads before the first weight is loaded."""
     load = sharded_load()
     if load and not load.slices and load.files and all(path.endswith(".safetensors") for path in load.files):
@@ -27,7 +27,6 @@ def _start_readers(proceed: Proceed) -> object:
         # By default a reader waits 5 ms for the interpreter, after each of the many calls that release it.
         load.cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
-    return proceed()
 
 
 def _convert(proceed: Proceed, self: object, layer_name: str, model: nn.Module, loading_info: Any) -> object:
@@ -52,7 +51,7 @@ PATCH = Patch(
     extends=("zero3_partition_on_load", "fsdp_shard_on_load", "quantize_experts"),
     landed=("transformers.integrations.shard_reader:ShardReader",),
     hooks=(
-        Hook("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _start_readers),
+        before("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _start_readers),
         *(Hook(target, _convert) for target in CONVERTERS),
     ),
 )

@@ -1,7 +1,6 @@
 """`save_pretrained` of a sharded quantized model writes full weights with their scales, or raises."""
 
 import functools
-from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
@@ -10,9 +9,8 @@ from torch import Tensor, nn
 from quantshard import saving
 from quantshard.distributed import is_shard
 from quantshard.engines import access
-from quantshard.engines.fsdp import common as fsdp
-from quantshard.engines.fsdp import fsdp1
-from quantshard.engines.sharded_models import load_group_of_model
+from quantshard.engines.fsdp import common as fsdp, fsdp1
+from quantshard.engines.sharding import load_group_of_model
 from quantshard.nn import quantized_weights
 from quantshard.patching import Hook, Patch, Proceed, for_saving, patcher
 from quantshard.saving import upstream_keys
@@ -56,12 +54,14 @@ def _write(proceed: Proceed, model: nn.Module, state_dict: Any) -> None:
 
     if any(weight.packing for weight in quantized_weights(model)):
         state_dict = upstream_keys.as_stored(model, state_dict or model.state_dict())
-    quantizer = getattr(model, "hf_quantizer", None)
-    with ExitStack() as stack:
-        if state_dict and hasattr(quantizer, "get_state_dict_and_metadata"):
-            stack.enter_context(patcher.wrapping(quantizer, "get_state_dict_and_metadata", keep_given))
-        if load_group_of_model(model) and hasattr(model, "should_save_on_this_rank"):
-            stack.enter_context(patcher.wrapping(model, "should_save_on_this_rank", is_first_holder))
+    quantizer = getattr(model, "hf_quantizer", None) if state_dict else None
+    in_subgroup = model if load_group_of_model(model) else None
+    with patcher.wrapping_each(
+        [
+            (quantizer, "get_state_dict_and_metadata", keep_given),
+            (in_subgroup, "should_save_on_this_rank", is_first_holder),
+        ]
+    ):
         proceed(state_dict=state_dict)
 
 

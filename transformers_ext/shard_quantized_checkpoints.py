@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from quantshard import errors
 from quantshard.engines import units
-from quantshard.engines.fsdp import common as fsdp
-from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.engines.fsdp import common as fsdp, fsdp1, fsdp2
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import is_packed
 from quantshard.loading import from_pretrained, stock_or_packed

@@ -17,7 +17,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
-from quantshard.patching import Hook, Patch, Proceed
+from quantshard.patching import Hook, Patch, Proceed, patcher
 
 _COPIES = ("to", "detach", "clone", "contiguous")
 _METADATA = ("__get__", "dim", "size", "numel", "is_floating_point", "is_complex")
@@ -137,8 +137,7 @@ def _watch(
     same_seed = torch.random.fork_rng([device] if device.type == "cuda" else [])
     with ExitStack() as stack, torch.no_grad(), same_seed, trainer.accelerator.autocast():
         for module, name, original in compiled:
-            stack.callback(vars(module).__setitem__, name, vars(module)[name])
-            vars(module)[name] = original
+            stack.enter_context(patcher.overriding(module, **{name: original}))
         proceed(inputs=dict(inputs), num_items_in_batch=count)
     torch.clear_autocast_cache()  # It may hold weights that were cast without a gradient.
     return proceed()

@@ -38,13 +38,9 @@ def _load_built_in_adapter(trainer: Any, checkpoint: str) -> bool:
     return bool(saved)
 
 
-def _load_from_checkpoint(proceed: Proceed, self: Any, resume_from_checkpoint: str) -> None:
-    if not _load_built_in_adapter(self, resume_from_checkpoint):
-        proceed()
-
-
-def _load_best_model(proceed: Proceed, self: Any) -> None:
-    if not _load_built_in_adapter(self, self.state.best_model_checkpoint):
+def _load_checkpoint(proceed: Proceed, self: Any, resume_from_checkpoint: str | None = None) -> None:
+    """Wraps both resuming and the loading of the best model, which has no such argument."""
+    if not _load_built_in_adapter(self, resume_from_checkpoint or self.state.best_model_checkpoint):
         proceed()
 
 
@@ -104,8 +100,8 @@ PATCH = Patch(
     needs=("peft", "accelerate"),
     landed=("transformers.trainer:Trainer._load_frozen_adapter_weights",),
     hooks=(
-        Hook("transformers.trainer:Trainer._load_from_checkpoint", _load_from_checkpoint),
-        Hook("transformers.trainer:Trainer._load_best_model", _load_best_model),
+        Hook("transformers.trainer:Trainer._load_from_checkpoint", _load_checkpoint),
+        Hook("transformers.trainer:Trainer._load_best_model", _load_checkpoint),
         before("transformers.trainer:Trainer._load_optimizer_and_scheduler", _load_frozen_weights),
     ),
 )

@@ -4,7 +4,7 @@ peft's file has only the encoder's output. Trainer loads that as the encoder's i
 other values, and a projected prefix fails. The weights go into a separate file, which nothing else reads.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,12 @@ def _save_encoders(self: Any, output_dir: str | None, _internal_call: bool) -> N
             save_file(tensors, Path(str(output_dir), _FILE), metadata={"format": "pt"})
 
 
-def _loading_encoders(model: nn.Module, checkpoint: str) -> AbstractContextManager[None]:
-    """Inside the block, `model.load_adapter` also restores the prompt encoder, or raises."""
+def _load_checkpoint(proceed: Proceed, self: Any, resume_from_checkpoint: str | None = None) -> None:
+    """Resumes, or loads the best model, with a `load_adapter` that also restores the prompt encoder, or raises."""
     from peft import load_peft_weights
     from safetensors.torch import load_file
+
+    model, checkpoint = self.model, resume_from_checkpoint or self.state.best_model_checkpoint
 
     def load_adapter(load: Proceed, folder: str, adapter: str, **options: object) -> object:
         if not _unsaved_encoder_keys(model, adapter):
@@ -48,16 +50,7 @@ def _loading_encoders(model: nn.Module, checkpoint: str) -> AbstractContextManag
         state = adapter_keys.prompt_adapter_state(dict(model.named_parameters()), adapter, saved)
         return model.load_state_dict(state, strict=False)
 
-    return patcher.wrapping(model, "load_adapter", load_adapter) if saving.is_peft_model(model) else nullcontext()
-
-
-def _load_from_checkpoint(proceed: Proceed, self: Any, resume_from_checkpoint: str) -> None:
-    with _loading_encoders(self.model, resume_from_checkpoint):
-        proceed()
-
-
-def _load_best_model(proceed: Proceed, self: Any) -> None:
-    with _loading_encoders(self.model, self.state.best_model_checkpoint):
+    with patcher.wrapping(model, "load_adapter", load_adapter) if saving.is_peft_model(model) else nullcontext():
         proceed()
 
 
@@ -69,7 +62,7 @@ PATCH = Patch(
     landed=("transformers.trainer:Trainer._load_adapter_checkpoint",),
     hooks=(
         after("transformers.trainer:Trainer.save_model", _save_encoders),
-        Hook("transformers.trainer:Trainer._load_from_checkpoint", _load_from_checkpoint),
-        Hook("transformers.trainer:Trainer._load_best_model", _load_best_model),
+        Hook("transformers.trainer:Trainer._load_from_checkpoint", _load_checkpoint),
+        Hook("transformers.trainer:Trainer._load_best_model", _load_checkpoint),
     ),
 )

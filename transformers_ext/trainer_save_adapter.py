@@ -44,7 +44,7 @@ def _save_model(proceed: Proceed, self: Any) -> None:
                 stack.enter_context(patcher.wrapping(self.model, "state_dict", gathered))
             plugin = self.accelerator.state.fsdp_plugin
             stack.enter_context(
-                patcher.overriding(plugin, "state_dict_type", type(plugin.state_dict_type).FULL_STATE_DICT)
+                patcher.overriding(plugin, state_dict_type=type(plugin.state_dict_type).FULL_STATE_DICT)
             )
         proceed()
 

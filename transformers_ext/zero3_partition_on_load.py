@@ -8,8 +8,7 @@ from torch import nn
 
 from quantshard.distributed import ShardedParameter, materialize
 from quantshard.engines.sharding import barrier_before_engine, with_scales
-from quantshard.engines.zero3 import engine as zero3
-from quantshard.engines.zero3 import repeated_init
+from quantshard.engines.zero3 import engine as zero3, repeated_init
 from quantshard.loading.from_pretrained import FROM_PRETRAINED, load_for
 from quantshard.nn import prepare_layers
 from quantshard.patching import Hook, Patch, Proceed, after, before, patcher, scope

@@ -1,4 +1,4 @@
-"""Reads safetensors checkpoints, and maps their tensors to a model's parameters."""
+"""Reads any range of a safetensors checkpoint's tensors, and so one rank's shards."""
 
 from quantshard.checkpoint.reader import Reader, Request
 from quantshard.checkpoint.stored_tensor import (

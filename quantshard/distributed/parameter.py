@@ -1,7 +1,12 @@
 """`ShardedParameter`: between the load and the engine, it holds one rank's shard and behaves as the full tensor.
 
-It is a wrapper subclass without memory of its own, so every operator reaches `__torch_dispatch__`, which treats it as
-`operators` says. The other methods are those that torch implements without an operator.
+It is a wrapper subclass without memory of its own, so every operator reaches `__torch_dispatch__`:
+
+    metadata, views, casts   stay sharded, and do not communicate
+    any other read           works on a copy that is all-gathered for the call
+    a write                  all-gathers the tensor, which stays unsharded until an engine takes it
+
+The other methods are those that torch implements without an operator.
 """
 
 import copy
@@ -17,7 +22,7 @@ from torch._ops import OpOverload
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from quantshard.distributed.operators import Kind, kind_of, written_by
+from quantshard.distributed.operators import METADATA_ONLY, written_by
 from quantshard.distributed.shard import Shard, all_gather
 from quantshard.distributed.storage import Storage
 from quantshard.patching.fallback import warn_or_refuse
@@ -211,17 +216,17 @@ def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     # Inference mode hands over `to` and `reshape` as they are, and those may or may not be views.
     if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    kind, tensor = kind_of(func), args[0] if args else None
-    if kind is Kind.DESCRIBE:
+    tensor, written = args[0] if args else None, tree_leaves(written_by(func, args, kwargs))
+    if func._schema.name in METADATA_ONLY:
         with no_dispatch():
             return func(*args, **kwargs)
-    if kind is Kind.VIEW and is_shard(tensor):
+    if func.is_view and not written and is_shard(tensor):
         layouts = func(args[0]._memory.layout_of(tensor), *args[1:], **kwargs)
         return tree_map_only(Tensor, functools.partial(_view, args[0]._memory), layouts)
-    if kind is Kind.COPY and (cast := _cast_shard(args[0], kwargs)) is not None:
+    if func is torch.ops.aten._to_copy.default and (cast := _cast_shard(args[0], kwargs)) is not None:
         return cast
-    for written in tree_leaves(written_by(func, args, kwargs)):
-        writable_tensor(written)
+    for each in written:
+        writable_tensor(each)
     real_args, real_kwargs = tree_map_only(ShardedParameter, full_tensor, (args, kwargs))
     result = func(*real_args, **real_kwargs)
     if func is torch.ops.aten.detach.default:  # `nn.Parameter(tensor)` insists on getting its class back.

@@ -49,34 +49,32 @@ class Rendezvous:
     """One task that takes all ranks, such as a load. They pass its steps together, or all fail with one cause."""
 
     def __init__(self, task: str = LOAD, load_group: dist.ProcessGroup | None = None) -> None:
-        self._task, self._team = task, load_group
+        self._task, self._group = task, load_group
         self.token = ""
         """The token of the task's first barrier, which names it in the store. Empty until then."""
         self._all_know = False
         self._last_poll = 0.0
 
-    def store_and_rank(self) -> tuple[dist.Store, int, int] | None:
-        """The store, this rank's index and the number of ranks. None if there are no other ranks."""
-        if is_single_process():
-            return None
+    def store_and_rank(self) -> tuple[dist.Store, int, int]:
+        """The store, this rank's index and the number of ranks."""
         store = dist.distributed_c10d._get_default_store()
-        if self._team is not None:
-            store = dist.PrefixStore(str(dist.get_process_group_ranks(self._team)), store)
-        return store, dist.get_rank(self._team), dist.get_world_size(self._team)
+        if self._group is not None:
+            store = dist.PrefixStore(str(dist.get_process_group_ranks(self._group)), store)
+        return store, dist.get_rank(self._group), dist.get_world_size(self._group)
 
-    def exchange(self, purpose: str, payload: object = None, conclude: Conclude = any, patience: float = 0) -> Any:
-        """Wait for all ranks, and return `conclude(payloads)`. That runs on rank 0, and its `RankError` is raised on
-        all.
+    def exchange(self, purpose: str, payload: object = None, conclude: Conclude = any, timeout: float = 0) -> Any:
+        """Wait for all ranks, and return `conclude(payloads)`.
 
-        With a `patience`, the result is None if some rank has not come in that many seconds.
+        `conclude` runs on rank 0, and its `RankError` is raised on every rank. With a `timeout`, the result is None
+        if some rank has not come in that many seconds.
         """
-        if not self.store_and_rank():
+        if is_single_process():
             return conclude([payload])
-        store_barrier = self._barrier(bool(self.token), patience)
+        store_barrier = self._barrier(bool(self.token), timeout)
         try:
             outcome = store_barrier.wait([purpose, payload], functools.partial(_decide, conclude))
         except AbsentError as error:
-            if patience:
+            if timeout:
                 return None
             absent, (why, cause) = error.args
             outcome = {"error": cause[0] if why == _FAILED else self._absence(absent, store_barrier.seconds)}
@@ -91,11 +89,9 @@ class Rendezvous:
     def require_same(self, what: str, facts: Mapping[str, object], timeout: float = 0) -> None:
         """Raise on every rank unless all have the same `facts`. Those are sent only if their digests differ."""
         digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-        if (pair := self.exchange(f"compare {what}", digest, _usual_and_odd, timeout)) and (
-            member := self.store_and_rank()
-        ):
+        if pair := self.exchange(f"compare {what}", digest, _usual_and_odd, timeout):
             describe = functools.partial(_raise_difference, what, *pair)
-            self.exchange(f"compare {what}", facts if member[1] in pair else None, describe)
+            self.exchange(f"compare {what}", facts if self.store_and_rank()[1] in pair else None, describe)
 
     def raise_if_failed(self) -> None:
         """Raise if another rank has reported a failure. It is cheap enough to call for each tensor."""
@@ -106,7 +102,7 @@ class Rendezvous:
 
     def fail(self, error: Exception, peers_expected: bool = True) -> Exception:
         """Tell the other ranks about `error`, and return the exception that this rank should raise."""
-        if self._all_know or not self.store_and_rank():
+        if self._all_know or is_single_process():
             return error
         kind = type(error).__name__
         if isinstance(error, RankError):
@@ -138,17 +134,14 @@ class Rendezvous:
         return outcome
 
     def _store(self, prefix: str) -> dist.Store:
-        member = self.store_and_rank()
-        assert member is not None
-        return dist.PrefixStore(f"quantshard/{prefix}", member[0])
+        return dist.PrefixStore(f"quantshard/{prefix}", self.store_and_rank()[0])
 
     def _barrier(self, inside: bool, timeout: float) -> StoreBarrier:
         """A barrier for a step `inside` the task, or for entering it and reporting failures, which use other keys."""
-        member = self.store_and_rank()
-        assert member is not None
+        store, rank, world = self.store_and_rank()
         while _reports and self._task == LOAD:  # An earlier load's report comes first.
             _reports.pop().join()
-        seconds = member[0].timeout.total_seconds()
+        seconds = store.timeout.total_seconds()
         if self.token or self._task == LOAD:
             seconds = max(seconds, _LONGEST_STEP_SECONDS)
         elif (chosen := wait_seconds()) is not None:
@@ -160,12 +153,12 @@ class Rendezvous:
 
         channel = "steps" if inside else "loads" if self._task == LOAD else "calls"
         interrupt = self.raise_if_failed if inside else lambda: None
-        return StoreBarrier(self._store(channel), *member[1:], timeout or seconds, remind, interrupt)
+        return StoreBarrier(self._store(channel), rank, world, timeout or seconds, remind, interrupt)
 
     def _absence(self, ranks: list[int], seconds: float) -> str:
         """The message for ranks that have not come."""
-        if self._team is not None:
-            ranks = [dist.get_global_rank(self._team, rank) for rank in ranks]
+        if self._group is not None:
+            ranks = [dist.get_global_rank(self._group, rank) for rank in ranks]
         waiting = f"rank {dist.get_rank()} is waiting for ranks {ranks}"
         if self.token:
             return f"{waiting} to {self._task}, after {seconds:.0f} s. They are slow, or were lost."
@@ -223,7 +216,7 @@ def _raise_difference(what: str, usual: int, odd: int, views: list[Any]) -> None
     )
 
 
-current_rendezvous: ContextVar[Rendezvous | None] = ContextVar("quantshard_agreement", default=None)
+current_rendezvous: ContextVar[Rendezvous | None] = ContextVar("quantshard_rendezvous", default=None)
 
 
 def barrier(

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.distributed import Store
 
-_STATE = "board"
+_STATE = "state"
 _READING_SECONDS = 20.0
 _REMINDER_SECONDS = 45.0
 # All ranks together ask the store at most this often: at first, and once they have waited a while.
@@ -40,9 +40,7 @@ class StoreBarrier:
     token: str = ""
 
     def wait(self, entry: object, decide: Callable[[list[Any]], object]) -> Any:
-        """Post `entry`, and return `decide(entries)` as rank 0 computes it. The first rank to time out ends it for
-        all.
-        """
+        """Post `entry`, and return `decide(entries)` as rank 0 computes it. One rank's timeout ends it for all."""
         state = self._coordinate(entry, decide) if self.rank == 0 else self._participate(entry)
         if "absent" in state:
             raise AbsentError(state["absent"], state.get("entry", entry))

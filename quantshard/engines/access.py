@@ -6,19 +6,21 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor, nn
 
 from quantshard.distributed import all_gather, full_tensor, is_shard, local_shard
-from quantshard.engines.base import Engine
-from quantshard.engines.fsdp import fsdp1, fsdp2
+from quantshard.engines.fsdp import common, fsdp2
 from quantshard.engines.sharding import unshard
-from quantshard.engines.zero3 import engine as zero3
 from quantshard.engines.zero3 import partitions
+from quantshard.engines.zero3.engine import ZERO3
 from quantshard.nn import QuantizedWeight
 
-ENGINES: tuple[Engine, ...] = (zero3.ZERO3, fsdp1.FSDP1, fsdp2.FSDP2)
+
+def is_any_configured() -> bool:
+    """Whether this process is set up to load models for ZeRO-3 or FSDP."""
+    return ZERO3.is_configured() or common.FSDP.is_configured()
 
 
 def is_sharded(tensor: object) -> bool:
     """Whether reading the tensor's values needs the other ranks. Every DTensor counts."""
-    return is_shard(tensor) or any(engine.holds(tensor) for engine in ENGINES)
+    return is_released(tensor) or fsdp2.is_dtensor(tensor)
 
 
 def is_released(tensor: object) -> bool:
@@ -26,7 +28,7 @@ def is_released(tensor: object) -> bool:
 
     Unlike `is_sharded` it leaves out DTensors, which torch itself gathers for a state dict.
     """
-    return is_shard(tensor) or zero3.ZERO3.holds(tensor)
+    return is_shard(tensor) or partitions.is_not_gathered(tensor)
 
 
 def read_all(tensors: Mapping[str, Tensor], purpose: str | None) -> Iterator[Tensor]:
@@ -39,8 +41,10 @@ def read_all(tensors: Mapping[str, Tensor], purpose: str | None) -> Iterator[Ten
     for tensor, shard in zip(tensors.values(), shards, strict=True):
         if shard:
             yield next(gathered).to(tensor.dtype)
-        elif engine := next((engine for engine in ENGINES if engine.holds(tensor)), None):
-            yield engine.gather(tensor)
+        elif partitions.is_not_gathered(tensor):
+            yield partitions.gather(tensor)
+        elif fsdp2.is_dtensor(tensor):
+            yield tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
         else:
             yield full_tensor(tensor.data) if isinstance(tensor, Tensor) else tensor
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from torch import Tensor, nn
+from torch import nn
 
 from quantshard.distributed import Placement, ShardedParameter, ShardGroup
 from quantshard.formats import Format
 
 
 class Engine(Protocol):
-    """What loading and saving need to know of ZeRO-3, FSDP1 or FSDP2."""
+    """What a load needs to know of the engine that will take its shards."""
 
     name: str
 
@@ -34,15 +34,3 @@ class Engine(Protocol):
     def announce(self, parameters: Sequence[ShardedParameter], group: ShardGroup) -> None:
         """Mark newly loaded parameters, so that code which looks for this engine's attributes finds them."""
         return None
-
-    def has_sharded(self, model: nn.Module) -> bool:
-        """Whether the engine has taken over any parameter of this model."""
-        return any(map(self.holds, model.parameters()))
-
-    def holds(self, tensor: object) -> bool:
-        """Whether this tensor is sharded in the engine's own way, so that reading its values needs `gather`."""
-        return False
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        """All-gather the values of a tensor that the engine `holds`, which stays sharded. All ranks call this."""
-        return tensor

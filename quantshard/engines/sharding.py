@@ -1,6 +1,8 @@
-"""Shards and unshards a parameter together with the scales that its format keeps beside it."""
+"""Shards and unshards a parameter together with its scales, and remembers the models that are sharded."""
 
 import functools
+import gc
+import weakref
 from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
@@ -21,6 +23,8 @@ from quantshard.formats import Scales, format_of, is_packed
 
 _HAND_OVER = "hand the model to its engine"
 _HAND_OVER_SECONDS = 10.0
+
+_load_groups: "weakref.WeakKeyDictionary[nn.Module, ProcessGroup | None]" = weakref.WeakKeyDictionary()
 
 
 def scales_of(weight: Tensor) -> Scales | None:
@@ -105,4 +109,21 @@ def barrier_before_engine(model: nn.Module) -> None:
     collectives.
     """
     if any(map(is_shard, model.parameters())):
-        Rendezvous(_HAND_OVER, load_group_of(model.parameters())).exchange(_HAND_OVER, patience=_HAND_OVER_SECONDS)
+        Rendezvous(_HAND_OVER, load_group_of(model.parameters())).exchange(_HAND_OVER, timeout=_HAND_OVER_SECONDS)
+
+
+def register_sharded_model(model: nn.Module, load_group: ProcessGroup | None = None) -> None:
+    """Remember a sharded model. `load_group` has the ranks that loaded it, or is None if all did."""
+    _load_groups.setdefault(model, load_group)
+
+
+def load_group_of_model(model: nn.Module) -> ProcessGroup | None:
+    """The process group that loaded this model or a part of it, or None if all ranks did."""
+    return next(filter(None, map(_load_groups.get, model.modules())), None) or load_group_of(model.parameters())
+
+
+def any_sharded_model() -> bool:
+    """Whether a sharded model is still alive in this process."""
+    if _load_groups:
+        gc.collect()  # A model has reference cycles.
+    return bool(_load_groups)

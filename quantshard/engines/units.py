@@ -1,4 +1,4 @@
-"""Finds a model's units: the modules whose parameters an engine should gather all_experts."""
+"""Finds a model's units: the modules whose parameters an engine should gather together."""
 
 import itertools
 from collections.abc import Callable, Iterator

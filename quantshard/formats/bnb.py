@@ -1,9 +1,17 @@
 """What bitsandbytes' 4-bit and 8-bit formats share: transformers builds their layers, and chooses them alike."""
 
+import importlib
+from typing import Any
+
 from torch import nn
 
 from quantshard.formats.base import Format, Settings, Site
-from quantshard.patching.requirements import installed_versions, satisfied
+from quantshard.patching.requirements import is_installed
+
+
+def library() -> Any:
+    """The `bitsandbytes` package. It is optional, and importing it starts CUDA, so that waits until it is needed."""
+    return importlib.import_module("bitsandbytes")
 
 
 def is_8bit(settings: Settings) -> bool:
@@ -23,7 +31,7 @@ class Bitsandbytes(Format):
         if skipped is None:
             kept |= {*list(model.parameters())[-1:], getattr(model.get_output_embeddings(), "weight", None)}
         names = [*(skipped or ()), *(model._keep_in_fp32_modules or ())]
-        is_converted = _rule_of_v5 if satisfied("transformers>=5", installed_versions()) else _rule_of_v4
+        is_converted = _rule_of_v5 if is_installed("transformers>=5") else _rule_of_v4
 
         def is_selected(site: Site) -> bool:
             if site.experts:

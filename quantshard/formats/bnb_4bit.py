@@ -12,7 +12,7 @@ from quantshard import ranges
 from quantshard.checkpoint import Request, Stored, bytes_of
 from quantshard.distributed import Placement, Shard, as_bytes, full_tensor, new_sharded_parameter, set_shard
 from quantshard.formats.base import Decoder, Settings, Site
-from quantshard.formats.bnb import Bitsandbytes, is_8bit
+from quantshard.formats.bnb import Bitsandbytes, is_8bit, library
 from quantshard.formats.packing import Packing, Parts
 from quantshard.formats.scales import Scales
 
@@ -29,21 +29,12 @@ def quant_state(holder: Tensor | nn.Module | None) -> Any:
 
 
 class _Decoder(NamedTuple):
-    """For a linear layer's weight or a stack of experts, with its `QuantState`."""
+    """The `Decoder` of a linear layer's weight or a stack of experts. `state` is its `QuantState`."""
 
     state: Any
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.state.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return ranges.ceil_div(self.state.shape.numel(), 2)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.state.dtype
+    shape: tuple[int, ...]
+    nbytes: int
+    dtype: torch.dtype
 
     def dequantize(self, data: Tensor, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
         *_, rows, columns = self.shape
@@ -77,19 +68,19 @@ class Bnb4Bit(Bitsandbytes):
             parts.take("weight.nested_absmax", [torch.float32], (ranges.ceil_div(count, _BLOCK * _NESTED_BLOCK),))
 
     def decode(self, packing: Packing, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
-        from bitsandbytes.functional import QuantState
-
         data = as_bytes(tensors["weight"])
-        state = QuantState.from_dict({key: tensors[key] for key in self.suffixes if key in tensors}, data.device)
+        state = library().functional.QuantState.from_dict(
+            {key: tensors[key] for key in self.suffixes if key in tensors}, data.device
+        )
         rows = data.new_empty((len(outputs), state.shape[1]), dtype=state.dtype)
         _decode_into(rows, state, data, outputs.start * state.shape[1])
         return rows[:, ranges.within(inputs, 0)]
 
     def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
-        from bitsandbytes.functional import quantize_4bit
-
         quant_type, is_nested = settings.get("bnb_4bit_quant_type", "fp4"), settings.get("bnb_4bit_use_double_quant")
-        codes, state = quantize_4bit(matrix, quant_type=quant_type, compress_statistics=bool(is_nested))
+        codes, state = library().functional.quantize_4bit(
+            matrix, quant_type=quant_type, compress_statistics=bool(is_nested)
+        )
         return {"weight": codes} | {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
 
     def owns(self, parameter: Tensor) -> bool:
@@ -99,16 +90,19 @@ class Bnb4Bit(Bitsandbytes):
         return quant_state(holder) is not None
 
     def read(self, request: Request) -> nn.Parameter | None:
-        _, _, _, empty, stored, _ = request
-        if "weight.absmax" in stored:
+        if "weight.absmax" in request.stored:
             return _read_packed(request)
-        source = stored["weight"]
-        fills_words = ranges.ceil_div(source.numel, 2) % empty.quant_storage.itemsize == 0
+        source = request.stored["weight"]
+        fills_words = ranges.ceil_div(source.numel, 2) % request.empty.quant_storage.itemsize == 0
         return _quantize(request) if source.dtype.is_floating_point and fills_words else None
 
     def decoders(self, module: nn.Module) -> Mapping[str, Decoder]:
         states = vars(module).get("expert_states") or {"weight": quant_state(module)}
-        return {name: _Decoder(state) for name, state in states.items() if state is not None}
+        return {
+            name: _Decoder(state, tuple(state.shape), ranges.ceil_div(state.shape.numel(), 2), state.dtype)
+            for name, state in states.items()
+            if state is not None
+        }
 
     def scales(self, holder: Tensor | nn.Module) -> Scales:
         return Scales(quant_state(holder), "absmax")
@@ -122,19 +116,17 @@ class Bnb4Bit(Bitsandbytes):
                 layer.register_forward_pre_hook(functools.partial(_trim_padding, layer.weight.nbytes))
 
     def as_weight(self, layer: nn.Module, plain: nn.Parameter) -> nn.Parameter:
-        from bitsandbytes.nn import Params4bit
-
-        return Params4bit(plain.data, quant_state=layer.quant_state, quant_storage=plain.dtype, bnb_quantized=True)
+        return library().nn.Params4bit(
+            plain.data, quant_state=layer.quant_state, quant_storage=plain.dtype, bnb_quantized=True
+        )
 
     def entries(self, layer: nn.Module, scales: Tensor | None) -> dict[str, Tensor]:
         entries = {**quant_state(layer).as_dict(packed=True), "absmax": scales}
         return {f"weight.{key}": value for key, value in entries.items()}
 
     def restore(self, layer: nn.Module, entries: Mapping[str, Tensor]) -> None:
-        from bitsandbytes.functional import QuantState
-
         state = layer.quant_state = quant_state(layer)
-        for name, value in vars(QuantState.from_dict(dict(entries), state.code.device)).items():
+        for name, value in vars(library().functional.QuantState.from_dict(dict(entries), state.code.device)).items():
             setattr(state, name, value)
 
 
@@ -167,8 +159,6 @@ def _scales(state: Any, blocks: range) -> Tensor:
 
 def _quantize(request: Request) -> nn.Parameter:
     """Quantize the blocks of a 16-bit weight that cover this rank's shard."""
-    from bitsandbytes.functional import QuantState
-
     (reader, placement, _, empty, _, dtype), source = request, request.stored["weight"]
     blocksize, quant_type, storage = empty.blocksize, empty.quant_type, empty.quant_storage
 
@@ -178,7 +168,9 @@ def _quantize(request: Request) -> nn.Parameter:
     weight = placement.empty_shard((ranges.ceil_div(source.numel, 2) // storage.itemsize, 1), storage)
     scales = reader.quantize(source, weight, blocksize, blocksize // 2, quantize)
     code = _code(quant_type, placement.group.device).clone()  # safetensors refuses to save shared tensors.
-    state = QuantState(new_sharded_parameter(scales), torch.Size(source.shape), code, blocksize, quant_type, dtype)
+    state = library().functional.QuantState(
+        new_sharded_parameter(scales), torch.Size(source.shape), code, blocksize, quant_type, dtype
+    )
     if empty.compress_statistics:
         reader.when_gathered(scales, functools.partial(_keep_compressed, state, placement))
     return _parameter(weight, state, empty.compress_statistics, empty.module)
@@ -187,17 +179,13 @@ def _quantize(request: Request) -> nn.Parameter:
 @functools.cache
 def _code(quant_type: str, device: torch.device) -> Tensor:
     """The 16 values that the codes stand for."""
-    from bitsandbytes.functional import get_4bit_type
-
-    return get_4bit_type(quant_type, device=device)
+    return library().functional.get_4bit_type(quant_type, device=device)
 
 
 def compress_scales(state: Any, absmax: Tensor) -> Tensor:
     """Double quantization: set the nested state, and return the scales' codes. It needs the mean of all scales."""
-    from bitsandbytes.functional import quantize_blockwise
-
     state.offset, state.nested = absmax.mean(), True
-    codes, state.state2 = quantize_blockwise(absmax - state.offset, blocksize=_NESTED_BLOCK)
+    codes, state.state2 = library().functional.quantize_blockwise(absmax - state.offset, blocksize=_NESTED_BLOCK)
     return codes
 
 
@@ -208,22 +196,20 @@ def _keep_compressed(state: Any, placement: Placement, absmax: Tensor) -> None:
 
 def _read_packed(request: Request) -> nn.Parameter:
     """Read this rank's shard of a weight that is stored quantized."""
-    from bitsandbytes.functional import QuantState
-
     reader, placement, tables = request.reader, request.placement, dict(request.stored)
     weight, absmax = tables.pop("weight"), tables.pop("weight.absmax")
     entries = {key: table[...] for key, table in tables.items()}
-    state = QuantState.from_dict({**entries, "absmax": torch.empty(0)}, placement.group.device)
+    state = library().functional.QuantState.from_dict({**entries, "absmax": torch.empty(0)}, placement.group.device)
     state.absmax = new_sharded_parameter(reader.copy(absmax, absmax.dtype, placement.for_scales))
     return _parameter(reader.copy(weight, weight.dtype, placement), state, state.nested, request.layer)
 
 
 def _parameter(weight: Shard, state: Any, nested: bool, layer: nn.Module | None) -> nn.Parameter:
     """A sharded `Params4bit`."""
-    from bitsandbytes.nn import Params4bit
-
     settings = {"blocksize": state.blocksize, "quant_type": state.quant_type, "quant_storage": weight.local.dtype}
-    parameter = Params4bit(quant_state=state, compress_statistics=nested, module=layer, bnb_quantized=True, **settings)
+    parameter = library().nn.Params4bit(
+        quant_state=state, compress_statistics=nested, module=layer, bnb_quantized=True, **settings
+    )
     if layer is not None:
         layer.quant_state = state
     return set_shard(parameter, weight, is_packed=True)
@@ -231,8 +217,6 @@ def _parameter(weight: Shard, state: Any, nested: bool, layer: nn.Module | None)
 
 def _trim_padding(size: int, layer: nn.Module, args: object) -> None:
     """A forward pre-hook that drops the bytes with which FSDP1 has padded a weight."""
-    from bitsandbytes.nn import Params4bit
-
     if layer.weight.nbytes != size:
         data = as_bytes(layer.weight)[:size].view(-1, 1)
-        layer.weight = Params4bit(data, quant_state=layer.quant_state, bnb_quantized=True)
+        layer.weight = library().nn.Params4bit(data, quant_state=layer.quant_state, bnb_quantized=True)

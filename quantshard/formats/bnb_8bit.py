@@ -12,7 +12,7 @@ from quantshard import ranges
 from quantshard.checkpoint import Request, Stored
 from quantshard.distributed import set_shard
 from quantshard.formats.base import Decoder, Settings, Site
-from quantshard.formats.bnb import Bitsandbytes, is_8bit
+from quantshard.formats.bnb import Bitsandbytes, is_8bit, library
 from quantshard.formats.packing import Packing, Parts
 from quantshard.patching import patcher
 
@@ -29,24 +29,19 @@ def _row_scales(layer: nn.Module) -> Tensor | None:
 
 
 class _Decoder(NamedTuple):
+    """The `Decoder` of a linear layer's weight."""
+
     layer: nn.Module
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(getattr(self.layer.weight, "ds_shape", self.layer.weight.shape))
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def dtype(self) -> None:
-        return None
+    shape: tuple[int, ...]
+    nbytes: int
+    dtype: None = None
 
     def dequantize(self, data: Tensor, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
-        from bitsandbytes.functional import int8_vectorwise_dequant
-
-        return int8_vectorwise_dequant(data.view(torch.int8).view(self.shape), _row_scales(self.layer)).to(dtype)
+        return (
+            library()
+            .functional.int8_vectorwise_dequant(data.view(torch.int8).view(self.shape), _row_scales(self.layer))
+            .to(dtype)
+        )
 
 
 class Bnb8Bit(Bitsandbytes):
@@ -66,15 +61,19 @@ class Bnb8Bit(Bitsandbytes):
         parts.carry_zeros("weight_format", "that means a tiled layout, which bitsandbytes no longer reads")
 
     def decode(self, packing: Packing, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
-        from bitsandbytes.functional import int8_vectorwise_dequant
-
         rows = ranges.within(outputs, 0)
-        return int8_vectorwise_dequant(tensors["weight"][rows, ranges.within(inputs, 0)], tensors["SCB"][rows])
+        return library().functional.int8_vectorwise_dequant(
+            tensors["weight"][rows, ranges.within(inputs, 0)], tensors["SCB"][rows]
+        )
 
     def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
-        from bitsandbytes.functional import int8_vectorwise_quant
-
-        return dict(zip(("weight", "SCB"), int8_vectorwise_quant(matrix.to(torch.float16))[:2], strict=True))
+        return dict(
+            zip(
+                ("weight", "SCB"),
+                library().functional.int8_vectorwise_quant(matrix.to(torch.float16))[:2],
+                strict=True,
+            )
+        )
 
     def owns(self, parameter: Tensor) -> bool:
         return type(parameter).__name__ == "Int8Params" and not parameter.has_fp16_weights
@@ -84,10 +83,8 @@ class Bnb8Bit(Bitsandbytes):
         return self.owns(weight) and weight.dtype == torch.int8 and (weight is holder or hasattr(holder, "state"))
 
     def read(self, request: Request) -> nn.Parameter | None:
-        from bitsandbytes.nn import Int8Params
-
         reader, placement, _, _, stored, dtype = request
-        source, parameter = stored["weight"], Int8Params(requires_grad=False)
+        source, parameter = stored["weight"], library().nn.Int8Params(requires_grad=False)
 
         def quantize(values: Tensor) -> tuple[Tensor, Tensor]:
             codes, scales = self.encode(values.to(dtype).view(-1, row), {}).values()
@@ -106,7 +103,10 @@ class Bnb8Bit(Bitsandbytes):
         return parameter
 
     def decoders(self, module: nn.Module) -> Mapping[str, Decoder]:
-        return {"weight": _Decoder(module)} if self.is_packed(module) else {}
+        if not self.is_packed(module):
+            return {}
+        shape = tuple(getattr(module.weight, "ds_shape", module.weight.shape))
+        return {"weight": _Decoder(module, shape, math.prod(shape))}
 
     def prepare(self, layer: nn.Module, plain_weight: bool) -> None:
         layer.state.SCB, layer.weight.CB, layer.state.layer = _row_scales(layer), None, layer

@@ -132,9 +132,7 @@ class CompressedTensors(Format):
         return None if all(scheme["symmetric"] for scheme in _schemes(settings)) else "drops their zero points"
 
     def around_stock(self) -> AbstractContextManager[None]:
-        """Hide the process group. With one, the library broadcasts the empty model, and a rank fails while the rest
-        wait.
-        """
+        """Hide the process group. The library would broadcast the empty model, and fail on some ranks only."""
         library = sys.modules.get("compressed_tensors.compressors.model_compressors.model_compressor")
         asks = hasattr(library, "is_distributed")
         return patcher.wrapping(library, "is_distributed", lambda ask: False) if asks else nullcontext()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from quantshard.architectures import fused_experts
 from quantshard.distributed import reinterpret_as
 from quantshard.formats import bnb_4bit
+from quantshard.formats.bnb import library
 from quantshard.nn.moe.experts import wrap_forward
 
 _PIECE = 2**27
@@ -28,10 +29,8 @@ def stacks_to_quantize(model: nn.Module, skipped: list[str] | None = None) -> It
 
 def mark_for_quantization(module: nn.Module, name: str, config: Any) -> None:
     """Replace an empty stack with an empty `Params4bit` that has the settings of `config`."""
-    from bitsandbytes.nn import Params4bit
-
     module.expert_states = {}
-    module._parameters[name] = Params4bit(
+    module._parameters[name] = library().nn.Params4bit(
         module._parameters[name].data,
         compress_statistics=config.bnb_4bit_use_double_quant,
         quant_type=config.bnb_4bit_quant_type,
@@ -41,13 +40,11 @@ def mark_for_quantization(module: nn.Module, name: str, config: Any) -> None:
 
 def quantize(stack: Tensor, empty: nn.Parameter) -> nn.Parameter:
     """Quantize a stack that transformers has loaded in full, with the settings of the `empty` parameter."""
-    from bitsandbytes.functional import QuantState, quantize_4bit
-
     settings = {"blocksize": empty.blocksize, "quant_type": empty.quant_type}
-    pieces = [quantize_4bit(piece, **settings) for piece in stack.reshape(-1).split(_PIECE)]
+    pieces = [library().functional.quantize_4bit(piece, **settings) for piece in stack.reshape(-1).split(_PIECE)]
     data = torch.cat([codes.view(-1) for codes, _ in pieces])
     scales = torch.cat([state.absmax for _, state in pieces])
-    state = QuantState(scales, stack.shape, pieces[0][1].code, dtype=stack.dtype, **settings)
+    state = library().functional.QuantState(scales, stack.shape, pieces[0][1].code, dtype=stack.dtype, **settings)
     if empty.compress_statistics:
         state.absmax = bnb_4bit.compress_scales(state, scales)
     weight = reinterpret_as(data, empty.quant_storage).view(-1, 1)

@@ -25,12 +25,12 @@ class _Guard:
             )
         purpose = "run a sharded model without its engine"
         gather_in_place(with_scales(sharded), purpose)
-        lent = {parameter for parameter in sharded if getattr(parameter, "is_lent", False)}
+        gathered = {parameter for parameter in sharded if getattr(parameter, "is_gathered_by_script", False)}
         in_use = {p for p in sharded if p.requires_grad and p._use_count() > 1}  # A graph or DDP has hooked these.
-        materialize(with_scales(p for p in sharded if p not in lent and p not in in_use), purpose)
+        materialize(with_scales(p for p in sharded if p not in gathered and p not in in_use), purpose)
         if sharded:
             prepare_layers(module)
-        if lent:
+        if gathered:
             return  # The script has gathered these, and will release them again.
         for layer in module.modules():
             for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is self]:

@@ -15,10 +15,9 @@ from quantshard.engines import access
 from quantshard.engines.base import Engine
 from quantshard.engines.fsdp import common as fsdp
 from quantshard.formats import NotCoveredError, format_for
-from quantshard.loading import old_torch, raw_memory, v4, v5
+from quantshard.loading import parameter_hooks, v4, v5
 from quantshard.loading.load import Load, current_load, format_loaded_by
-from quantshard.patching import fallback, patcher, scope
-from quantshard.patching.patch import Hook, Proceed
+from quantshard.patching import Hook, Proceed, after, before, fallback, patcher, scope
 
 FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
 PREPROCESS = "transformers.quantizers.base:HfQuantizer.preprocess_model"
@@ -37,7 +36,7 @@ def _asks_for_tensor_parallelism(settings: Any) -> bool:
 
 def _new_load(kwargs: dict[str, object]) -> Load:
     self_distributed = any(kwargs.get(key) is not None for key in _DISTRIBUTING)
-    configured = any(engine.is_configured() for engine in access.ENGINES) and not self_distributed
+    configured = access.is_any_configured() and not self_distributed
     chosen = fsdp.chosen_group.get()
     load = Load(configured and not _taking_turns.get(), bool(kwargs.get("ignore_mismatched_sizes")))
     load.rendezvous, load.self_distributed = Rendezvous(load_group=chosen and chosen.load_group), self_distributed
@@ -98,14 +97,13 @@ def _auto_from_pretrained(proceed: Proceed, **options: object) -> object:
         return proceed()
 
 
-def _offer_load(engine: Engine, scales: str, proceed: Proceed, self: Any, device_map: object = None) -> object:
+def _offer_load(engine: Engine, scales: str, self: Any, device_map: object = None) -> None:
     """Give the load to `engine` if that is configured and can take it. With the patch `scales`, it shards those."""
     load, quant_format = current_load.get(), format_for(vars(self.quantization_config))
     if load and quant_format and load.together and engine.is_configured():
         load.unsupported_reason = load.unsupported_reason or engine.unsupported_reason(quant_format, device_map)
         if not load.unsupported_reason and format_loaded_by(self):
             load.engine, load.shards_scales = engine, patcher.is_applied(scales)
-    return proceed()
 
 
 def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] | None = None) -> object:
@@ -124,11 +122,9 @@ def _preprocess_model(proceed: Proceed, self: Any, checkpoint_files: list[str] |
     return result
 
 
-def _postprocess_model(proceed: Proceed, model: nn.Module) -> object:
-    result = proceed()
+def _finish_load(model: nn.Module) -> None:
     if load := current_load.get():
         load.finish(model)
-    return result
 
 
 @contextmanager
@@ -141,7 +137,7 @@ RENDEZVOUS_HOOKS = (
     Hook(FROM_PRETRAINED, _from_pretrained),
     Hook("transformers.models.auto.modeling_auto:AutoModel*.from_pretrained", _auto_from_pretrained),
     Hook(PREPROCESS, _preprocess_model),
-    Hook(POSTPROCESS, _postprocess_model),
+    after(POSTPROCESS, _finish_load),
     Hook("accelerate.state:PartialState.main_process_first", _main_process_first, "accelerate"),
     Hook("accelerate.state:PartialState.local_main_process_first", _main_process_first, "accelerate"),
     Hook("transformers.training_args:TrainingArguments.main_process_first", _main_process_first),
@@ -151,5 +147,5 @@ RENDEZVOUS_HOOKS = (
 
 def load_for(engine: Engine, scales_patch: str) -> tuple[Hook, ...]:
     """The hooks that shard a load for `engine`. With the patch `scales_patch`, the scales stay sharded too."""
-    offer = Hook(PREPROCESS, functools.partial(_offer_load, engine, scales_patch))
-    return (*RENDEZVOUS_HOOKS, *v4.HOOKS, *v5.HOOKS, *raw_memory.HOOKS, *old_torch.HOOKS, offer)
+    offer = before(PREPROCESS, functools.partial(_offer_load, engine, scales_patch))
+    return (*RENDEZVOUS_HOOKS, *v4.HOOKS, *v5.HOOKS, *parameter_hooks.HOOKS, offer)

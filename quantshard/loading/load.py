@@ -15,8 +15,13 @@ from quantshard import log
 from quantshard.checkpoint import StoredTensor, index_files
 from quantshard.distributed import Placement, Rendezvous, ShardGroup, is_shard, local_shard, materialize
 from quantshard.engines.base import Engine
-from quantshard.engines.sharded_models import register_sharded_model
-from quantshard.engines.sharding import broadcast_and_shard, scale_tensors, shard_parameter, with_scales
+from quantshard.engines.sharding import (
+    broadcast_and_shard,
+    register_sharded_model,
+    scale_tensors,
+    shard_parameter,
+    with_scales,
+)
 from quantshard.formats import Format, NotCoveredError, format_for, is_packed
 from quantshard.loading import forward_guard
 from quantshard.loading.progress import Progress

@@ -16,7 +16,7 @@ from typing import Any
 
 from quantshard import ranges
 from quantshard.checkpoint import Stored, bytes_of
-from quantshard.distributed import Rendezvous
+from quantshard.distributed import Rendezvous, is_single_process
 from quantshard.errors import RankError
 
 _PURPOSE = "compare checkpoints"
@@ -26,9 +26,9 @@ _THREADS = 4
 
 def require_same_values(rendezvous: Rendezvous, files: Sequence[str], tensors: Stored) -> None:
     """Raise a `RankError` on every rank unless all have these `tensors`, which come from `files` if they have any."""
-    if not (member := rendezvous.store_and_rank()):
+    if is_single_process():
         return
-    rank, identity = member[1], repr(sorted(map(_identity, files))) if files else uuid.uuid4().hex
+    rank, identity = rendezvous.store_and_rank()[1], repr(sorted(map(_identity, files))) if files else uuid.uuid4().hex
     copy_of = rendezvous.exchange(_PURPOSE, sha256(identity.encode()).hexdigest(), _first_rank_with_each)
     if not any(copy_of):
         return

@@ -9,11 +9,10 @@ from quantshard import errors
 from quantshard.engines import access
 from quantshard.formats import Format, NotCoveredError, Settings, format_for
 from quantshard.loading.from_pretrained import PREPROCESS
-from quantshard.loading.load import Load, current_load
+from quantshard.loading.load import current_load
 from quantshard.loading.whole_loads import first_to_load
 from quantshard.mapping.undecoded import NOT_FOR_DECODING
-from quantshard.patching import fallback, patcher, scope
-from quantshard.patching.patch import Hook, Proceed
+from quantshard.patching import Hook, Proceed, after, fallback, patcher, scope
 
 _DEQUANTIZE = (
     'dequantize=True (which TRL adds for FP8 and MXFP4, unless model_init_kwargs has "quantization_config": None)'
@@ -77,7 +76,7 @@ def _cause_for_stock(quant_format: Format, stored: Settings, asked: Settings) ->
 def _keep_stored_config(proceed: Proceed, config_dict: dict[str, Any], **options: object) -> object:
     """Ignore `quantization_config=None`. The Auto classes would erase the checkpoint's, leaving layers random."""
     is_erased = options.get("quantization_config", ()) is None and options.get("return_unused_kwargs")
-    if not is_erased or scope.is_disabled() or not any(engine.is_configured() for engine in access.ENGINES):
+    if not is_erased or scope.is_disabled() or not access.is_any_configured():
         return proceed()
     is_ours = _format_of(config_dict.get("quantization_config"))
     return proceed(quantization_config=patcher.OMITTED) if is_ours else proceed()
@@ -90,15 +89,11 @@ def _preprocess_model(proceed: Proceed, self: Any) -> object:
         return proceed()
 
 
-def _finalize(proceed: Proceed, model: nn.Module, loading_info: Any) -> object:
-    result, load = proceed(), current_load.get()
-    if load and not load.finished and load.quantizer and _format_of(load.quantizer.quantization_config):
-        _refuse_random_weights(load, model, loading_info.missing_keys)
-    return result
-
-
-def _refuse_random_weights(load: Load, model: nn.Module, missing: set[str]) -> None:
+def _refuse_random_weights(model: nn.Module, loading_info: Any) -> None:
     """Refuse a load with missing weights. Only a class other than the checkpoint's own may have a new head."""
+    load, missing = current_load.get(), loading_info.missing_keys
+    if not (load and not load.finished and load.quantizer and _format_of(load.quantizer.quantization_config)):
+        return
     missing = missing & dict(model.named_parameters(remove_duplicate=False)).keys() if missing else missing
     missing = {key for key in missing if not NOT_FOR_DECODING.fullmatch(key.rpartition(".")[2])}
     if type(model).__name__ in (model.config.architectures or ()):
@@ -119,5 +114,5 @@ HOOKS = (
     Hook("transformers.configuration_utils:PreTrainedConfig.from_dict", _keep_stored_config),
     Hook("transformers.modeling_utils:get_hf_quantizer", _get_quantizer),
     Hook(PREPROCESS, _preprocess_model),
-    Hook("transformers.modeling_utils:PreTrainedModel._finalize_model_loading", _finalize),
+    after("transformers.modeling_utils:PreTrainedModel._finalize_model_loading", _refuse_random_weights),
 )

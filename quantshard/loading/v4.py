@@ -8,7 +8,7 @@ from torch import nn
 from quantshard.checkpoint import index_files
 from quantshard.loading.load import sharded_load
 from quantshard.mapping.key_map import module_of
-from quantshard.patching.patch import Hook, Proceed
+from quantshard.patching import Hook, Proceed, before
 
 
 def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object], shard_file: str = "") -> object:
@@ -31,16 +31,15 @@ def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]
     return result
 
 
-def _load_files(proceed: Proceed, checkpoint_files: Any = None, resolved_archive_file: Any = None) -> object:
+def _note_files(checkpoint_files: Any = None, resolved_archive_file: Any = None) -> None:
     """Note the checkpoint's files. Releases before 4.50 use the second name, and a string for a single file."""
     if load := sharded_load():
         files = checkpoint_files or resolved_archive_file or []
         load.files = list(map(str, [files] if isinstance(files, str) else files))
         load.progress.start(load.files)
-    return proceed()
 
 
 HOOKS = (
-    Hook("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _load_files, "transformers<5"),
+    before("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _note_files, "transformers<5"),
     Hook("transformers.modeling_utils:_load_state_dict_into_meta_model", _load_file, "transformers<5"),
 )

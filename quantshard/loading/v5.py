@@ -1,8 +1,7 @@
 """Shards each parameter as transformers 5 loads it, one tensor at a time."""
 
 import functools
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -15,8 +14,7 @@ from quantshard.loading.load import Load, sharded_load
 from quantshard.mapping.key_map import KeyMap, Target
 from quantshard.mapping.stored_weights import per_expert_stacks
 from quantshard.nn import quantized_weights, show_packed
-from quantshard.patching import scope
-from quantshard.patching.patch import Hook, Proceed
+from quantshard.patching import Hook, Proceed, after, patcher, scope
 
 V5 = "transformers>=5"
 SET_PARAMETER = "transformers.core_model_loading:set_param_for_module"
@@ -24,9 +22,7 @@ CONVERTERS = tuple(f"transformers.core_model_loading:{name}.convert" for name in
 
 
 def _load_files(proceed: Proceed, state_dict: object) -> object:
-    """Pass our unread tensors. transformers would open the files again, and read them into RAM where it cannot map
-    them.
-    """
+    """Give transformers our unread tensors. It would open the files again, and might read them into RAM."""
     if (load := sharded_load()) and load.stored and state_dict is None:
         return proceed(state_dict=dict(load.stored))
     return proceed()
@@ -66,13 +62,15 @@ def _load_packed_first(proceed: Proceed, load: Load, key_map: KeyMap, tensors: d
     _check(load, tensors)
     rest = _without(tensors, packed_layers.load_into(key_map, load, tensors))
     _fuse_experts(key_map, load, rest)
-    with _as_unquantized(load.quantizer):
+    # The remaining tensors are unquantized, so transformers must cast them. 5.17 would skip renamed keys.
+    with patcher.overriding(load.quantizer, pre_quantized=False):
         result = _load_with_transformers(proceed, load, rest)
     result[0].missing_keys -= {packed.key for packed in quantized_weights(key_map.model)}
     return result
 
 
 def _check(load: Load, tensors: dict[str, Any]) -> None:
+    """Check that all ranks have these same tensors."""
     stored = {key: each for key, each in tensors.items() if isinstance(each, StoredTensor)}
     load.check_checkpoint(tensors, stored, load.files)
 
@@ -84,16 +82,6 @@ def _without(tensors: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
 def _load_with_transformers(proceed: Proceed, load: Load, tensors: dict[str, Any]) -> Any:
     load.keys = {id(tensor): key for key, tensor in tensors.items()}
     return proceed(state_dict=tensors)
-
-
-@contextmanager
-def _as_unquantized(quantizer: Any) -> Iterator[None]:
-    """The remaining tensors are unquantized, so have transformers cast them. 5.17 would skip renamed keys."""
-    before, quantizer.pre_quantized = quantizer.pre_quantized, False
-    try:
-        yield
-    finally:
-        quantizer.pre_quantized = before
 
 
 def _is_plain(key: str, key_map: KeyMap, load: Load, config: Any) -> bool:
@@ -161,8 +149,8 @@ def _convert(proceed: Proceed, self: object, layer_name: str) -> object:
     return converted
 
 
-def _set_parameter(proceed: Proceed, model: nn.Module, target_name: str) -> None:
-    proceed()
+def _keep_shard(model: nn.Module, target_name: str) -> None:
+    """Shard the parameter that transformers has just loaded in full."""
     if load := sharded_load():
         load.keep_shard(model.get_submodule(target_name.rpartition(".")[0]), target_name)
 
@@ -178,6 +166,6 @@ HOOKS = (
     Hook("transformers.modeling_utils:convert_and_load_state_dict_in_model", _load_state_dict, V5),
     Hook("transformers.core_model_loading:spawn_materialize", _spawn, V5),
     *(Hook(target, _convert, V5) for target in CONVERTERS),
-    Hook(SET_PARAMETER, _set_parameter, V5),
+    after(SET_PARAMETER, _keep_shard, V5),
     Hook("transformers.modeling_utils:caching_allocator_warmup", _skip_warmup, "transformers>=4.50"),
 )

@@ -13,10 +13,8 @@ from torch import nn
 from quantshard import errors
 from quantshard.distributed import is_shard, materialize
 from quantshard.engines import access
-from quantshard.engines.fsdp import common as fsdp
-from quantshard.engines.fsdp import fsdp1, fsdp2
-from quantshard.engines.sharded_models import register_sharded_model
-from quantshard.engines.sharding import with_scales
+from quantshard.engines.fsdp import common as fsdp, fsdp1, fsdp2
+from quantshard.engines.sharding import register_sharded_model, with_scales
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import format_for, format_names, has_packed, is_packed
 from quantshard.loading.from_pretrained import FROM_PRETRAINED, PREPROCESS
@@ -71,7 +69,7 @@ def _expected_engine() -> str | None:
     """The name of the engine that this job is set up for, if there is one."""
     if zero3.is_in_use():
         return "ZeRO-3"
-    expects_fsdp = _fsdp_arguments or fsdp.is_launched() or fsdp2.FSDP2.is_configured()
+    expects_fsdp = _fsdp_arguments or fsdp.is_launched() or fsdp.FSDP.is_configured()
     return fsdp.version_in_use() if expects_fsdp and "NO_SHARD" not in fsdp.strategy() else None
 
 
@@ -87,7 +85,7 @@ def _why_unsharded(config: Any) -> str:
         return load.unsupported_reason
     if not quant_format.has_own_layers and _PACKING_PATCH in patcher.left_out:
         return patcher.left_out[_PACKING_PATCH]
-    is_configured = any(engine.is_configured() for engine in access.ENGINES) and not fsdp.chosen_group.get()
+    is_configured = access.is_any_configured() and not fsdp.chosen_group.get()
     if is_configured and not fallback.obstacle("ZeRO-3" if zero3.ZERO3.is_configured() else "FSDP"):
         return _NO_WARNING  # The patch has landed, so the libraries shard the load themselves.
     return _NO_ENGINE

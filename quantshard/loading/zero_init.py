@@ -2,13 +2,11 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Proceed
-from quantshard.patching.scope import setting
+from quantshard.patching import Hook, Proceed, patcher, scope
 
 _PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
@@ -29,7 +27,7 @@ def skip_zero_init() -> Iterator[None]:
             if (around := sys.modules[_PARTITIONING].top_level_context) and around.patched:
                 around.unpatch_init_and_builtins()
                 stack.callback(around.patch_init_and_builtins)
-        stack.enter_context(setting(_skipping, True))
+        stack.enter_context(scope.setting(_skipping, True))
         yield
 
 
@@ -41,12 +39,8 @@ def _build(proceed: Proceed) -> object:
     """Hide the ZeRO-3 config. With it, transformers initialises weights on rank 0 only, for a later gather."""
     from transformers.integrations import deepspeed
 
-    config = deepspeed._hf_deepspeed_config_weak_ref
-    deepspeed._hf_deepspeed_config_weak_ref = None if _skipping.get() else config
-    try:
+    with patcher.overriding(deepspeed, _hf_deepspeed_config_weak_ref=None) if _skipping.get() else nullcontext():
         return proceed()
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = config
 
 
 def _load(proceed: Proceed, **options: object) -> object:

@@ -17,8 +17,7 @@ from quantshard.formats import Decoder
 from quantshard.lora.linears import setting_that_rewrites_weights
 from quantshard.nn import LowRankTerm, quantized_weights
 from quantshard.nn.moe.experts import active_terms
-from quantshard.patching import patcher, scope
-from quantshard.patching.patch import Hook, Proceed
+from quantshard.patching import Hook, Proceed, patcher, scope
 
 _STACKS = 'target_parameters=["experts.gate_up_proj", "experts.down_proj"]'
 

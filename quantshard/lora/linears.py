@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from quantshard import errors
 from quantshard.engines.zero3.engine import PARTITIONING
 from quantshard.nn import PackedLinear, packed_behind, quantized_weights
-from quantshard.patching import patcher
-from quantshard.patching.patch import Hook, Proceed
+from quantshard.patching import Hook, Proceed, patcher
 
 _METHODS = ("LORA", "ADALORA", "IA3", "VERA")
 _INITIALISATIONS = (True, False, "gaussian", "eva")

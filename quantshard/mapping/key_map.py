@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from quantshard.patching.requirements import installed_versions, satisfied
+from quantshard.patching.requirements import is_installed
 
 PER_EXPERT = re.compile(r"(.*experts)\.(\d+)\.([^.]+)\.([^.]+)")
 """A key such as `model.layers.0.mlp.experts.7.gate_proj.weight`: path, expert, projection and suffix."""
@@ -120,7 +120,7 @@ class _KeyMapV4(KeyMap):
 
 def key_map_for(model: nn.Module, conversions: Sequence[Any] | None = None) -> KeyMap:
     """The map with the `conversions` of a load in progress, or by default with those that transformers would use."""
-    if conversions is None and satisfied("transformers<5", installed_versions()):
+    if conversions is None and is_installed("transformers<5"):
         return _KeyMapV4(model, ())
     from transformers.conversion_mapping import get_model_conversion_mapping
 

@@ -174,7 +174,7 @@ def reset() -> None:
     needed = patcher.saving_hooks()
     patcher.uninstall()
     if needed:
-        from quantshard.engines.sharded_models import any_sharded_model
+        from quantshard.engines.sharding import any_sharded_model
 
         _kept_for_saving[:] = patcher.install(needed if any_sharded_model() else ())
     for state in (patcher.applied_ids, patcher.left_out, decided):

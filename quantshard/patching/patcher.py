@@ -6,7 +6,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, cast
 
 from quantshard.patching.patch import Hook, Proceed
@@ -81,17 +81,25 @@ def uninstall(hooks: Sequence[Hook] | None = None) -> None:
 
 
 @contextmanager
-def wrapping(instance: object, name: str, wrapper: Proceed) -> Iterator[None]:
-    """Inside the block, calls to one object's method go to `wrapper(method, *args, **kwargs)`."""
-    own = vars(instance).get(name)
-    vars(instance)[name] = functools.partial(wrapper, getattr(instance, name))
+def overriding(owner: object, **attributes: object) -> Iterator[None]:
+    """Sets attributes of one object, class or module for the length of a block.
+
+    It bypasses the owner's `__setattr__`, so on an `nn.Module` a plain tensor can hide a parameter.
+    """
+    plain: Any = type if isinstance(owner, type) else object
+    originals = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    for name, value in attributes.items():
+        plain.__setattr__(owner, name, value)
     try:
         yield
     finally:
-        if own is None:
-            del vars(instance)[name]
-        else:
-            vars(instance)[name] = own
+        for name in attributes:
+            plain.__setattr__(owner, name, originals[name]) if name in originals else plain.__delattr__(owner, name)
+
+
+def wrapping(instance: object, name: str, wrapper: Proceed) -> AbstractContextManager[None]:
+    """Inside the block, calls to one object's method go to `wrapper(method, *args, **kwargs)`."""
+    return overriding(instance, **{name: functools.partial(wrapper, getattr(instance, name))})
 
 
 @contextmanager
@@ -114,17 +122,6 @@ def postponing(instance: object, name: str) -> Iterator[None]:
         yield
     for call in calls:
         call()
-
-
-@contextmanager
-def overriding(instance: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute for the length of a block."""
-    original = getattr(instance, name)
-    setattr(instance, name, value)
-    try:
-        yield
-    finally:
-        setattr(instance, name, original)
 
 
 def _wanted_by(wrapper: Proceed) -> list[inspect.Parameter]:

@@ -83,7 +83,7 @@ def can_import_patches() -> bool:
     try:
         importlib.import_module("quantshard.formats")
     except (ImportError, AttributeError):
-        if requirements.satisfied(f"torch>={requirements.OLDEST['torch']}", requirements.installed_versions()):
+        if requirements.is_installed(f"torch>={requirements.OLDEST['torch']}"):
             raise
         return False
     return True

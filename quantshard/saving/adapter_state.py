@@ -14,9 +14,9 @@ import torch.distributed as dist
 from quantshard.distributed import barrier, is_shard
 from quantshard.engines import access
 from quantshard.engines.fsdp import fsdp1, fsdp2
-from quantshard.engines.sharded_models import load_group_of_model
+from quantshard.engines.sharding import load_group_of_model
 from quantshard.nn import key_prefix
-from quantshard.patching.patch import Proceed
+from quantshard.patching import Proceed
 from quantshard.saving import full_state_dict
 
 
@@ -37,7 +37,8 @@ def holds_shards(model: torch.nn.Module) -> bool:
     """Whether ZeRO-3 or FSDP has sharded the model. False if transformers did, since it and peft can save that."""
     if getattr(getattr(model, "config", None), "distributed_config", None) or getattr(model, "tp_size", None):
         return False
-    return any(map(is_shard, model.parameters())) or any(engine.has_sharded(model) for engine in access.ENGINES)
+    has_fsdp = fsdp1.wrapper_of(model) is not None or any(hasattr(each, "_get_fsdp_state") for each in model.modules())
+    return has_fsdp or any(map(access.is_sharded, model.parameters()))
 
 
 @dataclass
@@ -96,7 +97,7 @@ class AdapterState:
         """Whether the save must gather tensors. `given` is the caller's state dict, if any."""
         if given is not None:
             read = self._needed(given) if any(map(is_shard, given.values())) else {}
-            return any(map(fsdp2.FSDP2.holds, given.values())) or any(map(is_shard, read.values()))
+            return any(map(fsdp2.is_dtensor, given.values())) or any(map(is_shard, read.values()))
         if (wrapper := fsdp1.wrapper_of(self.model)) is not None:
             return not fsdp1.is_summoned(wrapper)
         return any(map(access.is_sharded, self._needed(self.model.state_dict(keep_vars=True)).values()))

@@ -10,12 +10,11 @@ import torch.distributed as dist
 
 from quantshard.distributed import Rendezvous, barrier, current_rendezvous, is_shard, is_single_process
 from quantshard.engines import access
-from quantshard.engines.sharded_models import load_group_of_model
+from quantshard.engines.sharding import load_group_of_model
 from quantshard.engines.zero3 import partitions
 from quantshard.errors import UnsupportedSetupError
 from quantshard.nn import quantized_weights
-from quantshard.patching import scope
-from quantshard.patching.patch import Proceed
+from quantshard.patching import Proceed, scope
 
 SAVE = "save a sharded model"
 """What the ranks are waiting to do, for messages about a late or failed rank."""

@@ -13,8 +13,7 @@ from torch import nn
 from quantshard.engines.fsdp import fsdp2
 from quantshard.engines.fsdp.fsdp1_state_dict import for_resuming
 from quantshard.nn import UNUSED_TENSORS, QuantizedWeight, key_prefix, quantized_weights, show_packed
-from quantshard.patching import scope
-from quantshard.patching.patch import Hook, Proceed, for_saving
+from quantshard.patching import Hook, Proceed, for_saving, scope
 from quantshard.saving.full_state_dict import TORCH_STATE_DICT
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"

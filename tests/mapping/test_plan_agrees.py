@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers as tf
 
-from quantshard.cli.plan.footprint import Quantization
 from quantshard.cli.plan.planner import Planner
+from quantshard.cli.plan.setup import Quantization
 from quantshard.errors import CommandError
 from tests.support import experts, formats, packers, zero3
 from tests.support.formats import edited, published

@@ -12,8 +12,7 @@ from parameterized import parameterized
 
 import quantshard
 from quantshard.distributed.devices import own_gpu_index
-from quantshard.patching import patcher, registry, requirements
-from quantshard.patching.patch import Hook
+from quantshard.patching import Hook, patcher, registry, requirements
 
 PATCHES = registry.all_patches()
 VERSIONS = requirements.installed_versions()

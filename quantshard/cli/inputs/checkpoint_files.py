@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 
 from quantshard.checkpoint import Stored, index_files
-from quantshard.cli.inputs.empty_model import one_line
 from quantshard.cli.inputs.model_folder import ModelFolder
-from quantshard.errors import CommandError
+from quantshard.errors import CommandError, one_line
 
 MODEL_FILES = (
     "model.safetensors",

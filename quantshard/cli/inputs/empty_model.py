@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from quantshard.cli import limits
-from quantshard.errors import CommandError
+from quantshard.errors import CommandError, one_line
 
 
 def known_class(names: list[str] | None) -> Any:
@@ -55,11 +55,3 @@ def _default_class(config: Any) -> Any:
     return known_class(config.architectures) or (
         transformers.AutoModelForCausalLM if causal else transformers.AutoModel
     )
-
-
-def one_line(error: Exception) -> str:
-    """A library's error as one short line for the user."""
-    text = " ".join(str(error).split()) or type(error).__name__
-    if "trust_remote_code" in text:
-        return "it has code of its own; pass --trust-remote-code to run that code"
-    return text if len(text) <= 200 else text[:200].rpartition(" ")[0] + " ..."

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from quantshard.cli.inputs.json_file import objects_in
-from quantshard.cli.inputs.model_folder import ModelFolder
+from quantshard.cli.inputs.model_folder import ModelFolder, objects_in
 from quantshard.errors import CommandError
 
 

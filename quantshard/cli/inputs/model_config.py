@@ -1,17 +1,18 @@
-"""Reads a model's config.json. Refuses absurd sizes, and fields that make transformers read from elsewhere."""
+"""Reads a model's config.json, and refuses one that is unsafe to build or in a format that cannot be decoded."""
 
 import re
 from typing import Any
 
 from quantshard.cli import limits
 from quantshard.cli.inputs import model_code
-from quantshard.cli.inputs.empty_model import known_class, one_line
-from quantshard.cli.inputs.json_file import objects_in
-from quantshard.cli.inputs.model_folder import ModelFolder
-from quantshard.errors import CommandError
+from quantshard.cli.inputs.empty_model import known_class
+from quantshard.cli.inputs.model_folder import ModelFolder, objects_in
+from quantshard.errors import CommandError, one_line
+from quantshard.formats import NotCoveredError, format_for, format_names
 
 MODELOPT_FILE = "hf_quant_config.json"
 FILES = ("config.json", MODELOPT_FILE)
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 _LIMITS = (
     (re.compile(r"(^|_)(n_layer|layers|depths?|blocks)$"), limits.LAYERS),
@@ -80,3 +81,37 @@ def holders(fields: dict[str, Any]) -> list[dict[str, Any]]:
     """The parts of a config that may hold the language model's settings: the top level, then any text config."""
     nested = (fields.get(name) for name in ("text_config", "llm_config", "language_config"))
     return [fields, *(each for each in nested if each and isinstance(each, dict))]
+
+
+def quantization_config(folder: ModelFolder, fields: dict[str, Any], way_out: str) -> dict[str, Any]:
+    """The quantization config among the `fields` of config.json. It is empty for a 16-bit checkpoint.
+
+    One that no format can decode is refused, with the advice `way_out`.
+    """
+
+    def refusal(reason: object) -> CommandError:
+        return CommandError(f"{folder.name}: {str(reason).rstrip('.')}. {way_out}")
+
+    found = (each.get(key) for each in holders(fields) for key in QUANTIZATION_KEYS)
+    settings: Any = next(filter(None, found), {})
+    if not isinstance(settings, dict):
+        raise refusal("its quantization_config is not a JSON object")
+    quant_format, covered = format_for(settings), f"only {format_names()} can be decoded"
+    if quant_format is None and folder.has(MODELOPT_FILE):
+        raise refusal(f"its {MODELOPT_FILE} says that NVIDIA's ModelOpt quantized it, and {covered}")
+    if not settings:
+        return {}
+    if quant_format is None:
+        method = settings.get("quant_method") or "a format that its config does not name"
+        raise refusal(f"it is in {method}, and {covered}")
+    if fields.get("expert_dtype") == "fp4":  # DeepSeek-V4's quantization config speaks only of its other layers.
+        raise refusal(f"its experts are in FP4 beside layers in {quant_format.name}, which cannot be decoded")
+    try:
+        quant_format.check(settings)
+    except NotCoveredError as error:
+        raise refusal(f"{error} cannot be decoded") from error
+    except ValueError as error:
+        raise refusal(error) from error
+    except (TypeError, AttributeError) as error:
+        raise refusal(f"its quantization_config has a value of the wrong type ({error})") from error
+    return settings

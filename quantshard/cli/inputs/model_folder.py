@@ -1,16 +1,19 @@
-"""Opens the folder of a model or an adapter, locally or from the hub, and refuses paths that lead out of it."""
+"""Opens the folder of a model or an adapter, locally or from the hub, and reads its small files.
 
+A path that leads out of the folder is refused, and so is a file that is too large.
+"""
+
+import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from quantshard.cli.inputs.empty_model import one_line
-from quantshard.cli.inputs.json_file import read_json
-from quantshard.errors import CommandError
+from quantshard.cli import limits
+from quantshard.errors import CommandError, one_line
 
 
 def is_folder(name: str) -> bool:
@@ -108,3 +111,37 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         raise CommandError(
             f"{name} is no folder, and cannot be fetched from the hub{at}: {one_line(error)}"
         ) from error
+
+
+def read_bytes(path: Path) -> bytes:
+    """A file's content. Refuses one that is unreadable or too large."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.FILE_BYTES + 1)
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > limits.FILE_BYTES:
+        raise CommandError(f"{path} is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The fields of a file that must hold a JSON object."""
+    try:
+        fields = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{path} is not JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise CommandError(f"{path} is not a JSON object")
+    return fields
+
+
+def objects_in(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A JSON object, and every object that is nested in it."""
+    stack: list[Any] = [fields]
+    while stack:
+        if isinstance(value := stack.pop(), dict):
+            yield value
+            stack += value.values()
+        elif isinstance(value, list):
+            stack += value

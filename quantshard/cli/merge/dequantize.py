@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from quantshard.checkpoint import Stored, is_one_byte
-from quantshard.cli.inputs import model_config, model_folder, saved_quantization
+from quantshard.cli.inputs import model_config, model_folder
 from quantshard.cli.merge import lazy
 from quantshard.errors import CommandError
 from quantshard.formats import Format, Settings, Site, format_for
@@ -19,9 +19,9 @@ _ADVICE = "Merge into the 16-bit base."
 
 def pop_quantization_config(base: model_folder.ModelFolder, fields: dict[str, Any]) -> Settings:
     """Remove the quantization config from config.json's `fields`, and return it. It is empty for a 16-bit base."""
-    settings = saved_quantization.settings_of(base, fields, _ADVICE)
+    settings = model_config.quantization_config(base, fields, _ADVICE)
     for part in model_config.holders(fields):
-        for name in (*saved_quantization.KEYS, "_pre_quantization_dtype"):
+        for name in (*model_config.QUANTIZATION_KEYS, "_pre_quantization_dtype"):
             part.pop(name, None)
     return settings
 

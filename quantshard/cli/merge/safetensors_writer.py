@@ -1,7 +1,6 @@
 """Writes tensors to safetensors files and their index, block by block, on several threads.
 
-safetensors' own writer needs all of a file's tensors in memory. huggingface_hub's splitter would name a single file
-`model.safetensors`, and move a tensor that exceeds the size limit ahead of its neighbours.
+safetensors' own writer needs all of a file's tensors in memory.
 """
 
 import functools
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from tqdm.auto import tqdm
 
 from quantshard.checkpoint import dtype_name
@@ -44,16 +44,16 @@ class OutputTensor(NamedTuple):
 
 
 class Writer:
-    """Divides tensors, in order, among files of at most `max_file_bytes`. A larger tensor gets a file to itself."""
+    """Divides tensors among files of at most `max_file_bytes`. A larger tensor gets a file to itself."""
 
     def __init__(self, outputs: Mapping[str, OutputTensor], max_file_bytes: int) -> None:
-        groups, size = [dict[str, OutputTensor]()], 0
-        for key, output in outputs.items():
-            if groups[-1] and size + output.nbytes > max_file_bytes:
-                groups.append({})
-                size = 0
-            groups[-1][key] = output
-            size += output.nbytes
+        split = split_state_dict_into_shards_factory(
+            dict(outputs),
+            get_storage_size=lambda output: output.nbytes,
+            filename_pattern="{suffix}",
+            max_shard_size=max_file_bytes,
+        )
+        groups = [{key: outputs[key] for key in keys} for keys in split.filename_to_tensors.values()]
         # With the widest dtypes first, every tensor is aligned.
         self._files = {
             f"model-{number:05}-of-{len(groups):05}.safetensors": dict(

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantshard.cli.inputs import json_file, model_code
-from quantshard.cli.inputs.model_folder import ModelFolder
+from quantshard.cli.inputs import model_code
+from quantshard.cli.inputs.model_folder import ModelFolder, read_bytes, read_json
 from quantshard.errors import CommandError
 
 TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
@@ -44,7 +44,7 @@ class SideFile(NamedTuple):
     edited: bytes | None = None
 
     def read(self) -> bytes:
-        return json_file.read_bytes(self.source) if self.edited is None else self.edited
+        return read_bytes(self.source) if self.edited is None else self.edited
 
     def with_fields(self, fields: dict[str, Any]) -> "SideFile":
         """The same file, with these JSON fields as its content."""
@@ -57,7 +57,7 @@ Files = dict[str, SideFile]
 
 def fields_of(files: Files, name: str) -> dict[str, Any]:
     """The fields of a JSON file before any edit. Empty if there is no such file."""
-    return json_file.read_json(files[name].source) if name in files else {}
+    return read_json(files[name].source) if name in files else {}
 
 
 def collect(base: ModelFolder, adapter: ModelFolder, config: dict[str, Any]) -> Files:

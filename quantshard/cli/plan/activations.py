@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from quantshard.cli.inputs.empty_model import one_line
 from quantshard.cli.plan import meta_device
 from quantshard.cli.plan.adapted_model import AdaptedModel
-from quantshard.cli.plan.job import Job
-from quantshard.errors import CommandError
+from quantshard.cli.plan.setup import Job
+from quantshard.errors import CommandError, one_line
+from quantshard.patching import patcher
 
 EMBEDDING, HEAD, LOSS = "embedding", "head", "loss"
 
@@ -104,7 +104,7 @@ def _run(adapted: AdaptedModel, count: int, job: Job) -> dict[Stage, tuple[int, 
         output.register_hook(functools.partial(begin, Stage(HEAD, True)))
         begin(Stage(LOSS, False))
 
-    first_layers = meta_device.replacing(layers, _modules=dict(list(layers._modules.items())[:count]))
+    first_layers = patcher.overriding(layers, _modules=dict(list(layers._modules.items())[:count]))
     with first_layers, ExitStack() as hooks:
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(functools.partial(before, index)))

@@ -9,11 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from quantshard.architectures import fused_experts
-from quantshard.cli.inputs.empty_model import one_line
 from quantshard.cli.plan.footprint import Footprint
-from quantshard.cli.plan.job import Job
-from quantshard.cli.plan.meta_device import replacing
-from quantshard.errors import CommandError
+from quantshard.cli.plan.setup import Job
+from quantshard.errors import CommandError, one_line
 from quantshard.formats import Packing
 from quantshard.lora import experts as expert_lora
 from quantshard.nn import PackedLinear
@@ -70,10 +68,9 @@ def _add_adapter(model: Any, job: Job) -> None:
     modules, parameters = _targets(model, job.lora_targets.replace(",", " ").split())
     settings: dict[str, Any] = {"r": job.lora_rank, "target_modules": modules, "lora_dropout": job.lora_dropout}
     settings |= {"target_parameters": parameters} if parameters else {}
-    versions = requirements.installed_versions()
     hooks = [hook for hook in expert_lora.HOOKS if hook.target.startswith("peft")]
-    installed = patcher.install(hook for hook in hooks if requirements.satisfied(hook.when, versions))
-    no_init = replacing(nn.Linear, reset_parameters=lambda layer: None)  # It is slow even on the meta device.
+    installed = patcher.install(hook for hook in hooks if requirements.is_installed(hook.when))
+    no_init = patcher.overriding(nn.Linear, reset_parameters=lambda layer: None)  # It is slow even on the meta device.
     try:
         with warnings.catch_warnings(), torch.device("meta"), no_init:
             warnings.simplefilter("ignore")

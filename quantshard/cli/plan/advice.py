@@ -8,12 +8,13 @@ import bisect
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from quantshard.cli.plan import ENGINES
-from quantshard.cli.plan.planner import Planner, Setup
+from quantshard.cli.plan.planner import Planner
+from quantshard.cli.plan.setup import Setup
 from quantshard.errors import CommandError
 from quantshard.patching import requirements
 
@@ -27,13 +28,16 @@ _LEAN_ZERO3 = {"stage3_max_live_parameters": 10**8, "stage3_max_reuse_distance":
 
 @dataclass(frozen=True)
 class Change:
-    """A change to a set-up: how the user makes it, and the function that applies it."""
+    """A change to a set-up: command-line `options` by their field names, and keys of `zero_optimization`."""
 
-    arguments: list[str]
-    """The arguments to add to the command."""
+    options: dict[str, Any]
     deepspeed: dict[str, Any]
-    """The keys to set in `zero_optimization`."""
-    apply: Callable[[Setup], Setup]
+
+    @property
+    def arguments(self) -> list[str]:
+        """The words to add to the command. A flag has no value."""
+        pairs = ((f"--{name.replace('_', '-')}", value) for name, value in self.options.items())
+        return [str(word) for pair in pairs for word in pair if word is not True]
 
     @property
     def text(self) -> str:
@@ -42,32 +46,22 @@ class Change:
 
     def then(self, other: "Change") -> "Change":
         """This change followed by `other`."""
-        return Change(
-            self.arguments + other.arguments,
-            self.deepspeed | other.deepspeed,
-            lambda setup: other.apply(self.apply(setup)),
+        return Change(self.options | other.options, self.deepspeed | other.deepspeed)
+
+    def apply(self, setup: Setup) -> Setup:
+        zero3 = {name: bool(value) if name.startswith("offload") else value for name, value in self.deepspeed.items()}
+        values = self.options | {"zero3": replace(setup.job.zero3, **zero3)}
+        parts = vars(setup).values()
+        return Setup(
+            *(replace(part, **{name: values[name] for name in vars(part) if name in values}) for part in parts)
         )
 
 
-_NOTHING = Change([], {}, lambda setup: setup)
+def _option(**options: Any) -> Change:
+    return Change(options, {})
 
 
-def _option(part: str, name: str, value: Any) -> Change:
-    """The change that sets a command-line option, which is the field `name` of the set-up's `part`."""
-    arguments = [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    return Change(
-        arguments, {}, lambda setup: replace(setup, **{part: replace(getattr(setup, part), **{name: value})})
-    )
-
-
-def _zero3(settings: dict[str, Any]) -> Change:
-    """The change that sets these keys of `zero_optimization`."""
-
-    def apply(setup: Setup) -> Setup:
-        own = {name: bool(value) if name.startswith("offload") else value for name, value in settings.items()}
-        return replace(setup, job=replace(setup.job, zero3=replace(setup.job.zero3, **own)))
-
-    return Change([], settings, apply)
+_NOTHING = Change({}, {})
 
 
 def _halves(value: int, least: int) -> list[int]:
@@ -119,39 +113,39 @@ def _harmless_knobs(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]
     """The knobs that leave the adapter and the texts alone: first those that also leave the weights alone."""
     job, model = setup.job, planner.footprint(setup)
     if not job.checkpointing:
-        yield [_option("job", "checkpointing", True)]
-    yield [_option("job", "batch_size", size) for size in range(job.batch_size - 1, 0, -1)]
+        yield [_option(checkpointing=True)]
+    yield [_option(batch_size=size) for size in range(job.batch_size - 1, 0, -1)]
     if setup.cluster.engine == "zero3":
         if model.quantization.storage != "uint8" and not model.is_prequantized:
-            yield [_option("quantization", "storage", "uint8")]
-        yield [_zero3({name: min(size, getattr(job.zero3, name)) for name, size in _LEAN_ZERO3.items()})]
-        yield [_zero3({"zero_hpz_partition_size": 1})]
+            yield [_option(storage="uint8")]
+        yield [Change({}, {name: min(size, getattr(job.zero3, name)) for name, size in _LEAN_ZERO3.items()})]
+        yield [Change({}, {"zero_hpz_partition_size": 1})]
     if not (model.is_prequantized or model.format_name):
-        yield [_option("quantization", "bits", 4)] if model.quantization.bits == 8 else []
-        yield [_option("quantization", "double_quant", True)] if not model.quantization.double_quant else []
+        yield [_option(bits=4)] if model.quantization.bits == 8 else []
+        yield [_option(double_quant=True)] if not model.quantization.double_quant else []
     if model.experts and not (model.is_prequantized or model.quantization.quantize_experts):
-        yield [_option("quantization", "quantize_experts", True)]
+        yield [_option(quantize_experts=True)]
 
 
 def changes_that_fit(planner: Planner, setup: Setup) -> list[Change]:
     """Each change that is enough alone. If only more GPUs or offloading are, also one combination of changes."""
     job, search, gpus = setup.job, _Search(planner, setup), planner.fewest_gpus(setup)
-    has_fsdp2 = requirements.satisfied(requirements.FSDP2_TORCH, requirements.installed_versions())
+    has_fsdp2 = requirements.is_installed(requirements.FSDP2_TORCH)
     engines = [
-        [_option("cluster", "engine", engine)]
+        [_option(engine=engine)]
         for engine in ENGINES
         if job.deepspeed is None and engine != setup.cluster.engine and (has_fsdp2 or engine != "fsdp2")
     ]
     harmless = list(_harmless_knobs(planner, setup))
     costly = [
-        [_option("job", "lora_rank", rank) for rank in _halves(job.lora_rank, 4)],
-        [_option("job", "lora_targets", "attention")],
-        [_option("job", "seq_len", length) for length in _halves(job.seq_len, _SHORTEST_SEQ_LEN)],
+        [_option(lora_rank=rank) for rank in _halves(job.lora_rank, 4)],
+        [_option(lora_targets="attention")],
+        [_option(seq_len=length) for length in _halves(job.seq_len, _SHORTEST_SEQ_LEN)],
     ]
     found = list(filter(None, map(search.smallest, [*harmless, *engines, *costly])))
     several = None if found else search.together([*harmless, *costly])
     if not (found or several or gpus):
-        more = [_option("cluster", "gpus", setup.cluster.gpus * times) for times in range(2, 65)]
+        more = [_option(gpus=setup.cluster.gpus * times) for times in range(2, 65)]
         several = search.together([*harmless, more, *costly])
-    offloading = search.smallest([_zero3(each) for each in _OFFLOADING if setup.cluster.engine == "zero3"])
-    return [change for change in (gpus and _option("cluster", "gpus", gpus), *found, several, offloading) if change]
+    offloading = search.smallest([Change({}, each) for each in _OFFLOADING if setup.cluster.engine == "zero3"])
+    return [change for change in (gpus and _option(gpus=gpus), *found, several, offloading) if change]

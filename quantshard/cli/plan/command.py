@@ -9,16 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from quantshard.cli import fail
-from quantshard.cli.plan.job import DEFAULTS, Job, Zero3Config
+from quantshard.cli.plan.setup import DEFAULTS, Cluster, Job, Quantization, Setup, Zero3Config
 from quantshard.errors import CommandError, UnsupportedSetupError
 
 
 def _plan(options: Namespace) -> dict[str, Any]:
     """The plan for the command's options. Its imports need torch, so they wait until `main` can report one missing."""
     from quantshard.cli.plan import deepspeed_config, report
-    from quantshard.cli.plan.estimate import Cluster
-    from quantshard.cli.plan.footprint import Quantization
-    from quantshard.cli.plan.planner import Planner, Setup
+    from quantshard.cli.plan.planner import Planner
 
     zero3, batch_size = Zero3Config(), None
     if path := options.deepspeed:

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from quantshard.cli import limits
-from quantshard.cli.inputs.empty_model import one_line
-from quantshard.cli.inputs.json_file import read_json
-from quantshard.cli.plan.job import Zero3Config
+from quantshard.cli.inputs.model_folder import read_json
+from quantshard.cli.plan.setup import Zero3Config
 from quantshard.engines.zero3.engine import refuse_lossy_options
-from quantshard.errors import CommandError, UnsupportedSetupError
+from quantshard.errors import CommandError, UnsupportedSetupError, one_line
 from quantshard.patching import requirements
 
 _DEEPSPEED_DEFAULTS = Zero3Config(5 * 10**8, 5 * 10**7, 10**5)

@@ -9,7 +9,7 @@ from torch import nn
 
 from quantshard.cli.plan.activations import EMBEDDING, HEAD, LOSS, Stage, stages
 from quantshard.cli.plan.adapted_model import AdaptedModel
-from quantshard.cli.plan.job import Zero3Config
+from quantshard.cli.plan.setup import Zero3Config
 from quantshard.engines import units
 from quantshard.engines.fsdp.fsdp2 import padding
 from quantshard.engines.zero3 import rules

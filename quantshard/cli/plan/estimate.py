@@ -3,26 +3,12 @@
 from dataclasses import dataclass
 
 from quantshard.cli.plan.footprint import Footprint
-from quantshard.cli.plan.job import Zero3Config
+from quantshard.cli.plan.setup import GIB, Zero3Config
 from quantshard.engines.fsdp import fsdp2
-
-GIB = 2**30
 
 _STAGING = 0.07 * GIB
 _ZERO3_BUFFERS = 0.05 * GIB
 _HOST_PER_RANK = 0.22 * GIB
-USABLE = 0.9
-"""The part of a GPU that a peak may take. torch's allocator needs the rest, as docs/benchmarks.md shows."""
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """The engine and the hardware. `gpu_memory` is in GiB. The field names are the plan's JSON keys."""
-
-    engine: str
-    gpus: int
-    gpus_per_node: int
-    gpu_memory: float
 
 
 @dataclass(frozen=True)

@@ -8,27 +8,17 @@ from typing import Any
 
 from quantshard.architectures import fused_experts
 from quantshard.checkpoint import Stored
+from quantshard.cli.plan.setup import Quantization
 from quantshard.errors import CommandError
 from quantshard.formats import Format, Packing, format_for
 from quantshard.mapping.key_map import key_map_for
 from quantshard.mapping.packings import Packer
 from quantshard.mapping.stored_weights import stored_weights
 from quantshard.mapping.undecoded import refuse_undecoded
-from quantshard.patching.requirements import installed_versions, satisfied
+from quantshard.patching.requirements import is_installed
 
 _STORAGE_DTYPES = ("uint8", "int8", "float16", "bfloat16", "float32", "float64")
 """The storage dtypes that `BitsAndBytesConfig` takes."""
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """The options for quantizing a model. The field names are the plan's JSON keys."""
-
-    bits: int
-    double_quant: bool
-    storage: str
-    dtype: str
-    quantize_experts: bool
 
 
 @dataclass(frozen=True)
@@ -76,7 +66,7 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
     quantization, quant_format, settings = _settings_for(saved, quantization, eetq)
     if quantization.quantize_experts and quant_format.has_own_layers and quantization.bits == 8:
         raise CommandError("--quantize-experts needs --bits 4, or --eetq")
-    if not (quant_format.has_own_layers or satisfied("transformers>=5", installed_versions())):
+    if not (quant_format.has_own_layers or is_installed("transformers>=5")):
         raise CommandError(f"sharding {quant_format.name} needs transformers 5")
     key_map, itemsize = key_map_for(model), 4 if quantization.dtype == "float32" else 2
     packer = Packer(key_map, quant_format, settings)

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantshard.cli import limits
+from quantshard.patching.patcher import overriding
 
 
 def _storages(values: object) -> dict[int, Any]:
@@ -108,19 +109,6 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 @contextmanager
-def replacing(owner: object, **attributes: object) -> Iterator[None]:
-    """Set attributes of a class, module or object for the length of a block."""
-    originals = dict(vars(owner))
-    try:
-        for name, value in attributes.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name in attributes:
-            setattr(owner, name, originals[name]) if name in originals else delattr(owner, name)
-
-
-@contextmanager
 def measuring(tokens: int) -> Iterator[Meter]:
     """Inside the block meta tensors allocate as a GPU's would, and the `Meter` counts their bytes.
 
@@ -128,11 +116,11 @@ def measuring(tokens: int) -> Iterator[Meter]:
     """
     meter, tolist = Meter(tokens), Tensor.tolist
     with (
-        replacing(functional, scaled_dot_product_attention=_attention, dropout=_dropout),
+        overriding(functional, scaled_dot_product_attention=_attention, dropout=_dropout),
         # Autocast refuses the meta device, and so does checkpointing in older torch.
-        replacing(torch, is_autocast_enabled=lambda *_: False, autocast=lambda *_, **__: nullcontext()),
-        replacing(torch.utils.checkpoint, _infer_device_type=lambda *_: "cpu"),
-        replacing(
+        overriding(torch, is_autocast_enabled=lambda *_: False, autocast=lambda *_, **__: nullcontext()),
+        overriding(torch.utils.checkpoint, _infer_device_type=lambda *_: "cpu"),
+        overriding(
             Tensor, tolist=lambda self: meter.by_expert(self) if self.is_meta and self.ndim == 1 else tolist(self)
         ),
         meter,

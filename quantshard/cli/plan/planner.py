@@ -4,40 +4,20 @@ import bisect
 import copy
 import functools
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from quantshard.cli.inputs import checkpoint_files, empty_model, model_config, saved_quantization
+from quantshard.cli.inputs import checkpoint_files, empty_model, model_config
 from quantshard.cli.inputs.model_folder import ModelFolder
 from quantshard.cli.plan import DEFAULT_SEQ_LEN, activations, estimate, footprint
 from quantshard.cli.plan.adapted_model import AdaptedModel
-from quantshard.cli.plan.estimate import GIB, Cluster
-from quantshard.cli.plan.footprint import Footprint, Quantization
-from quantshard.cli.plan.job import Job, Zero3Config
+from quantshard.cli.plan.footprint import Footprint
+from quantshard.cli.plan.setup import Job, Quantization, Setup, Zero3Config
 from quantshard.cli.plan.step import CUDA_CONTEXT, MemoryBreakdown, Step
-from quantshard.errors import CommandError, UnsupportedSetupError
+from quantshard.errors import CommandError, UnsupportedSetupError, one_line
 from quantshard.formats import NotCoveredError
 
 _MOST_GPUS = 4096
-
-
-@dataclass(frozen=True)
-class Setup:
-    """Everything that a plan depends on, except the model."""
-
-    quantization: Quantization
-    cluster: Cluster
-    job: Job
-
-    @property
-    def hpz_size(self) -> int:
-        """The size of hpZ's groups, or 1. DeepSpeed needs the number of GPUs to be a multiple of it."""
-        return max(1, self.job.zero3.zero_hpz_partition_size)
-
-    @property
-    def room(self) -> float:
-        """The bytes that a peak may take."""
-        return estimate.USABLE * self.cluster.gpu_memory * GIB
 
 
 class Planner:
@@ -46,7 +26,7 @@ class Planner:
     def __init__(self, name: str, revision: str | None, trust_remote_code: bool, eetq: bool) -> None:
         self.name, self._eetq = name, eetq
         fields = model_config.read_fields(folder := ModelFolder.open(name, revision, model_config.FILES))
-        self._saved = saved_quantization.settings_of(folder, fields, way_out := "Use the 16-bit model.")
+        self._saved = model_config.quantization_config(folder, fields, way_out := "Use the 16-bit model.")
         self._config = model_config.load(folder, fields, trust_remote_code)
         self._text_config = getattr(self._config, "text_config", None) or self._config
         visible = [getattr(each, "quantization_config", None) for each in (self._config, self._text_config)]
@@ -123,9 +103,7 @@ class Planner:
         except UnsupportedSetupError as error:
             raise CommandError(f"{self.name}: {error}") from error
         except (ValueError, TypeError, LookupError, ArithmeticError, re.error) as error:
-            raise CommandError(
-                f"cannot quantize {self.name} as its config says: {empty_model.one_line(error)}"
-            ) from error
+            raise CommandError(f"cannot quantize {self.name} as its config says: {one_line(error)}") from error
 
     def adapted_model(self, quantization: Quantization, job: Job) -> AdaptedModel:
         return AdaptedModel(self._build(), self._measure(quantization), job)
@@ -138,7 +116,7 @@ class Planner:
         except ModuleNotFoundError as error:
             raise CommandError(f"planning a step needs {error.name}, which is not installed") from error
         except (AttributeError, NotImplementedError, RuntimeError) as error:  # As for a model that takes no text.
-            raise CommandError(f"cannot follow a step of {self.name}: {empty_model.one_line(error)}") from error
+            raise CommandError(f"cannot follow a step of {self.name}: {one_line(error)}") from error
         if engine == "fsdp1" and any(type(each).__name__ == "ParamWrapper" for each in model.model.modules()):
             raise CommandError(
                 "FSDP1 cannot train adapters on experts; use another --engine, or --lora-targets attention"

@@ -5,9 +5,8 @@ import textwrap
 from typing import Any
 
 from quantshard.cli.plan import advice
-from quantshard.cli.plan.estimate import GIB, USABLE
-from quantshard.cli.plan.job import Job
-from quantshard.cli.plan.planner import Planner, Setup
+from quantshard.cli.plan.planner import Planner
+from quantshard.cli.plan.setup import GIB, USABLE, Job, Setup
 from quantshard.cli.plan.step import CUDA_CONTEXT
 from quantshard.errors import CommandError
 

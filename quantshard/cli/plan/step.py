@@ -10,8 +10,7 @@ from quantshard.cli.plan import engine_memory
 from quantshard.cli.plan.activations import LOSS, Stage, Usage
 from quantshard.cli.plan.adapted_model import AdaptedModel
 from quantshard.cli.plan.engine_memory import Gathered
-from quantshard.cli.plan.estimate import GIB
-from quantshard.cli.plan.job import Job
+from quantshard.cli.plan.setup import GIB, Job
 
 CUDA_CONTEXT = 1.3 * GIB
 """The CUDA context, NCCL's memory and the kernels, which torch does not count. See docs/benchmarks.md."""

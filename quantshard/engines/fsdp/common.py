@@ -79,7 +79,7 @@ def strategy() -> str:
 
 
 class Fsdp(Engine):
-    """The base of both versions. A load must suit either, since Trainer makes its FSDP plugin only afterwards."""
+    """FSDP of either version. A load must suit either, since Trainer makes its FSDP plugin only afterwards."""
 
     name = "FSDP"
 
@@ -121,6 +121,9 @@ class Fsdp(Engine):
         home = torch.device("cpu") if offloads else device
         ranks = None if size in (1, world) else _subgroup(dist.group.WORLD, size)
         return ShardGroup(dist.get_rank() % size, size, device, home, whole_rows=True, process_group=ranks)
+
+
+FSDP = Fsdp()
 
 
 def group_for(ranks: Any) -> ShardGroup:

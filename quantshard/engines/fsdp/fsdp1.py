@@ -12,10 +12,10 @@ from torch import nn
 
 from quantshard import errors
 from quantshard.distributed import is_shard, materialize, reinterpret_as
-from quantshard.engines.fsdp.common import Fsdp, Slot, holds_bytes, prepare_layer, slots
+from quantshard.engines.fsdp.common import Slot, holds_bytes, prepare_layer, slots
 from quantshard.engines.sharding import load_group_of, scale_tensors
 from quantshard.formats import ALIGNMENT, is_packed
-from quantshard.patching.patch import Hook, Proceed
+from quantshard.patching import after
 
 UNIT = "torch.distributed.fsdp.fully_sharded_data_parallel:_init_param_handle_from_module"
 WRAPPER = "torch.distributed.fsdp:FullyShardedDataParallel.__init__"
@@ -29,24 +29,15 @@ MIXED_UNIT = (
 _wrappers: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
 
 
-class Fsdp1(Fsdp):
-    def has_sharded(self, model: nn.Module) -> bool:
-        return wrapper_of(model) is not None
-
-
-FSDP1 = Fsdp1()
-
-
-def _remember_wrapper(proceed: Proceed, self: nn.Module) -> None:
+def _remember_wrapper(self: nn.Module) -> None:
     """Record a module's FSDP wrapper.
 
     `wrapper.save_pretrained` runs on the inner model, which needs the wrapper for its state dict.
     """
-    proceed()
     _wrappers[self.module] = weakref.ref(self)
 
 
-REMEMBER_WRAPPER = Hook(WRAPPER, _remember_wrapper, saves=True)
+REMEMBER_WRAPPER = after(WRAPPER, _remember_wrapper, saves=True)
 
 
 def wrapper_of(model: nn.Module) -> nn.Module | None:

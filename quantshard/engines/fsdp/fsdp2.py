@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from quantshard import ranges
 from quantshard.distributed import Placement, Shard, ShardGroup, local_shard, materialize
-from quantshard.engines.fsdp.common import Fsdp, Slot, holds_bytes, prepare_layer, slots
+from quantshard.engines.fsdp.common import Slot, holds_bytes, prepare_layer, slots
 from quantshard.engines.sharding import scale_tensors
 from quantshard.formats import format_of, is_packed
 from quantshard.nn import show_packed
@@ -32,21 +32,6 @@ def is_dtensor(tensor: object) -> bool:
 def padding(nbytes: float, rows: int, world_size: int) -> float:
     """The bytes that FSDP2 adds to a parameter of `nbytes`, so that each rank gets the same number of its `rows`."""
     return nbytes * (ranges.chunk_length(rows, world_size, 1) * world_size - rows) / rows
-
-
-class Fsdp2(Fsdp):
-    """FSDP2. It answers for every DTensor, since `full_tensor` reads one whichever parallelism made it."""
-
-    holds = staticmethod(is_dtensor)
-
-    def has_sharded(self, model: nn.Module) -> bool:
-        return any(hasattr(module, "_get_fsdp_state") for module in model.modules()) or super().has_sharded(model)
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
-
-
-FSDP2 = Fsdp2()
 
 
 def own_slots(parameters: list[nn.Parameter], modules: list[nn.Module]) -> list[Slot]:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from quantshard.engines.zero3 import sharded_scales
-from quantshard.patching.patch import Proceed
+from quantshard.patching import Proceed
 
 _BUCKET_BYTES = 2**25
 # bitsandbytes' parameters would run Python for every attribute that is read.

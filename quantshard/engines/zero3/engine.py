@@ -35,7 +35,8 @@ from quantshard.engines.zero3 import partitions, sharded_scales
 from quantshard.formats import Format, is_packed
 from quantshard.patching import patcher
 
-CONFIGURE_MODEL = "deepspeed.runtime.engine:DeepSpeedEngine._configure_distributed_model"
+ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+CONFIGURE_MODEL = f"{ENGINE}._configure_distributed_model"
 PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
 OFFLOAD = "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload"
 OPTIMIZER = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
@@ -73,9 +74,9 @@ class _Group(ShardGroup):
 
 
 class Zero3(Engine):
+    """ZeRO-3, as transformers' `HfDeepSpeedConfig` configures it."""
+
     name = "ZeRO-3"
-    holds = staticmethod(partitions.is_not_gathered)
-    gather = staticmethod(partitions.gather)
 
     def is_configured(self) -> bool:
         from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
@@ -150,7 +151,9 @@ class _Claim:
     def __call__(self, parameter: ShardedParameter, name: str) -> object:
         from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
-        if not name.startswith("ds_status" if self.is_withdrawn else ("ds_", "all_gather", "partition", "is_lent")):
+        if not name.startswith(
+            "ds_status" if self.is_withdrawn else ("ds_", "all_gather", "partition", "is_gathered_by_script")
+        ):
             return object.__getattribute__(parameter, name)
         if not patcher.is_applied("zero3_partition_on_load"):  # Nothing would tell us when the engine starts.
             adopt([parameter])
@@ -169,7 +172,7 @@ class _Claim:
             "partition_numel": functools.partial(self.group.chunk_length, parameter.shape),
             "all_gather": lambda param_list=None, **options: _unshard_all(param_list or [parameter]),
             "partition": lambda param_list=None, **options: _reshard_all(param_list or [parameter], **options),
-            "is_lent": self.reshard is not None,
+            "is_gathered_by_script": self.reshard is not None,
         }
         return attributes[name] if name in attributes else object.__getattribute__(parameter, name)
 

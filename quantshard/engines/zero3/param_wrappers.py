@@ -6,17 +6,16 @@ from torch import nn
 
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import has_packed
-from quantshard.patching.patch import Hook, Proceed
+from quantshard.patching import after
 
 
-def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
+def _register_external_parameters(self: Any, model: nn.Module) -> None:
     """Register what each `ParamWrapper` reads as its external parameters.
 
     It reads them without calling their modules, and ZeRO-3 gathers only when a module is called.
     """
     from deepspeed import zero
 
-    proceed()
     if self.zero_optimization_partition_weights() and has_packed(model):
         for wrapper in (module for module in model.modules() if type(module).__name__ == "ParamWrapper"):
             read = *wrapper.lora_A.parameters(), *wrapper.lora_B.parameters(), wrapper.get_param()
@@ -24,4 +23,4 @@ def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
                 zero.register_external_parameter(wrapper, parameter)
 
 
-HOOK = Hook(zero3.CONFIGURE_MODEL, _configure_model, beside="keep_packed_bytes")
+HOOK = after(zero3.CONFIGURE_MODEL, _register_external_parameters, beside="keep_packed_bytes")

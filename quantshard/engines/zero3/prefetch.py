@@ -5,7 +5,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -13,8 +13,7 @@ from torch import nn
 
 from quantshard.engines import units
 from quantshard.engines.zero3 import byte_gather, rules
-from quantshard.patching import patcher
-from quantshard.patching.patch import Proceed
+from quantshard.patching import Proceed, patcher
 
 _MODULE = "deepspeed.runtime.zero.partitioned_param_coordinator"
 _PRIVATE = "_PartitionedParameterCoordinator__"
@@ -60,18 +59,15 @@ def _gather_in_groups(gather: Proceed, coordinator: object, parameters: set[nn.P
         gather(group, forward)
 
 
-@contextmanager
-def fetching(offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter], module_count: int) -> Iterator[None]:
+def fetching(
+    offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter], module_count: int
+) -> AbstractContextManager[None]:
     """Inside the block the coordinator fetches a unit, and prefetches as far as `rules.prefetch_size` says."""
     coordinator = _coordinator(offload, unit.training)
     _wait_once(coordinator, parameters)
     bucket = _private(coordinator, "prefetch_bucket_sz")
     scaled = rules.prefetch_size(bucket, module_count, sum(map(ds_numel, parameters)))
-    setattr(coordinator, f"{_PRIVATE}prefetch_bucket_sz", scaled)
-    try:
-        yield
-    finally:
-        setattr(coordinator, f"{_PRIVATE}prefetch_bucket_sz", bucket)
+    return patcher.overriding(coordinator, **{f"{_PRIVATE}prefetch_bucket_sz": scaled})
 
 
 def _wait_once(coordinator: object, parameters: Sequence[nn.Parameter]) -> None:

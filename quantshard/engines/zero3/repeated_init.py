@@ -5,7 +5,7 @@ import os
 import weakref
 from typing import Any
 
-from quantshard.patching.patch import Hook, Proceed
+from quantshard.patching import Hook, Proceed, patcher
 
 SWAPPER = "deepspeed.runtime.swap_tensor.partitioned_param_swapper:AsyncPartitionedParameterSwapper"
 
@@ -25,12 +25,9 @@ def _configure_swapper(proceed: Proceed, self: object, ds_config: Any) -> None:
     taken = set(_folder_numbers.values())
     number = _folder_numbers[self] = next(number for number in itertools.count() if number not in taken)
     offload = ds_config.zero_config.offload_param
-    path = offload.nvme_path
-    offload.nvme_path = os.path.join(path, f"model{number}") if number else path
-    try:
+    path = os.path.join(offload.nvme_path, f"model{number}") if number else offload.nvme_path
+    with patcher.overriding(offload, nvme_path=path):
         proceed()
-    finally:
-        offload.nvme_path = path
 
 
 HOOKS = (

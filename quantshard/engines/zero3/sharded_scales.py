@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from quantshard.distributed import reinterpret_as
 from quantshard.engines.zero3 import partitions
 from quantshard.formats import Scales, is_packed
-from quantshard.patching.patch import Proceed
+from quantshard.patching import Proceed
 
 
 def attach(weight: nn.Parameter, scales: Scales, words: Tensor) -> nn.Parameter:

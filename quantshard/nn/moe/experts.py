@@ -1,8 +1,8 @@
 """Runs a module of fused experts whose stacks are quantized, through the module's own forward pass."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -20,8 +20,7 @@ from quantshard.nn.moe import llama4
 from quantshard.nn.moe.batches import dequantize_all
 from quantshard.nn.moe.lazy_stack import LazyStack, NeedsFullStackError, StackView
 from quantshard.nn.weights import quantized_weights
-from quantshard.patching import patcher
-from quantshard.patching.patch import Proceed
+from quantshard.patching import Proceed, patcher
 
 active_terms = ContextVar[Sequence[tuple[nn.Module, str, LowRankTerm]]]("quantshard_active_terms", default=())
 """(module, parameter name, term) of the adapters on the experts that are about to run."""
@@ -65,7 +64,7 @@ def _forward(module: nn.Module, own: Proceed, args: Sequence[Any], kwargs: Mappi
     def lazily(experts: Sequence[int] | None, *args: object, **kwargs: object) -> Any:
         lazy = {name: LazyStack(replace(each, experts=experts), each.weight.tensor) for name, each in stacks.items()}
         counted = {} if experts is None else {"num_experts": len(experts)}
-        with _shadowing(module, {**lazy, **counted}), _plain_linear():
+        with patcher.overriding(module, **lazy, **counted), _plain_linear():
             return own(*args, **kwargs)
 
     try:
@@ -97,20 +96,7 @@ def _on_full_stacks(stacks: list[StackView], cause: str, own: Proceed, args: Seq
 
     def run(*args: object) -> object:
         full = {each.weight.name: dequantize_all(each.weight, each.dtype) for each in stacks}
-        with _shadowing(stacks[0].weight.module, full):
+        with patcher.overriding(stacks[0].weight.module, **full):
             return own(*args)
 
     return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
-
-
-@contextmanager
-def _shadowing(module: nn.Module, attributes: Mapping[str, object]) -> Iterator[None]:
-    """Inside the block, these plain attributes hide the module's parameters, or FSDP1's views of them."""
-    before = {name: vars(module)[name] for name in attributes if name in vars(module)}
-    vars(module).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(module)[name]
-        vars(module).update(before)

@@ -59,9 +59,6 @@ class LazyStack(Tensor):
         lazy.stack, lazy.shadowed = stack, shadowed
         return lazy
 
-    def __init__(self, *args: object) -> None:
-        pass
-
     def __repr__(self) -> str:
         return f"<packed experts {self.stack.shape}>"
 

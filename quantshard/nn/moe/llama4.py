@@ -42,8 +42,9 @@ def on_routed_tokens(run: Callable[[Sequence[int], Tensor], Tensor], hidden: Ten
 
 
 def by_expert(run: Callable[[int, Tensor], Tensor], hidden_states: Tensor, count: int) -> Tensor:
-    """The same for a list of experts. `run` gets every expert, even without rows, as all ranks must call the same
-    modules.
+    """Run a list of experts on `hidden_states`, (count * tokens, width), without its zero rows.
+
+    `run` gets every expert, even one without rows, because all ranks must call the same modules.
     """
     is_routed = hidden_states.any(-1)
     rows, sizes = is_routed.nonzero()[:, 0], is_routed.view(count, -1).sum(1).tolist()

@@ -44,7 +44,8 @@ def test_the_plan_is_within_a_tenth_of_the_measured_runs(capsys, llama_7b, run, 
 def footprint(path, bits=4, double=False, experts=False, eetq=False):
     """In bytes, since the command's hundredths of a GiB are too coarse for a tiny model."""
     from quantshard.cli.inputs import empty_model
-    from quantshard.cli.plan.footprint import Quantization, measure
+    from quantshard.cli.plan.footprint import measure
+    from quantshard.cli.plan.setup import Quantization
 
     config = tf.AutoConfig.from_pretrained(path)
     chosen = Quantization(bits, double, "bfloat16", "bfloat16", experts)

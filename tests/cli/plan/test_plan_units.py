@@ -3,9 +3,8 @@
 import pytest
 
 from quantshard.cli.plan import engine_memory
-from quantshard.cli.plan.footprint import Quantization
-from quantshard.cli.plan.job import DEFAULTS, Job, Zero3Config
 from quantshard.cli.plan.planner import Planner
+from quantshard.cli.plan.setup import DEFAULTS, Job, Quantization, Zero3Config
 from tests.support import jobs, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require

@@ -1,7 +1,11 @@
-"""What the user trains, and the settings of ZeRO-3 that decide its memory."""
+"""What a plan is made for: the quantization, the hardware and the training job."""
 
 from dataclasses import dataclass, replace
 from typing import Any
+
+GIB = 2**30
+USABLE = 0.9
+"""The part of a GPU that a peak may take. torch's allocator needs the rest, as docs/benchmarks.md shows."""
 
 
 @dataclass(frozen=True)
@@ -59,3 +63,43 @@ DEFAULTS: dict[str, Any] = {
     "checkpointing": True,
     "deepspeed": None,
 }
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The options for quantizing a model. The field names are the plan's JSON keys."""
+
+    bits: int
+    double_quant: bool
+    storage: str
+    dtype: str
+    quantize_experts: bool
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The engine and the hardware. `gpu_memory` is in GiB. The field names are the plan's JSON keys."""
+
+    engine: str
+    gpus: int
+    gpus_per_node: int
+    gpu_memory: float
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that a plan depends on, except the model."""
+
+    quantization: Quantization
+    cluster: Cluster
+    job: Job
+
+    @property
+    def hpz_size(self) -> int:
+        """The size of hpZ's groups, or 1. DeepSpeed needs the number of GPUs to be a multiple of it."""
+        return max(1, self.job.zero3.zero_hpz_partition_size)
+
+    @property
+    def room(self) -> float:
+        """The bytes that a peak may take."""
+        return USABLE * self.cluster.gpu_memory * GIB
