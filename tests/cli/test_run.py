@@ -120,7 +120,11 @@ def test_an_existing_sitecustomize_runs_once_and_keeps_its_name(folder):
 def test_a_process_that_imports_no_library_loads_next_to_nothing(folder):
     code = "import sys; print(*sys.modules)"
     plain, watched = (set(printed(f'{run} python -c "{code}"', folder).split()) for run in ("", f"{QUANTSHARD} run"))
-    ours = {"sitecustomize", "quantshard", "quantshard.patching.import_hook", "quantshard.patching.libraries"}
+    ours = {
+        "sitecustomize",
+        "quantshard",
+        *(f"quantshard.patching{part}" for part in ("", ".import_hook", ".libraries")),
+    }
     assert "quantshard.patching.import_hook" in watched
     assert watched - plain - ours <= {
         "importlib",

@@ -367,7 +367,7 @@ def weights_of(path, is_ours):
     if not is_ours:
         model.hf_quantizer.compressor.decompress_model(model)
     layers = [module for name, module in model.named_modules() if name.endswith("_proj")]
-    return [jobs.digest(layer.decode(torch.bfloat16) if is_ours else layer.weight) for layer in layers]
+    return [jobs.digest(layer.weight.clone()) for layer in layers]
 
 
 def test_a_checkpoint_that_compressed_tensors_wrote_decodes_as_stock_and_opens_there_once_saved():

@@ -6,7 +6,7 @@ from tests.support.ranks import ranks, require_engine
 
 def experts_held(path):
     from quantshard.distributed import Placement, local_shard
-    from quantshard.engines.fsdp import fsdp2
+    from quantshard.engines.fsdp import common
     from quantshard.nn import quantized_weights
     from quantshard.patching import patcher
 
@@ -16,7 +16,7 @@ def experts_held(path):
 
     fsdp.configure(2)
     expected = jobs.bits_of(jobs.load(path))
-    with patcher.wrapping(fsdp2.FSDP2, "placement", by_expert):
+    with patcher.wrapping(common.FSDP, "placement", by_expert):
         model = jobs.load(path)
     assert jobs.bits_of(model) == expected
     shards = [(weight.is_stack, local_shard(weight.tensor)) for weight in quantized_weights(model)]

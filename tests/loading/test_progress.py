@@ -16,7 +16,7 @@ def load(path, bars=True):
     from tqdm.auto import tqdm
 
     counts, update = [], tqdm.update
-    tqdm.update = lambda bar, n=1: (update(bar, n), counts.append(bar.n))[0]
+    tqdm.update = lambda bar, n=1: (update(bar, n), bar.disable or counts.append(bar.n))[0]
     tf.logging.enable_progress_bar() if bars else tf.logging.disable_progress_bar()
     try:
         with zero3.configured():

@@ -138,16 +138,17 @@ def output_and_gradient(module, routes, device="cpu", dtype=torch.float32):
 def test_only_experts_with_tokens_are_decoded_and_a_quarter_of_the_layer_at_most(implementation, device, monkeypatch):
     dtype, routes = torch.bfloat16 if device == "cuda" else torch.float32, [[0, 1], [1, 6], [3, 6], [7, 0]] * 5
     ours, twin = mixtral_experts(implementation, device, dtype)
-    decoded, alive, fill = set(), [], stack_packing.PackedStack.fill
+    decoded, alive, dequantize = set(), [], stack_packing.StackPacking.dequantize
 
-    def note(stack, matrices, data, first):
-        decoded.update(range(first, first + len(matrices)))
+    def note(stack, data, dtype, experts):
+        matrices = dequantize(stack, data, dtype, experts)
+        decoded.update(expert for expert in experts if expert is not None)
         alive.append(weakref.ref(matrices.untyped_storage()))
         held = {each().data_ptr(): each().nbytes() for each in alive if each() is not None}
         assert sum(held.values()) <= COUNT * 3 * HIDDEN * INNER * dtype.itemsize / 4
-        fill(stack, matrices, data, first)
+        return matrices
 
-    monkeypatch.setattr(stack_packing.PackedStack, "fill", note)
+    monkeypatch.setattr(stack_packing.StackPacking, "dequantize", note)
     actual, expected = (output_and_gradient(each, routes, device, dtype) for each in (ours, twin))
     torch.testing.assert_close(actual, expected, **({"rtol": 0.02, "atol": 0.1} if device == "cuda" else {}))
     assert decoded == {0, 1, 3, 6, 7}

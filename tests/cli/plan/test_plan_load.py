@@ -49,7 +49,7 @@ def footprint(path, bits=4, double=False, experts=False, eetq=False):
 
     config = tf.AutoConfig.from_pretrained(path)
     chosen = Quantization(bits, double, "bfloat16", "bfloat16", experts)
-    model = measure(empty_model.build(config, path), getattr(config, "quantization_config", {}), chosen, eetq)
+    model = measure(empty_model.build(config, path), getattr(config, "quantization_config", {}), {}, chosen, eetq)
     return model.packed + model.scales + model.floats
 
 
