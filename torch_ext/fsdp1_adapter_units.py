@@ -53,10 +53,8 @@ def _gather_for_backward(unit: torch.nn.Module, args: object) -> None:
         return
     accumulator = getattr(handle.flat_param, "_post_backward_hook_state", [None])[0]
     if accumulator and handle._needs_pre_backward_unshard and torch._C._will_engine_execute_node(accumulator):
-        with torch.no_grad():
-            torch.distributed.fsdp._runtime_utils._pre_backward_hook(
-                unit, unit, handle, None
-            )  # From here on FSDP passes the forward call through.
+        with torch.no_grad():  # After this call, FSDP passes the forward call through.
+            torch.distributed.fsdp._runtime_utils._pre_backward_hook(unit, unit, handle, None)
 
 
 PATCH = Patch(

@@ -37,11 +37,8 @@ class _Decoder(NamedTuple):
     dtype: None = None
 
     def dequantize(self, data: Tensor, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
-        return (
-            library()
-            .functional.int8_vectorwise_dequant(data.view(torch.int8).view(self.shape), _row_scales(self.layer))
-            .to(dtype)
-        )
+        codes = data.view(torch.int8).view(self.shape)
+        return library().functional.int8_vectorwise_dequant(codes, _row_scales(self.layer)).to(dtype)
 
 
 class Bnb8Bit(Bitsandbytes):
@@ -67,13 +64,8 @@ class Bnb8Bit(Bitsandbytes):
         )
 
     def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
-        return dict(
-            zip(
-                ("weight", "SCB"),
-                library().functional.int8_vectorwise_quant(matrix.to(torch.float16))[:2],
-                strict=True,
-            )
-        )
+        codes, scales, _ = library().functional.int8_vectorwise_quant(matrix.to(torch.float16))
+        return {"weight": codes, "SCB": scales}
 
     def owns(self, parameter: Tensor) -> bool:
         return type(parameter).__name__ == "Int8Params" and not parameter.has_fp16_weights

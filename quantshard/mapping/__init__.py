@@ -3,4 +3,5 @@
 key_map         one key:        checkpoint key  <->  model key
 stored_weights  one parameter:  its tensors in the checkpoint, and their orientation
 packings        one parameter:  its packed layout, or the reason why it cannot have one
+undecoded       a checkpoint:   the quantized tensors that a load would silently cast or drop
 """

@@ -27,7 +27,7 @@ class Target(NamedTuple):
 
 
 class ExpertPlace(NamedTuple):
-    """Where a per-expert projection goes: it is part `position` of `count` along the outputs of the stack `key`."""
+    """Where a per-expert projection goes: part `position` of `projections` along the outputs of the stack `key`."""
 
     key: str
     position: int

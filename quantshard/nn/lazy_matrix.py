@@ -60,7 +60,7 @@ class LazyMatrix(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         name = func.__name__
-        if name == "__set__" and func.__self__.__name__ == "data" and type(args[0]) is cls:
+        if _changes_the_weight(func, *args, **kwargs or {}) and type(args[0]) is cls:
             refuse_write(args[0].record)
         if name in _PRODUCTS:  # An engine may have cast the model since the load, so the other factor has the dtype.
             dtype = next((each.dtype for each in tree_leaves((args, kwargs)) if type(each) is Tensor), None)
@@ -96,6 +96,12 @@ class LazyMatrix(Tensor):
         return f"<{self.record.format.name} weight of shape {tuple(self.shape)}>"
 
 
+def _changes_the_weight(func: Any, *args: object, **kwargs: object) -> bool:
+    """Whether this call sets `data`, or turns `requires_grad` on. No optimizer would ever see that gradient."""
+    name = func.__self__.__name__ if func.__name__ == "__set__" else func.__name__
+    return name == "data" or (name in ("requires_grad", "requires_grad_") and all([*args[1:], *kwargs.values()]))
+
+
 def packed_behind(value: Any) -> Any:
     """The packed parameter that a layer's `weight` attribute stands for. Anything else is returned as it is."""
     is_attribute = type(value) is LazyMatrix and value._is_param
@@ -104,6 +110,6 @@ def packed_behind(value: Any) -> Any:
 
 def refuse_write(weight: QuantizedWeight) -> NoReturn:
     raise UnsupportedSetupError(
-        f"This weight stays packed in {weight.format.name}, and cannot be changed. Work on weight.clone(), or start "
-        "from the 16-bit model."
+        f"This weight stays packed in {weight.format.name}, and cannot be changed or trained. Work on "
+        "weight.clone(), or start from the 16-bit model."
     )

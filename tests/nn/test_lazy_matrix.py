@@ -80,6 +80,8 @@ def test_it_describes_the_matrix_while_the_parameter_stays_packed():
     assert (layer.weight.shape, layer.weight.dtype) == ((OUTPUTS, INPUTS), torch.float32)
     assert layer.get_parameter("weight").shape == (OUTPUTS, INPUTS)
     (before,) = layer.parameters()
+    layer.weight.requires_grad = False
+    assert not layer.weight.requires_grad_(False).requires_grad
     layer.weight = layer.weight  # peft does this when it unloads an adapter.
     assert list(map(id, layer.parameters())) == [id(before)] and before.dtype == torch.uint8
 
@@ -102,6 +104,8 @@ WRITES = {
     "through a slice": lambda weight: weight.data[:4].copy_(torch.ones(4, INPUTS)),
     "an item": lambda weight: weight.__setitem__(0, 1),
     "new data": lambda weight: setattr(weight, "data", torch.zeros(OUTPUTS, INPUTS)),
+    "unfreezing": lambda weight: setattr(weight, "requires_grad", True),
+    "unfreezing by its method": lambda weight: weight.requires_grad_(),
     "out": lambda weight: torch.neg(torch.ones(OUTPUTS, INPUTS), out=weight),
 }
 

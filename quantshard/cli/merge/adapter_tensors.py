@@ -83,9 +83,8 @@ class AdapterUpdates:
         """The `updates` argument of `merge_per_expert`, by the stack's key."""
         layers = defaultdict[tuple[str, int], dict[str, tuple[str, lazy.FileTensor]]](dict)
         for key, tensor in tensors.items():
-            if (match := _LORA_KEY.fullmatch(key.removeprefix(_PEFT_PREFIX))) and match[
-                3
-            ] != "trainable_tokens_original":
+            match = _LORA_KEY.fullmatch(key.removeprefix(_PEFT_PREFIX))
+            if match and match[3] != "trainable_tokens_original":
                 path = _WRAPPER_NAMES.sub("", f"{match[1]}.")[:-1]
                 layers[path, match[2].count(".")][match[3].removesuffix(".weight")] = key, tensor
         for (path, depth), untaken in layers.items():

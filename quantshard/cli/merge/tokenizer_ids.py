@@ -30,9 +30,8 @@ class _TokenIds:
 
     def text_of(self, role: str) -> str | None:
         """The text of a special token. `role` is a key such as `eos_token`."""
-        token = self._fields(side_files.TOKENIZER_CONFIG).get(role) or self._fields("special_tokens_map.json").get(
-            role
-        )
+        in_config = self._fields(side_files.TOKENIZER_CONFIG).get(role)
+        token = in_config or self._fields("special_tokens_map.json").get(role)
         text = token.get("content") if isinstance(token, dict) else token
         return text if isinstance(text, str) else None
 
