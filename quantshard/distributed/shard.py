@@ -76,7 +76,7 @@ class Shard:
     local: torch.Tensor
     """Flat, and padded with zeros to the same length on every rank."""
     name: str = "a tensor"
-    """For messages, and to check that all ranks gather the same tensor."""
+    """The parameter's name, for messages and to check that all ranks gather the same tensor."""
     multiple: int = 0
     """The `Placement.multiple` by which it was cut."""
 

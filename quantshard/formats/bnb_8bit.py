@@ -18,7 +18,7 @@ from quantshard.patching import patcher
 
 
 class _FollowingWeight:
-    """For a layer's `state`, whose reference to the weight would keep it gathered. This one reads the parameter."""
+    """A mixin for a layer's `state` whose `CB` reads the parameter. A stored reference would keep it gathered."""
 
     CB = property(lambda state: state.layer._parameters["weight"].data, lambda state, value: None)
 

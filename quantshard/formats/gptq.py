@@ -49,6 +49,9 @@ class Gptq(Format):
             raise NotCoveredError("GPTQ with `dynamic` bits, group sizes or layouts")
 
     def select(self, model: torch.nn.Module, sites: list[Site]) -> list[Site]:
+        for site in sites:  # GPTQ's tools quantize these too, as in GPT-2.
+            if type(site.module).__name__ == "Conv1D" and not (self.is_excluded(site) or _is_left_out(site)):
+                raise NotCoveredError(f"{self.name} outside plain linear layers, as in {site.names[0]},")
         return [site for site in super().select(model, sites) if not _is_left_out(site)]
 
     def stock_fault_with_experts(self, settings: Settings) -> str:

@@ -11,12 +11,9 @@ from quantshard.formats import Format, NotCoveredError, Settings, format_for
 from quantshard.loading.from_pretrained import PREPROCESS
 from quantshard.loading.load import current_load
 from quantshard.loading.whole_loads import first_to_load
+from quantshard.mapping.packings import refuse_dequantizing
 from quantshard.mapping.undecoded import NOT_FOR_DECODING
 from quantshard.patching import Hook, Proceed, after, fallback, patcher, scope
-
-_DEQUANTIZE = (
-    'dequantize=True (which TRL adds for FP8 and MXFP4, unless model_init_kwargs has "quantization_config": None)'
-)
 
 
 def _format_of(config: Any) -> Format | None:
@@ -63,8 +60,8 @@ def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, devi
 def _cause_for_stock(quant_format: Format, stored: Settings, asked: Settings) -> NotCoveredError | None:
     """Why transformers must load it, going by the `stored` settings and those that the script `asked` for."""
     try:
-        if any(each.get("dequantize") or each.get("run_compressed") is False for each in (stored, asked)):
-            raise NotCoveredError(f"{quant_format.name} with {_DEQUANTIZE}")
+        for settings in (stored, asked):
+            refuse_dequantizing(quant_format, settings)
         if not (stored or quant_format.quantizes_on_load):
             raise NotCoveredError(f"quantizing to {quant_format.name} while loading")
         quant_format.check(stored or asked)

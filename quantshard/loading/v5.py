@@ -44,7 +44,7 @@ def _load_state_dict(
 
 
 def _load_reading_ahead(proceed: Proceed, load: Load, key_map: KeyMap, tensors: dict[str, Any], config: Any) -> object:
-    """For a format with layers of its own, which transformers has built. Reads start while it matches the keys."""
+    """Load a bitsandbytes model: start to read the shards, while transformers still matches keys with layers."""
     _fuse_experts(key_map, load, tensors)
     started = load.slices.read_ahead(key_map.model) if load.slices else {}
     _check(load, tensors)
@@ -57,7 +57,7 @@ def _load_reading_ahead(proceed: Proceed, load: Load, key_map: KeyMap, tensors: 
 
 
 def _load_packed_first(proceed: Proceed, load: Load, key_map: KeyMap, tensors: dict[str, Any], config: Any) -> object:
-    """For a format with packed layers. Those are loaded first, and transformers gets the remaining tensors."""
+    """Load a model with packed layers: fill those first, and give transformers the remaining tensors."""
     load.cleanup.enter_context(scope.setting(show_packed, True))
     _check(load, tensors)
     rest = _without(tensors, packed_layers.load_into(key_map, load, tensors))

@@ -3,5 +3,6 @@
 key_map         one key:        checkpoint key  <->  model key
 stored_weights  one parameter:  its tensors in the checkpoint, and their orientation
 packings        one parameter:  its packed layout, or the reason why it cannot have one
+completeness    a checkpoint:   the parameters that it lacks, or has in another shape
 undecoded       a checkpoint:   the quantized tensors that a load would silently cast or drop
 """

@@ -110,7 +110,10 @@ class Packer:
         return stack_packing.unquantized(self._format, site, tensors)
 
     def _can_pack(self, weight: StoredWeight, stored_key: str) -> bool:
-        """False for what the model has no use for, such as a layer that its config has cut off, or a tied head."""
+        """Whether the weight gets a packing. Raises if it is quantized and cannot have one.
+
+        It is False for what the model has no use for, such as a layer that its config has cut off, or a tied head.
+        """
         if weight.converted and weight.shape:
             self._decline(stored_key, weight.module)
         if weight.is_stack or (
@@ -135,6 +138,15 @@ class Packer:
                 "the 16-bit model in bitsandbytes' 4 bits, with apply_patches(quantize_experts=True)."
             )
         raise NotCoveredError(f"{name} for experts that transformers reorders, as in {key},")
+
+
+def refuse_dequantizing(quant_format: Format, settings: Settings) -> None:
+    """Raise `NotCoveredError` if the settings ask transformers to turn the weights into 16-bit ones."""
+    if settings.get("dequantize") or settings.get("run_compressed") is False:
+        raise NotCoveredError(
+            f"{quant_format.name} with dequantize=True (which TRL adds for FP8 and MXFP4, unless model_init_kwargs "
+            'has "quantization_config": None)'
+        )
 
 
 def _read_values(packing: Packing, tensors: Stored) -> list[bytearray]:

@@ -1,5 +1,7 @@
 """`PackedLinear`: a linear layer that keeps its weight packed, and dequantizes it for each matmul."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -28,6 +30,7 @@ class PackedLinear(nn.Linear):
         return QuantizedWeight(self, "weight", self.packing.format, self.packing)
 
     @property
+    @torch.compiler.disable
     def weight(self) -> Tensor:
         if "weight" not in vars(self) and "weight" not in self._parameters:
             raise AttributeError("weight")
@@ -41,6 +44,10 @@ class PackedLinear(nn.Linear):
     @weight.deleter
     def weight(self) -> None:
         del self.__dict__["weight"]
+
+    def __getattr__(self, name: str) -> Any:
+        """Python comes here if the `weight` property raises AttributeError, and `nn.Module` would give the bytes."""
+        return object.__getattribute__(self, name) if name == "weight" else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: object) -> None:
         value = packed_behind(value)  # For peft's `new.weight = old.weight`.

@@ -8,8 +8,8 @@ from torch import nn
 from quantshard.nn.weights import quantized_weights
 
 show_packed = ContextVar("quantshard_show_packed", default=False)
-"""For code that manages parameters. While it is set, state dicts and `layer.weight` give the flat packed parameter,
-and a state dict that is loaded may lack it."""
+"""While this flag is set, state dicts and `layer.weight` give the flat packed parameter, and a state dict that is
+loaded may lack it. Engines and loaders need that, since they manage the parameter itself."""
 UNUSED_TENSORS = "_unused_tensors"
 """A module's attribute for its tensors among `Format.unused`, which are kept to be saved again."""
 

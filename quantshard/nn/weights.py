@@ -44,6 +44,8 @@ class QuantizedWeight(NamedTuple):
 
     def dequantize(self, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
         """The matrix, or (len(experts), rows, columns) of a stack. The engine must have gathered the weight."""
+        if not dtype.is_floating_point:
+            raise TypeError(f"A quantized weight multiplies floating-point inputs, but this one is {dtype}.")
         weight = full_tensor(self.tensor)
         if (
             hasattr(weight, "placements")

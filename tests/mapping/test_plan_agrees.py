@@ -84,7 +84,18 @@ def quantize_the_norm(tensors):
     tensors["model.norm.weight"] = tensors["model.norm.weight"].to(packers.E4M3)
 
 
+def drop_a_layer(tensors):
+    for key in [key for key in tensors if "layers.1.mlp.up_proj" in key]:
+        del tensors[key]
+
+
+def shorten_the_norm(tensors):
+    tensors["model.norm.weight"] = tensors["model.norm.weight"][:7].clone()
+
+
 REFUSED = {
+    "up_proj.weight would be left at random values": lambda: edited(published("gptq"), drop_a_layer),
+    "with dequantize=True": lambda: edited(published("fp8"), dequantize=True),
     "3-bit GPTQ": lambda: edited(published("gptq"), bits=3),
     "does not know": lambda: edited(published("awq"), rotate=True),
     "scales has shape": lambda: edited(published("awq"), group_size=64),
@@ -99,3 +110,22 @@ def test_what_plan_refuses_is_refused_for_the_same_cause(cause):
     path = REFUSED[cause]()
     assert cause in planned_bytes(path)
     assert cause in load(path)
+
+
+def test_a_16_bit_tensor_of_the_wrong_shape_is_refused_by_both():
+    path = edited(published("gptq"), shorten_the_norm)
+    assert "model.norm.weight has shape (7,)" in planned_bytes(path)
+    assert "ignore_mismatched_sizes" in load(path)
+
+
+def test_from_a_config_alone_plan_knows_that_gptq_quantizes_conv1d():
+    config = tf.GPT2Config(vocab_size=101, n_embd=64, n_layer=2, n_head=2)
+    tf.GPT2LMHeadModel(config).save_pretrained(path := Path(scratch()))
+    (settings, packer), tensors = packers.VARIANTS["gptq"], formats.load_file(path / "model.safetensors")
+    for key in [key for key in tensors if key.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight"))]:
+        parts, _ = packer(*reversed(tensors.pop(key).shape), 0.1)
+        tensors |= {key.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
+    formats._save(tensors, path)
+    formats.configure(path, settings)
+    assert "GPTQ outside plain linear layers" in planned_bytes(without_weights(path))
+    assert "GPTQ outside plain linear layers" in load(str(path))

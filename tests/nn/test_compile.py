@@ -11,9 +11,9 @@ from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require
 
 
-def train(path, way):
+def train(path, way, **lora):
     def build():
-        return jobs.add_lora(jobs.load(path, dtype="float32"), "float32")
+        return jobs.add_lora(jobs.load(path, dtype="float32"), "float32", **lora)
 
     expected = jobs.train_plainly(build())
     del os.environ["TORCHDYNAMO_DISABLE"]
@@ -41,6 +41,11 @@ def test_fsdp2_with_dynamo(way):
 @pytest.mark.slow
 def test_packed_layers_with_dynamo():
     assert_trains_alike(ranks().run(train, formats.published("fp8"), "method"), exact=False)
+
+
+@pytest.mark.slow
+def test_code_that_reads_a_packed_weight_with_dynamo():
+    assert_trains_alike(ranks().run(train, formats.published("fp8"), "method", use_dora=True), exact=False)
 
 
 def train_under_zero3(path, when):

@@ -73,6 +73,8 @@ def test_a_product_takes_the_dtype_of_the_activations():
     layer, matrix = layer_and_matrix()
     input = torch.randn(5, INPUTS, dtype=torch.bfloat16)
     torch.testing.assert_close(input @ layer.weight.T, input @ matrix.bfloat16().T)
+    batched = torch.bmm(nn.Parameter(input[None]), layer.weight.T[None])
+    torch.testing.assert_close(batched[0], input @ matrix.bfloat16().T)
 
 
 def test_it_describes_the_matrix_while_the_parameter_stays_packed():
@@ -90,11 +92,32 @@ def test_raw_memory_is_the_decoded_matrix():
     import ctypes
 
     layer, matrix = layer_and_matrix()
-    weight = layer.weight
-    assert ctypes.string_at(weight.data_ptr(), matrix.nbytes) == matrix.contiguous().numpy().tobytes()
-    for other in (torch.from_numpy(weight.numpy()), torch.from_dlpack(weight), copy.deepcopy(weight)):
+    weight, address = layer.weight, layer.weight.data_ptr()
+    others = [torch.ones_like(matrix) for _ in range(8)]  # They would get its memory if that were freed.
+    assert address not in [*map(torch.Tensor.data_ptr, others), layer_and_matrix()[0].weight.data_ptr()]
+    assert ctypes.string_at(address, matrix.nbytes) == matrix.contiguous().numpy().tobytes()
+    for other in (torch.tensor(weight.numpy()), torch.from_dlpack(weight), copy.deepcopy(weight)):
         assert other.equal(matrix)
     assert pickle.loads(pickle.dumps(weight)).equal(matrix) and weight.tolist() == matrix.tolist()
+
+
+def test_memory_that_cannot_be_given_is_a_clear_error():
+    import numpy
+
+    weight = layer_and_matrix()[0].weight
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(weight)
+    for array in (weight.numpy(), numpy.asarray(weight)):
+        with pytest.raises(ValueError, match="read-only"):
+            array[:] = 0
+
+
+def test_integer_inputs_are_an_error_as_for_any_linear_layer():
+    layer, input = layer_and_matrix()[0], torch.ones(1, INPUTS, dtype=torch.long)
+    with pytest.raises(TypeError, match=r"torch\.int64"):
+        layer(input)
+    with pytest.raises(RuntimeError, match="dtype"):
+        input @ layer.weight.T
 
 
 WRITES = {
@@ -106,6 +129,7 @@ WRITES = {
     "new data": lambda weight: setattr(weight, "data", torch.zeros(OUTPUTS, INPUTS)),
     "unfreezing": lambda weight: setattr(weight, "requires_grad", True),
     "unfreezing by its method": lambda weight: weight.requires_grad_(),
+    "a new trainable parameter": lambda weight: nn.Parameter(weight.data),
     "out": lambda weight: torch.neg(torch.ones(OUTPUTS, INPUTS), out=weight),
 }
 
@@ -125,6 +149,9 @@ def test_a_matrix_cannot_take_the_place_of_the_packed_bytes():
 def test_a_copy_can_be_changed():
     layer, matrix = layer_and_matrix()
     assert layer.weight.clone().add_(1).equal(matrix + 1) and layer.weight.equal(matrix)
+    with torch.inference_mode():
+        assert layer.weight.to(torch.bfloat16).mul_(2).equal(2 * matrix.bfloat16())
+    assert f"{layer.weight[0, 0]:.3f}" == f"{matrix[0, 0]:.3f}"
 
 
 @functools.cache

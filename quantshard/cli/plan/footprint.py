@@ -11,8 +11,9 @@ from quantshard.checkpoint import Stored
 from quantshard.cli.plan.setup import Quantization
 from quantshard.errors import CommandError
 from quantshard.formats import Format, Packing, format_for
+from quantshard.mapping.completeness import require_parameters
 from quantshard.mapping.key_map import key_map_for
-from quantshard.mapping.packings import Packer
+from quantshard.mapping.packings import Packer, refuse_dequantizing
 from quantshard.mapping.stored_weights import stored_weights
 from quantshard.mapping.undecoded import refuse_undecoded
 from quantshard.patching.requirements import is_installed
@@ -72,10 +73,17 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
     packer = Packer(key_map, quant_format, settings)
     if not saved:
         refuse_undecoded(key_map, headers, has_decoder=False)
-    if saved and headers and not quant_format.has_own_layers:
-        found = packer.from_quantized(stored_weights(key_map, headers, quant_format))
+    if is_packed := bool(saved) and not quant_format.has_own_layers:
+        refuse_dequantizing(quant_format, saved)
+    weights = list(stored_weights(key_map, headers, quant_format)) if is_packed or not saved else []
+    if is_packed and headers:
+        found = list(packer.from_quantized(weights))
     else:
-        found = packer.from_config(with_experts=quantization.quantize_experts or not quant_format.quantizes_on_load)
+        found = list(packer.from_config(quantization.quantize_experts or not quant_format.quantizes_on_load))
+    if weights:
+        settled = [each for each in weights if each.is_stack] + [each.weight for each in found if is_packed]
+        is_own_class = type(model).__name__ in (model.config.architectures or ())
+        require_parameters(key_map, headers, settled, needs_all=is_packed and is_own_class)
     by_key = {weight.key: _bytes_of(packing) for weight, packing, _ in found}
 
     parameters = dict(model.named_parameters())
