@@ -117,6 +117,11 @@ def register_sharded_model(model: nn.Module, load_group: ProcessGroup | None = N
     _load_groups.setdefault(model, load_group)
 
 
+def was_sharded(model: nn.Module) -> bool:
+    """Whether a load or an engine has sharded this model, or a part of it."""
+    return any(module in _load_groups for module in model.modules())
+
+
 def load_group_of_model(model: nn.Module) -> ProcessGroup | None:
     """The process group that loaded this model or a part of it, or None if all ranks did."""
     return next(filter(None, map(_load_groups.get, model.modules())), None) or load_group_of(model.parameters())

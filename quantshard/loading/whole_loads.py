@@ -14,7 +14,7 @@ from quantshard import errors
 from quantshard.distributed import is_shard, materialize
 from quantshard.engines import access
 from quantshard.engines.fsdp import common as fsdp, fsdp1, fsdp2
-from quantshard.engines.sharding import register_sharded_model, with_scales
+from quantshard.engines.sharding import register_sharded_model, was_sharded, with_scales
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.formats import format_for, format_names, has_packed, is_packed
 from quantshard.loading.from_pretrained import FROM_PRETRAINED, PREPROCESS
@@ -155,11 +155,22 @@ def _start_fsdp2(params: Any, mesh_info: Any, mp_policy: Any, modules: Any = (),
     _check_fsdp_input((modules or [module]) if is_sharding else [], params, "FSDP2", first_rank)
 
 
+def _start_ddp(module: nn.Module) -> None:
+    """Reports a model that was loaded in shards for an engine, and is replicated after all."""
+    if fallback.has_peers() and was_sharded(module) and not fsdp.taken_weights(module):
+        fallback.warn_or_refuse(
+            "this model was loaded in shards, but runs under DDP, so every rank holds it whole. On CPUs, Trainer and "
+            "accelerate use DDP whatever their FSDP settings say: use ZeRO-3, or call fully_shard yourself. If DDP is "
+            "meant, load the model inside `with quantshard.disabled():`."
+        )
+
+
 HOOKS = (
     after("transformers.training_args:TrainingArguments.__post_init__", _note_arguments),
     after(PREPROCESS, _check_load),
     Hook(FROM_PRETRAINED, _from_pretrained),
     before(zero3.CONFIGURE_MODEL, _start_zero3, "deepspeed"),
+    before("torch.nn.parallel:DistributedDataParallel.__init__", _start_ddp),
     before(fsdp1.WRAPPER, _start_fsdp1),
     before(fsdp2.UNIT, _start_fsdp2, "torch>=2.6"),
     before("torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup.__init__", _start_fsdp2, "torch<2.6"),

@@ -71,7 +71,9 @@ def _may_import(module: str) -> bool:
         return _is_imported(library)
     if module in sys.modules or module in _TRAINER_AND_AUTO:
         return _is_imported(module)
-    return _is_imported(module) or _is_imported(_MODELS)
+    # `import peft` imports `_MODELS` halfway, and other parts of transformers import names from peft in turn.
+    is_settled = all(_is_imported(each) for each in WATCHED if each in sys.modules)
+    return _is_imported(module) or (_is_imported(_MODELS) and is_settled)
 
 
 def _is_imported(module: str) -> bool:

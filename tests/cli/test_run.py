@@ -186,7 +186,7 @@ def test_patches_go_on_with_their_libraries_and_import_no_other(folder, order):
     (folder / "order.py").write_text(IN_ANY_ORDER)
     line = f"python order.py {order} transformers.trainer bitsandbytes"
     stock, patched = (
-        json.loads(printed(f"{run} {line}", folder).splitlines()[-1]) for run in ("", f"{QUANTSHARD} run")
+        json.loads(printed(f"{run} {line}", folder).splitlines()[-1]) for run in ("", f"{QUANTSHARD} run --strict")
     )
     assert patched[0] == stock[0]
     assert patched[1][0] == patched[1][1]

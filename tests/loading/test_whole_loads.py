@@ -65,6 +65,22 @@ def test_replication_and_an_intended_full_load_give_no_warning(engine, is_meant)
         assert ranks().run(load_first, checkpoint(), engine, is_meant, patches=patches) == [([], [])] * 2
 
 
+def replicate_shards(path):
+    fsdp.configure(2)
+    model = jobs.add_lora(jobs.load(path))
+    with our_warnings() as messages:
+        hand_over(model.to(torch.device(jobs.DEVICE, 0)), "ddp")  # As Trainer does, which on a CPU all-gathers it.
+    return messages
+
+
+def test_a_sharded_load_that_ends_up_under_ddp_is_reported():
+    require_engine("fsdp2")
+    for messages in ranks().run(replicate_shards, checkpoint()):
+        assert "runs under DDP" in messages[0]
+    for error in ranks().errors(replicate_shards, checkpoint(), patches=STRICT):
+        assert "strict mode: this model was loaded in shards" in error
+
+
 def load_sharded(path, engine):
     with our_warnings() as messages:
         if engine == "zero3":
