@@ -9,11 +9,14 @@ import quantshard
 quantshard.apply_patches()
 
 import argparse
+import warnings
 from pydoc_data.topics import topics
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Trainer, TrainingArguments, set_seed
+
+warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls, in every step.
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
