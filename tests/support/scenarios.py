@@ -26,5 +26,6 @@ def _cases_of_test(module, name, way):
     test = getattr(module, name)
     for mark in getattr(test, "pytestmark", ()):
         if mark.name == "parametrize":
-            for values in (case.values for case in mark.args[1] if case.values[0] == way):
-                yield functools.wraps(test)(functools.partial(test, *values))
+            for values in (getattr(case, "values", [case]) for case in mark.args[1]):  # A `param`, or just a way.
+                if values[0] == way:
+                    yield functools.wraps(test)(functools.partial(test, *values))
