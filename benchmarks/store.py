@@ -13,7 +13,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from quantshard.distributed import rendezvous
 from quantshard.distributed.rendezvous import Rendezvous, barrier, current_rendezvous, require_same_order
+from quantshard.patching import patcher
 
 # Llama-2-70B: its tensors, and the buckets in which double quantization exchanges their scales.
 TENSORS, BUCKETS = 723, 160
@@ -39,7 +41,7 @@ class _SimulatedRank(Rendezvous):
         self._seat = store, rank, world
         self.work: Counter[str] = Counter()
 
-    def seat(self) -> tuple[Any, int, int]:
+    def store_and_rank(self) -> tuple[Any, int, int]:
         return self._seat
 
     def _store(self, prefix: str) -> Any:
@@ -64,7 +66,7 @@ def measure(world: int, buckets: int = BUCKETS) -> dict[str, float]:
         rank.exchange("finish the load")
 
     start, keys = time.perf_counter(), server.num_keys()
-    with ThreadPoolExecutor(world) as pool:
+    with patcher.overriding(rendezvous, is_single_process=lambda: False), ThreadPoolExecutor(world) as pool:
         list(pool.map(load, ranks))
     work = sum((rank.work for rank in ranks), Counter())
     return {**work, "keys_left": server.num_keys() - keys, "seconds": round(time.perf_counter() - start, 1)}

@@ -12,7 +12,7 @@ from quantshard.cli.plan.setup import Quantization
 from quantshard.errors import CommandError
 from tests.support import experts, formats, packers, zero3
 from tests.support.formats import edited, published
-from tests.support.ranks import ranks, require_engine, scratch
+from tests.support.ranks import ranks, require, require_engine, scratch
 
 BF16 = Quantization(4, False, "bfloat16", "bfloat16", False)
 
@@ -119,6 +119,7 @@ def test_a_16_bit_tensor_of_the_wrong_shape_is_refused_by_both():
 
 
 def test_from_a_config_alone_plan_knows_that_gptq_quantizes_conv1d():
+    require("transformers>=5")
     config = tf.GPT2Config(vocab_size=101, n_embd=64, n_layer=2, n_head=2)
     tf.GPT2LMHeadModel(config).save_pretrained(path := Path(scratch()))
     (settings, packer), tensors = packers.VARIANTS["gptq"], formats.load_file(path / "model.safetensors")
