@@ -67,7 +67,8 @@ def batch(seed=1, length=16):
 
 
 def loss_of(model, seed=1):
-    if getattr(model, "main_input_name", None) == "pixel_values":
+    # Older DeepSpeed engines do not pass on the attributes that peft's model takes from its base.
+    if getattr(getattr(model, "module", model), "main_input_name", None) == "pixel_values":
         image = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
         return model(pixel_values=image, labels=torch.tensor([1], device=DEVICE)).loss
     return model(**batch(seed), use_cache=False).loss
