@@ -113,7 +113,6 @@ def test_what_plan_refuses_is_refused_for_the_same_cause(cause):
 
 
 def test_a_16_bit_tensor_of_the_wrong_shape_is_refused_by_both():
-    require("transformers>=5.27")  # 5.17 does not compare the shapes of a quantized model's tensors.
     path = edited(published("gptq"), shorten_the_norm)
     assert "model.norm.weight has shape (7,)" in planned_bytes(path)
     assert "ignore_mismatched_sizes" in load(path)
