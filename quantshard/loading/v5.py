@@ -9,7 +9,6 @@ from torch import nn
 
 from quantshard.checkpoint import StoredTensor
 from quantshard.distributed import is_shard
-from quantshard.formats import is_packed
 from quantshard.loading import packed_layers
 from quantshard.loading.load import Load, sharded_load
 from quantshard.mapping.key_map import KeyMap, Target
@@ -37,24 +36,11 @@ def _load_state_dict(
     load.progress.start(load.files)
     key_map, tensors = KeyMap(model, load_config.weight_mapping or ()), dict(state_dict)
     way = _load_packed_first if hasattr(load.quantizer, "packs_layers") else _load_reading_ahead
-    shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
     result = way(proceed, load, key_map, tensors, load_config)
-    if not load.ignore_mismatched_sizes:
-        _require_shapes(model, shapes)
     if load.slices is not None:
         load.slices.finish()
     _mark_loaded(model)
     return result
-
-
-def _require_shapes(model: nn.Module, shapes: dict[str, torch.Size]) -> None:
-    """Raise if loading has changed an unquantized parameter's shape. With a quantizer, 5.17 does not check that."""
-    for key, parameter in model.named_parameters():
-        if parameter.shape != shapes.get(key, parameter.shape) and not is_packed(parameter):
-            raise ValueError(
-                f"{key} has shape {tuple(parameter.shape)} in the checkpoint, but the model needs "
-                f"{tuple(shapes[key])}. Correct the config, or pass ignore_mismatched_sizes=True if that is meant."
-            )
 
 
 def _load_reading_ahead(proceed: Proceed, load: Load, key_map: KeyMap, tensors: dict[str, Any], config: Any) -> object:

@@ -76,7 +76,7 @@ class Patch:
     uses: tuple[str, ...] = ()
     """Private upstream names that the wrappers rely on, as `module:name`. If one is gone, the patch is turned off."""
     fixed_in: str = ""
-    """A requirement that matches the releases without the fault."""
+    """A requirement that matches the releases without the fault, or several joined by ` or `."""
     landed: tuple[str, ...] = ()
     """Names that its diffs add, at least one for each diff. When they all exist, the patch is `upstream`."""
     proposed_to: str = ""

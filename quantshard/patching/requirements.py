@@ -56,8 +56,8 @@ def rule_out(patch: Patch, versions: Versions) -> tuple[State, str] | None:
     for library in libraries:
         if versions[library] is None:
             return "unavailable", f"{library} is not installed"
-    if patch.fixed_in and satisfied(patch.fixed_in, versions):
-        library = _parse(patch.fixed_in).name
+    if fixed := next((each for each in patch.fixed_in.split(" or ") if each and satisfied(each, versions)), None):
+        library = _parse(fixed).name
         return "upstream", f"{library} {versions[library]} does not have this fault"
     needs = (*(f"{library}>={OLDEST[library]}" for library in libraries), *patch.needs)
     unmet = {_parse(need).name: need for need in needs if not satisfied(need, versions)}

@@ -147,6 +147,7 @@ _MODELS = {
     "plain": lambda: _llama(intermediate_size=192),
     "whole_blocks": lambda: _llama(intermediate_size=192),  # With AVX-512, stock decodes other widths wrongly.
     "biased": lambda: _llama(intermediate_size=192, attention_bias=True),
+    "three_labels": lambda: tf.LlamaForSequenceClassification(_llama(intermediate_size=192, num_labels=3).config),
     "tall": lambda: _llama(num_hidden_layers=8),
     "deep": lambda: _llama(hidden_size=256, intermediate_size=704, num_hidden_layers=8, initializer_range=0.02),
     # Beside this one, the reader's buffers are small.
