@@ -61,6 +61,11 @@ class ShardedParameter(Tensor):
 
     @data.setter
     def data(self, other: Tensor) -> None:
+        if self._memory.is_packed and is_shard(self) and other.numel() and not is_shard(other):
+            warn_or_refuse(
+                "this replaces a quantized weight's shard, so every rank holds that weight whole until the engine "
+                "takes it. If the script moves the model to another device, leave that to the engine."
+            )
         _set_data(self, other)
         self._memory = other._memory if isinstance(other, ShardedParameter) else Storage.of(other)
 

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from tests.support import fsdp, jobs, memory, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import our_warnings
+from tests.support.formats import published
 from tests.support.ranks import fresh_cpu_ranks, ranks, require, require_engine, scratch
 
 STRICT = {"strict": True}
@@ -173,6 +174,32 @@ def test_strict_mode_refuses_to_unshard_a_model_for_a_forward_pass():
     require_engine("zero3")
     for error in ranks().errors(run_before_the_engine, checkpoint(), patches=STRICT):
         assert "strict mode: a sharded model runs without its engine" in error
+
+
+def replace_a_weight(path, how):
+    """The warnings for a move to the rank's own device, and for then replacing one layer's weight."""
+    with zero3.configured():
+        with our_warnings() as in_place:
+            layer = jobs.load(path).to(jobs.DEVICE).model.layers[0].mlp.up_proj
+        with our_warnings() as replaced:
+            if how == "move":
+                layer.cpu()
+            else:
+                weight = dict(layer.named_parameters())["weight"]
+                weight.data = weight.data.clone()
+    return in_place, replaced
+
+
+@pytest.mark.parametrize("how", ["assign", pytest.param("move", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["nf4", "gptq"])
+def test_replacing_a_quantized_shard_warns_and_strict_mode_refuses_it(name, how):
+    require_engine("zero3")
+    path, cause = checkpoint() if name == "nf4" else published(name), "this replaces a quantized weight's shard"
+    for in_place, replaced in ranks().run(replace_a_weight, path, how):
+        assert not in_place
+        assert [cause in message for message in replaced] == [True]
+    for error in ranks().errors(replace_a_weight, path, how, patches=STRICT):
+        assert f"strict mode: {cause}" in error
 
 
 def patch_after_the_load(path):
