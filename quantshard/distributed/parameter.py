@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from quantshard.distributed.operators import METADATA_ONLY, written_by
 from quantshard.distributed.shard import Shard, all_gather
 from quantshard.distributed.storage import Storage
+from quantshard.errors import UnsupportedSetupError
 from quantshard.patching.fallback import warn_or_refuse
 from quantshard.patching.patcher import combined
 
@@ -61,11 +62,8 @@ class ShardedParameter(Tensor):
 
     @data.setter
     def data(self, other: Tensor) -> None:
-        if self._memory.is_packed and is_shard(self) and other.numel() and not is_shard(other):
-            warn_or_refuse(
-                "this replaces a quantized weight's shard, so every rank holds that weight whole until the engine "
-                "takes it. If the script moves the model to another device, leave that to the engine."
-            )
+        if self._memory.is_packed and other.numel():
+            _check_replacement(self, other)
         _set_data(self, other)
         self._memory = other._memory if isinstance(other, ShardedParameter) else Storage.of(other)
 
@@ -73,6 +71,8 @@ class ShardedParameter(Tensor):
         """Skip a move that changes nothing, for which bitsandbytes' classes would build a new parameter."""
         options = {key: value for key, value in kwargs.items() if key != "copy"}
         device, dtype, *_ = torch._C._nn._parse_to(*(arg for arg in args if not isinstance(arg, bool)), **options)
+        if self.is_cpu and device == torch.device("cpu", 0):  # accelerate's name for it. torch would make a copy.
+            return self.to(dtype or self.dtype, copy=kwargs.get("copy", False))
         stays = device in (None, self.device, torch.device(self.device.type)) and dtype in (None, self.dtype)
         return Tensor.to(self, *args, **kwargs) if stays else super().to(*args, **kwargs)
 
@@ -215,6 +215,20 @@ def writable_tensor(tensor: Tensor) -> Tensor:
         )
     gather_in_place([tensor], "change a sharded parameter")
     return full_tensor(tensor)
+
+
+def _check_replacement(packed: ShardedParameter, other: Tensor) -> None:
+    """Refuse `packed.data = other` if that casts a quantized weight's bytes, and warn if it unshards them."""
+    if other.shape == packed.shape and other.dtype != packed.dtype and other.data_ptr() != packed.data_ptr():
+        raise UnsupportedSetupError(
+            f"Casting a quantized weight to {other.dtype} would destroy it: it holds packed bytes, not numbers. Pass "
+            "dtype= to from_pretrained, or cast only the parameters that you train."
+        )
+    if is_shard(packed) and not is_shard(other):
+        warn_or_refuse(
+            "this replaces a quantized weight's shard, so every rank holds that weight whole until the engine "
+            "takes it. If the script moves the model to another device, leave that to the engine."
+        )
 
 
 def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:

@@ -21,6 +21,7 @@ from tests.support import fsdp, jobs, memory, scripts
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
+from tests.support.formats import published
 from tests.support.ranks import ranks, require, require_engine, scratch
 
 ENGINES = ["zero3", "fsdp"]
@@ -200,6 +201,23 @@ def test_fsdp2_trains_a_sharded_model_that_was_dequantized():
     require_engine("fsdp")
     require("accelerate>=1.6")
     assert_trains_alike(ranks().run(train_dequantized, checkpoint(), seconds=30))
+
+
+def cast_every_parameter(path, engine):
+    """The model's loss after the refusal, and that of a fresh one."""
+    with sharded(path, engine) as model, pytest.raises(ValueError, match="Casting a quantized weight"):
+        torch.nn.Module.type(model.model.layers[0].mlp, torch.float16)
+    with sharded(path, engine) as fresh:
+        return jobs.loss_of(model).item(), jobs.loss_of(fresh).item()
+
+
+@pytest.mark.parametrize("engine, name", [("zero3", "awq"), ("fsdp", "nf4")])
+def test_a_cast_of_a_quantized_weights_bytes_is_refused(engine, name):
+    require_engine(engine)
+    for loss, expected in ranks().run(
+        cast_every_parameter, checkpoint() if name == "nf4" else published(name), engine
+    ):
+        assert loss == expected
 
 
 def files_warned_about(path, engine):

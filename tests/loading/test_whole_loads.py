@@ -70,7 +70,7 @@ def replicate_shards(path):
     fsdp.configure(2)
     model = jobs.add_lora(jobs.load(path))
     with our_warnings() as messages:
-        hand_over(model.to(torch.device(jobs.DEVICE, 0)), "ddp")  # As Trainer does, which on a CPU all-gathers it.
+        hand_over(model.to(torch.device(jobs.DEVICE, 0)), "ddp")  # As Trainer does.
     return messages
 
 
