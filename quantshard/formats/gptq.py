@@ -28,6 +28,11 @@ def _is_left_out(site: Site) -> bool:
     return next(matching, "").startswith("-:")
 
 
+def _is_in_quantized_blocks(site: Site) -> bool:
+    """optimum quantizes only the layers under `block_name_to_quantize`, and so not a vision tower."""
+    return any(name.startswith(site.settings.get("block_name_to_quantize") or "") for name in site.names)
+
+
 class Gptq(Format):
     name, method = "GPTQ", "gptq"
     marks = ("qweight", "qzeros", "scales", "g_idx")
@@ -49,6 +54,7 @@ class Gptq(Format):
             raise NotCoveredError("GPTQ with `dynamic` bits, group sizes or layouts")
 
     def select(self, model: torch.nn.Module, sites: list[Site]) -> list[Site]:
+        sites = list(filter(_is_in_quantized_blocks, sites)) or sites  # The name may be from before a renaming.
         for site in sites:  # GPTQ's tools quantize these too, as in GPT-2.
             if type(site.module).__name__ == "Conv1D" and not (self.is_excluded(site) or _is_left_out(site)):
                 raise NotCoveredError(f"{self.name} outside plain linear layers, as in {site.names[0]},")

@@ -11,6 +11,7 @@ from quantshard.formats import Format, NotCoveredError, Settings, format_for
 from quantshard.loading.from_pretrained import PREPROCESS
 from quantshard.loading.load import current_load
 from quantshard.loading.whole_loads import first_to_load
+from quantshard.mapping.completeness import required_among
 from quantshard.mapping.packings import refuse_dequantizing
 from quantshard.mapping.undecoded import NOT_FOR_DECODING
 from quantshard.patching import Hook, Proceed, after, fallback, patcher, scope
@@ -87,19 +88,13 @@ def _preprocess_model(proceed: Proceed, self: Any) -> object:
 
 
 def _refuse_random_weights(model: nn.Module, loading_info: Any) -> None:
-    """Refuse a load with missing weights. Only a class other than the checkpoint's own may have a new head."""
+    """Refuse a load with missing weights, other than those of a new head."""
     load, missing = current_load.get(), loading_info.missing_keys
     if not (load and not load.finished and load.quantizer and _format_of(load.quantizer.quantization_config)):
         return
     missing = missing & dict(model.named_parameters(remove_duplicate=False)).keys() if missing else missing
     missing = {key for key in missing if not NOT_FOR_DECODING.fullmatch(key.rpartition(".")[2])}
-    if type(model).__name__ in (model.config.architectures or ()):
-        body = list(missing)
-    elif model.base_model is model:
-        body = [key for key in missing if any(map(str.isdigit, key.split(".")))]
-    else:
-        body = [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
-    if body:
+    if body := required_among(model, missing):
         more = f" (and {len(body) - 1} more)" if len(body) > 1 else ""
         why = "the checkpoint lacks it" if load.quant_format else "transformers cannot read it from this checkpoint"
         raise errors.UnsupportedSetupError(

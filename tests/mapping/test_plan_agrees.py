@@ -10,7 +10,7 @@ import transformers as tf
 from quantshard.cli.plan.planner import Planner
 from quantshard.cli.plan.setup import Quantization
 from quantshard.errors import CommandError
-from tests.support import experts, formats, packers, zero3
+from tests.support import experts, formats, merging, packers, zero3
 from tests.support.formats import edited, published
 from tests.support.ranks import ranks, require, require_engine, scratch
 
@@ -31,18 +31,18 @@ def planned_bytes(path):
         return str(refusal)
 
 
-def loaded_bytes(path):
+def loaded_bytes(path, auto):
     try:
         with zero3.configured():
-            model = tf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+            model = getattr(tf, auto).from_pretrained(path, dtype=torch.bfloat16)
     except Exception as error:
         return str(error)
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
-def load(path):
+def load(path, auto="AutoModelForCausalLM"):
     require_engine("zero3")
-    return ranks().run(loaded_bytes, path, patches={"strict": True})[0]
+    return ranks().run(loaded_bytes, path, auto, patches={"strict": True})[0]
 
 
 def leave_in_16_bits(tensors):
@@ -80,6 +80,18 @@ def test_from_a_config_alone_plan_knows_a_layer_by_its_name_in_the_checkpoint():
     assert planned_bytes(without_weights(path)) == pytest.approx(load(path), rel=0.01)
 
 
+def test_from_a_config_alone_plan_knows_which_blocks_gptq_quantized():
+    twin = formats.load_file(f"{published('gptq')}/twin/model.safetensors")
+
+    def leave_the_second_layer(tensors):
+        for key in [key for key in tensors if ".layers.1." in key]:
+            del tensors[key]
+        tensors |= {key: value.bfloat16() for key, value in twin.items() if ".layers.1." in key}
+
+    path = edited(published("gptq"), leave_the_second_layer, block_name_to_quantize="model.layers.0")
+    assert planned_bytes(without_weights(path)) == pytest.approx(load(path), rel=0.03)
+
+
 def quantize_the_norm(tensors):
     tensors["model.norm.weight"] = tensors["model.norm.weight"].to(packers.E4M3)
 
@@ -110,6 +122,55 @@ def test_what_plan_refuses_is_refused_for_the_same_cause(cause):
     path = REFUSED[cause]()
     assert cause in planned_bytes(path)
     assert cause in load(path)
+
+
+def without(key, architectures):
+    path = edited(published("awq"), lambda tensors: tensors.pop(key))
+    merging.edit_json(Path(path, "config.json"), architectures=architectures)
+    return path
+
+
+@pytest.mark.parametrize(
+    "key, architectures, auto",
+    [
+        ("lm_head.weight", None, "AutoModelForCausalLM"),
+        ("lm_head.weight", ["LLaMAForCausalLM"], "AutoModelForCausalLM"),
+        ("model.norm.weight", ["LlamaForCausalLM"], "AutoModel"),
+    ],
+)
+def test_a_missing_weight_is_refused_whatever_the_class(key, architectures, auto):
+    path, cause = without(key, architectures), f"{key.removeprefix('model.')} would be left at random values"
+    assert cause in planned_bytes(path)
+    assert cause in load(path, auto)
+
+
+def test_a_checkpoint_of_a_model_without_a_head_may_get_a_new_one():
+    assert load(without("lm_head.weight", ["LlamaModel"])) == planned_bytes(published("awq"))
+
+
+def test_a_partial_download_is_refused_by_both():
+    path = shutil.copytree(formats.in_files(published("awq"), "sharded"), Path(scratch(), "copy"))
+    (lost := min(path.glob("*.safetensors"))).unlink()
+    assert lost.name in planned_bytes(path)
+    assert lost.name in load(str(path))
+
+
+@pytest.mark.parametrize("cause", ["is missing from the checkpoint", "has shape"])
+def test_damaged_16_bit_experts_are_refused_by_both(cause):
+    source, key = published("fp8", "small_mixtral"), "model.layers.0.block_sparse_moe.experts.1.w2.weight"
+    twin = formats.load_file(f"{source}/twin/model.safetensors")
+
+    def damage(tensors):
+        for each in [each for each in tensors if ".experts." in each]:
+            del tensors[each]
+        tensors |= {each: value.bfloat16() for each, value in twin.items() if ".experts." in each}
+        tensors |= {key: tensors.pop(key)[1:]}
+        if cause != "has shape":
+            del tensors[key]
+
+    assert key.removesuffix(".weight") in (refusal := planned_bytes(path := edited(source, damage)))
+    assert cause in refusal
+    assert isinstance(load(path), str)
 
 
 def test_a_16_bit_tensor_of_the_wrong_shape_is_refused_by_both():

@@ -20,10 +20,10 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def headers_in(folder: ModelFolder) -> Stored:
-    """The tensors of a local model, with shapes and dtypes but unread. Empty if a safetensors file is missing."""
+    """The tensors of a local model, with shapes and dtypes but unread. Empty if it has no safetensors file."""
     single, index = MODEL_FILES[:2]
     names = _files_in_index(folder, index) if folder.has(index) and not folder.has(single) else [single]
-    return weights_of(folder, [single, index])[0] if all(map(folder.has, names)) else {}
+    return weights_of(folder, [single, index])[0] if any(map(folder.has, names)) else {}
 
 
 def weights_of(folder: ModelFolder, choices: Sequence[str]) -> tuple[Stored, list[Path]]:

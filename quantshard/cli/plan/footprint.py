@@ -81,9 +81,7 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
     else:
         found = list(packer.from_config(quantization.quantize_experts or not quant_format.quantizes_on_load))
     if weights:
-        settled = [each for each in weights if each.is_stack] + [each.weight for each in found if is_packed]
-        is_own_class = type(model).__name__ in (model.config.architectures or ())
-        require_parameters(key_map, headers, settled, needs_all=is_packed and is_own_class)
+        require_parameters(key_map, headers, weights, [each.weight for each in found if is_packed])
     by_key = {weight.key: _bytes_of(packing) for weight, packing, _ in found}
 
     parameters = dict(model.named_parameters())
