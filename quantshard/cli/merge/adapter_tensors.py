@@ -13,7 +13,7 @@ from quantshard.cli.merge import adapter_config, lazy, weight_updates
 from quantshard.errors import CommandError
 from quantshard.mapping.key_map import PER_EXPERT, ExpertPlace, KeyMap
 
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 _LORA_KEY = re.compile(r"(.*?)((?:\.base_layer)*)(?:\.token_adapter)?\.((?:lora|trainable_tokens)_.*)")
 """The key of a peft layer's tensor: the module's path, one `.base_layer` for each outer layer, and the name."""
 _WRAPPER_NAMES = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.)")
@@ -63,7 +63,7 @@ def full_weights(key_map: KeyMap, tensors: Tensors) -> tuple[Tensors, Tensors]:
     saved, originals = dict[str, lazy.FileTensor](), dict[str, lazy.FileTensor]()
     for key, tensor in tensors.items():
         if not _LORA_KEY.fullmatch(key):
-            plain_key = _WRAPPER_NAMES.sub("", key.removeprefix(_PEFT_PREFIX))
+            plain_key = _WRAPPER_NAMES.sub("", key.removeprefix(PEFT_PREFIX))
             model_key = plain_key if plain_key in key_map.empty else key_map.target(plain_key).key
             if model_key not in key_map.empty or (model_key != plain_key and key_map.target(plain_key).converter):
                 raise NoMatchError(key_map, key)
@@ -83,7 +83,7 @@ class AdapterUpdates:
         """The `updates` argument of `merge_per_expert`, by the stack's key."""
         layers = defaultdict[tuple[str, int], dict[str, tuple[str, lazy.FileTensor]]](dict)
         for key, tensor in tensors.items():
-            match = _LORA_KEY.fullmatch(key.removeprefix(_PEFT_PREFIX))
+            match = _LORA_KEY.fullmatch(key.removeprefix(PEFT_PREFIX))
             if match and match[3] != "trainable_tokens_original":
                 path = _WRAPPER_NAMES.sub("", f"{match[1]}.")[:-1]
                 layers[path, match[2].count(".")][match[3].removesuffix(".weight")] = key, tensor

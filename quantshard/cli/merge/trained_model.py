@@ -125,7 +125,7 @@ def candidates(
     base: BaseModel, config: adapter_config.AdapterConfig, tensors: adapter_tensors.Tensors
 ) -> Iterator[TrainedModel]:
     """A model of each class in which all of the adapter's tensors have a place. Raises if there is none."""
-    errors, classes = [], _possible_classes(config)
+    errors, classes = [], _possible_classes(base, config, tensors)
     for model_class in classes:
         try:
             key_map = base.build(base.fields, model_class)
@@ -140,9 +140,18 @@ def candidates(
         raise errors[0]
 
 
-def _possible_classes(config: adapter_config.AdapterConfig) -> list[Any]:
+def _possible_classes(
+    base: BaseModel, config: adapter_config.AdapterConfig, tensors: adapter_tensors.Tensors
+) -> list[Any]:
     """The classes that the adapter may have been trained on, the likeliest first. None means the base's own."""
     if (task := config.get("task_type")) in _HEADS:
         return [getattr(transformers, _HEADS[task])]
     names = str((config.get("auto_mapping") or {}).get("base_model_class")), _GENERATORS.get(task or "", "")
-    return [None, *(getattr(transformers, name) for name in names if hasattr(transformers, name))]
+    named = [getattr(transformers, name) for name in names if hasattr(transformers, name)]
+    own = empty_model.known_class(base.fields.get("architectures"))
+    # A language model's layers would also fit a base that was saved without a head, or as a classifier.
+    if task in _GENERATORS and own and not own.can_generate():
+        prefix = f"{adapter_tensors.PEFT_PREFIX}{own.base_model_prefix}."
+        if any(key.startswith(prefix) for key in tensors):
+            return [*named, None]
+    return [None, *named]
