@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from quantshard import errors
 from quantshard.engines.zero3.engine import PARTITIONING
-from quantshard.nn import PackedLinear, packed_behind, quantized_weights
-from quantshard.patching import Hook, Proceed, patcher
+from quantshard.nn import PackedLinear, packed_behind, quantized_weights, show_packed
+from quantshard.patching import Hook, Proceed, patcher, scope
 
 _METHODS = ("LORA", "ADALORA", "IA3", "VERA")
 _INITIALISATIONS = (True, False, "gaussian", "eva")
@@ -49,7 +49,25 @@ def _gather(proceed: Proceed, params: Any) -> object:
     return proceed(params=list(map(packed_behind, params)) if is_several else packed_behind(params))
 
 
+def _embedding_to_save(proceed: Proceed, layer: nn.Module | None) -> object:
+    """Keeps a packed head out of a saved adapter. It cannot have changed, and only its own format could read it."""
+    is_packed = isinstance(getattr(layer, "base_layer", layer), PackedLinear)
+    return None if is_packed else proceed()
+
+
+def _with_trained_tokens(proceed: Proceed) -> object:
+    """Gives peft's trainable tokens the head's matrix, even while an engine is being shown the packed bytes."""
+    with scope.setting(show_packed, False):
+        return proceed()
+
+
 HOOKS = (
+    Hook("peft.utils.save_and_load:get_embedding_layer_name", _embedding_to_save, "peft", saves=True),
+    Hook(
+        "peft.tuners.trainable_tokens.layer:TrainableTokensLayer.get_merged_weights",
+        _with_trained_tokens,
+        "peft>=0.15",
+    ),
     Hook("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _inject_adapter, "peft"),
     Hook(f"{PARTITIONING}:GatheredParameters.__init__", _gather, beside="zero3_partition_on_load", saves=True),
 )

@@ -71,7 +71,7 @@ class LazyMatrix(Tensor):
         """An engine's attributes, such as `ds_status`, are those of the packed parameter, but for its size."""
         if name in ("placements", "to_local", "redistribute"):
             raise AttributeError(f"A quantized weight has no {name}: FSDP2 shards its bytes. Call full_tensor().")
-        if not name.startswith(("ds_", "device_mesh")):
+        if not name.startswith(("ds_", "all_gather", "partition", "device_mesh")):
             return object.__getattribute__(self, name)
         return {"ds_shape": self.shape, "ds_numel": self.numel()}.get(name, getattr(self.record.tensor, name))
 

@@ -14,7 +14,8 @@ from torch import nn
 from quantshard import UnsupportedSetupError
 from quantshard.formats import Site, format_for
 from quantshard.nn import PackedLinear
-from tests.support import engines, formats, fsdp, jobs, packers, trainers, zero3
+from tests.support import engines, formats, fsdp, jobs, merging, packers, trainers, zero3
+from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import ranks, require, require_engine, scratch
@@ -217,6 +218,58 @@ def test_under_an_engine_it_is_gathered_like_a_16_bit_weight(engine):
     require_engine("zero3")
     require_engine(engine)
     assert ranks().run(read_the_head, with_quantized_head(), engine) == [True, True]
+
+
+def gradient_through_deepspeeds_linear(path):
+    """ZeRO-3 replaces `functional.linear` with a function that gathers the weight again for backward."""
+    import deepspeed
+
+    matrix = jobs.load(f"{path}/twin", bits=None).lm_head.weight.detach().to(jobs.DEVICE)
+    with engines.under("zero3", "bfloat16") as take:
+        take(jobs.add_lora(model := jobs.load(path)))
+        input = torch.ones(1, 64, dtype=torch.bfloat16, device=jobs.DEVICE, requires_grad=True)
+        with deepspeed.zero.GatheredParameters([model.lm_head.weight]):
+            output = deepspeed.runtime.zero.linear.zero3_linear_wrap(input, model.lm_head.weight)
+        output.backward(gradient := torch.ones_like(output))
+    torch.testing.assert_close(input.grad, gradient @ matrix)
+
+
+def test_zero3s_own_linear_gives_the_gradient():
+    require_engine("zero3")
+    ranks().run(gradient_through_deepspeeds_linear, with_quantized_head())
+
+
+def train_tokens(path):
+    return fsdp.train_both(lambda: jobs.add_lora(jobs.load(path), trainable_token_indices={"lm_head": [3, 4]}), 2)
+
+
+def test_trainable_tokens_train_on_a_quantized_head():
+    require_engine("fsdp2")
+    assert_trains_alike(ranks().run(train_tokens, with_quantized_head()), exact=False)
+
+
+def save_a_lora_on_the_head(path, engine, folder):
+    with engines.under(engine, "bfloat16") as take:
+        take(model := jobs.add_lora(jobs.load(path), target_modules=["lm_head"], task_type="CAUSAL_LM"))
+        model.save_pretrained(folder)
+
+
+@cases("engine", fast=["zero3"], slow=["fsdp2", "fsdp1"])
+def test_an_adapter_on_a_quantized_head_has_no_packed_bytes(engine):
+    require_engine(engine)
+    ranks().run(save_a_lora_on_the_head, path := with_quantized_head(), engine, adapter := scratch())
+    assert all(".lora_" in key for key in formats.load_file(f"{adapter}/adapter_model.safetensors"))
+    expected = merging.by_peft(f"{path}/twin", adapter)
+    assert merging.tensors_in(merging.merged(path, adapter))["lm_head.weight"].equal(expected.lm_head.weight)
+    packed = {"base_model.model.lm_head.base_layer.weight": torch.ones(4000, dtype=torch.uint8)}  # As 0.1.0 saved it.
+    merging.edit_tensors(adapter, lambda tensors: tensors | packed)
+    assert merging.tensors_in(merging.merged(path, adapter))["lm_head.weight"].equal(expected.lm_head.weight)
+
+
+def test_a_layer_whose_bytes_were_cast_refuses_to_run():
+    layer = layer_and_matrix()[0].type(torch.bfloat16)
+    with pytest.raises(RuntimeError, match=r"was cast to torch\.bfloat16"):
+        layer(torch.ones(1, INPUTS))
 
 
 def train(path, engine, auto, targets):

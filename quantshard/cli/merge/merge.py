@@ -44,6 +44,8 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
     base_config = model_config.load(base, fields, options.trust_remote_code)
     files = side_files.collect(base, adapter, fields)
     adapter_weights, adapter_files = checkpoint_files.weights_of(adapter, checkpoint_files.ADAPTER_FILES)
+    # 0.1.0 saved a packed head's bytes along with its LoRA. They are the base's.
+    adapter_weights = {key: each for key, each in adapter_weights.items() if not _is_packed_head(key, each)}
     if not adapter_weights:
         raise CommandError(f"{adapter.name} has no tensors")
     named = fields.pop("transformers_weights", None)  # A config may name its weight file.
@@ -76,6 +78,10 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
         writer.write(folder, out_folder.mode_for([*base_files, *adapter_files]))
     note = "" if trained.fields.get("id2label") == fields.get("id2label") else ", with labels named LABEL_0 and so on"
     return f"{out}: {type(trained.key_map.model).__name__} in {_DTYPE_NAMES[dtype]}{note}, {log.format_bytes(size)}"
+
+
+def _is_packed_head(key: str, tensor: Any) -> bool:
+    return key.endswith(".weight") and tensor.dtype == torch.uint8 and len(tensor.shape) == 1
 
 
 def _open_base(name: str, revision: str | None, config: adapter_config.AdapterConfig) -> ModelFolder:
