@@ -150,8 +150,14 @@ def _possible_classes(
     named = [getattr(transformers, name) for name in names if hasattr(transformers, name)]
     own = empty_model.known_class(base.fields.get("architectures"))
     # A language model's layers would also fit a base that was saved without a head, or as a classifier.
-    if task in _GENERATORS and own and not own.can_generate():
-        prefix = f"{adapter_tensors.PEFT_PREFIX}{own.base_model_prefix}."
+    is_language_model = task in _GENERATORS or any(map(_can_generate, named))
+    if is_language_model and own and not _can_generate(own):
+        prefix = f"{adapter_tensors.PEFT_PREFIX}{getattr(own, 'base_model_prefix', '')}."
         if any(key.startswith(prefix) for key in tensors):
             return [*named, None]
     return [None, *named]
+
+
+def _can_generate(model_class: Any) -> bool:
+    """A config may name anything in transformers, and only models have this method."""
+    return hasattr(model_class, "can_generate") and model_class.can_generate()

@@ -190,13 +190,13 @@ def test_a_checkpoint_without_its_head_gets_one():
     check_against_peft(base, trained(str(base), lora(["c_attn"], modules_to_save=["lm_head"])))
 
 
-@pytest.mark.parametrize("saved_as", ["LlamaModel", "LlamaForSequenceClassification"])
-def test_a_language_model_that_was_trained_on_a_base_without_its_head(saved_as):
+@pytest.mark.parametrize("saved_as, task", [("LlamaModel", None), ("LlamaForSequenceClassification", "CAUSAL_LM")])
+def test_a_language_model_that_was_trained_on_a_base_without_its_head(saved_as, task):
     """A tied head is the embedding. Any other was random in training, and is lost."""
     adapters = {}
     for kind in ("tied", "llama"):
         load(checkpoint(kind), saved_as).save_pretrained(base := scratch())
-        adapters[kind] = base, trained(base, lora(task_type="CAUSAL_LM"), auto="AutoModelForCausalLM")
+        adapters[kind] = base, trained(base, lora(task_type=task), auto="AutoModelForCausalLM")
     assert_same_bits(load(merged(*adapters["tied"])), by_peft(*adapters["tied"], auto="AutoModelForCausalLM"))
     assert "the base has no lm_head.weight" in refusal(*adapters["llama"])
 
