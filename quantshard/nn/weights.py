@@ -55,7 +55,7 @@ class QuantizedWeight(NamedTuple):
                 "A packed weight was used while its engine had not gathered it. Gather it as you would a 16-bit "
                 "weight: with GatheredParameters under ZeRO-3, or full_tensor() under FSDP2."
             )
-        if weight.nbytes >= 2 * self.decoder.nbytes:
+        if 0 < 2 * self.decoder.nbytes <= weight.nbytes:  # The layers that `plan` runs have no bytes.
             raise RuntimeError(
                 f"A packed weight was cast to {weight.dtype}, which has destroyed it. Load the model again with "
                 "dtype=, and cast only the parameters that you train."
