@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantshard import errors
@@ -57,6 +58,8 @@ def _embedding_to_save(proceed: Proceed, layer: nn.Module | None) -> object:
 
 def _with_trained_tokens(proceed: Proceed) -> object:
     """Gives peft's trainable tokens the head's matrix, even while an engine is being shown the packed bytes."""
+    if torch.compiler.is_compiling():  # Dynamo cannot trace a context variable.
+        return proceed()
     with scope.setting(show_packed, False):
         return proceed()
 

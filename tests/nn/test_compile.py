@@ -2,6 +2,7 @@
 
 import os
 
+import peft
 import pytest
 import torch
 
@@ -69,3 +70,16 @@ def train_under_zero3(path, when):
 def test_zero3_with_dynamo(when):
     require("transformers>=5", "deepspeed")
     assert_trains_alike(ranks().run(train_under_zero3, checkpoint(), when))
+
+
+def compile_trainable_tokens():
+    del os.environ["TORCHDYNAMO_DISABLE"]
+    config = peft.TrainableTokensConfig(target_modules=["0"], token_indices=[1])
+    model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Embedding(9, 4)), config)
+    ids = torch.tensor([1, 2])
+    return torch.compile(model, backend="eager", fullgraph=True)(ids).equal(model(ids))
+
+
+def test_trainable_tokens_still_compile_to_one_graph():
+    require("transformers>=5")
+    assert ranks().run(compile_trainable_tokens) == [True, True]
