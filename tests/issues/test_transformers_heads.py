@@ -34,6 +34,7 @@ def outputs_of_a_reward_model(path, **options):
 
 @parameterized.expand(each_way())
 def test_a_head_of_another_size_is_replaced_or_refused(way):
+    require("transformers>=4.57")  # 4.41 fails on the new head, which it leaves on the meta device.
     path = checkpoint("three_labels")
     replaced = ranks(way).run(outputs_of_a_reward_model, path, ignore_mismatched_sizes=True)
     refused = ranks(way).attempt(outputs_of_a_reward_model, path)

@@ -180,7 +180,7 @@ def replace_a_weight(path, how):
     """The warnings for a move to the rank's own device, and for then replacing one layer's weight."""
     with zero3.configured():
         with our_warnings() as in_place:
-            layer = jobs.load(path).to(jobs.DEVICE).model.layers[0].mlp.up_proj
+            layer = jobs.load(path).model.layers[0].mlp.up_proj.to(jobs.DEVICE)
         with our_warnings() as replaced:
             if how == "move":
                 layer.cpu()
