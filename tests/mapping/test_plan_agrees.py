@@ -1,5 +1,6 @@
 """What `plan` accepts is loaded in shards, at the planned size. What it refuses, a strict load refuses."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -67,28 +68,27 @@ def test_what_plan_accepts_loads_at_that_size(case):
     assert planned_bytes(path) == load(path)
 
 
+def partly_in_16_bits(path, part, **settings):
+    """A copy in which the tensors with `part` in their keys are those of the 16-bit twin."""
+    twin = formats.load_file(f"{path}/twin/model.safetensors")
+
+    def replace(tensors):
+        for key in [key for key in tensors if part in key]:
+            del tensors[key]
+        tensors |= {key: value.bfloat16() for key, value in twin.items() if part in key}
+
+    return edited(path, replace, **settings)
+
+
 def test_from_a_config_alone_plan_knows_a_layer_by_its_name_in_the_checkpoint():
     """transformers calls Mixtral's `block_sparse_moe` `mlp`."""
-    twin = formats.load_file(f"{published('fp8', 'small_mixtral')}/twin/model.safetensors")
-
-    def leave_experts(tensors):
-        for key in [key for key in tensors if ".experts." in key]:
-            del tensors[key]
-        tensors |= {key: value.bfloat16() for key, value in twin.items() if ".experts." in key}
-
-    path = edited(published("fp8", "small_mixtral"), leave_experts, modules_to_not_convert=["block_sparse_moe"])
+    source = published("fp8", "small_mixtral")
+    path = partly_in_16_bits(source, ".experts.", modules_to_not_convert=["block_sparse_moe"])
     assert planned_bytes(without_weights(path)) == pytest.approx(load(path), rel=0.01)
 
 
 def test_from_a_config_alone_plan_knows_which_blocks_gptq_quantized():
-    twin = formats.load_file(f"{published('gptq')}/twin/model.safetensors")
-
-    def leave_the_second_layer(tensors):
-        for key in [key for key in tensors if ".layers.1." in key]:
-            del tensors[key]
-        tensors |= {key: value.bfloat16() for key, value in twin.items() if ".layers.1." in key}
-
-    path = edited(published("gptq"), leave_the_second_layer, block_name_to_quantize="model.layers.0")
+    path = partly_in_16_bits(published("gptq"), ".layers.1.", block_name_to_quantize="model.layers.0")
     assert planned_bytes(without_weights(path)) == pytest.approx(load(path), rel=0.03)
 
 
@@ -155,22 +155,19 @@ def test_a_partial_download_is_refused_by_both():
     assert lost.name in load(str(path))
 
 
-@pytest.mark.parametrize("cause", ["is missing from the checkpoint", "has shape"])
+EXPERT = "model.layers.0.block_sparse_moe.experts.1.w2"
+DAMAGE = {
+    "is missing from the checkpoint": lambda tensors: tensors.pop(f"{EXPERT}.weight"),
+    "has shape": lambda tensors: tensors.update({f"{EXPERT}.weight": tensors[f"{EXPERT}.weight"][1:]}),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
 def test_damaged_16_bit_experts_are_refused_by_both(cause):
-    source, key = published("fp8", "small_mixtral"), "model.layers.0.block_sparse_moe.experts.1.w2.weight"
-    twin = formats.load_file(f"{source}/twin/model.safetensors")
-
-    def damage(tensors):
-        for each in [each for each in tensors if ".experts." in each]:
-            del tensors[each]
-        tensors |= {each: value.bfloat16() for each, value in twin.items() if ".experts." in each}
-        tensors |= {key: tensors.pop(key)[1:]}
-        if cause != "has shape":
-            del tensors[key]
-
-    assert key.removesuffix(".weight") in (refusal := planned_bytes(path := edited(source, damage)))
+    path = edited(partly_in_16_bits(published("fp8", "small_mixtral"), ".experts."), DAMAGE[cause])
+    assert EXPERT in (refusal := planned_bytes(path))
     assert cause in refusal
-    assert isinstance(load(path), str)
+    assert re.search("ignore_mismatched_sizes|experts.down_proj could not be converted", load(path))
 
 
 def test_a_16_bit_tensor_of_the_wrong_shape_is_refused_by_both():
