@@ -54,7 +54,8 @@ class Gptq(Format):
             raise NotCoveredError("GPTQ with `dynamic` bits, group sizes or layouts")
 
     def select(self, model: torch.nn.Module, sites: list[Site]) -> list[Site]:
-        sites = list(filter(_is_in_quantized_blocks, sites)) or sites  # The name may be from before a renaming.
+        # If no layer matches, transformers has renamed the blocks since the config was written.
+        sites = list(filter(_is_in_quantized_blocks, sites)) or sites
         for site in sites:  # GPTQ's tools quantize these too, as in GPT-2.
             if type(site.module).__name__ == "Conv1D" and not (self.is_excluded(site) or _is_left_out(site)):
                 raise NotCoveredError(f"{self.name} outside plain linear layers, as in {site.names[0]},")

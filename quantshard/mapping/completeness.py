@@ -20,13 +20,13 @@ def required_among(model: Any, missing: Iterable[str]) -> list[str]:
     saved_as = model.config.architectures or ()
     if type(model).__name__ in saved_as:
         return list(missing)
-    if model.base_model is model and "For" in type(model).__name__:  # It does not say where its head begins.
+    if model.base_model is model and "For" in type(model).__name__:
+        # A task's class without a `base_model_prefix`. Only its numbered layers are sure not to be its head.
         return [key for key in missing if any(map(str.isdigit, key.split(".")))]
-    head = model.get_output_embeddings() if not saved_as or any(map(_HAS_LM_HEAD.search, saved_as)) else None
-    kept = tuple(
-        f"{path}." if path else "" for path, each in model.named_modules() if each in (model.base_model, head)
-    )
-    return [key for key in missing if key.startswith(kept) and "pooler" not in key.split(".")]
+    lm_head = model.get_output_embeddings() if not saved_as or any(map(_HAS_LM_HEAD.search, saved_as)) else None
+    required = model.base_model, lm_head
+    prefixes = tuple(f"{path}." if path else "" for path, module in model.named_modules() if module in required)
+    return [key for key in missing if key.startswith(prefixes) and "pooler" not in key.split(".")]
 
 
 def require_parameters(

@@ -44,7 +44,6 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
     base_config = model_config.load(base, fields, options.trust_remote_code)
     files = side_files.collect(base, adapter, fields)
     adapter_weights, adapter_files = checkpoint_files.weights_of(adapter, checkpoint_files.ADAPTER_FILES)
-    # 0.1.0 saved a packed head's bytes along with its LoRA. They are the base's.
     adapter_weights = {key: each for key, each in adapter_weights.items() if not _is_packed_head(key, each)}
     if not adapter_weights:
         raise CommandError(f"{adapter.name} has no tensors")
@@ -81,6 +80,7 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
 
 
 def _is_packed_head(key: str, tensor: Any) -> bool:
+    """Whether it is the packed bytes of the base's own head, which 0.1.0 saved along with a LoRA on that head."""
     return key.endswith(".weight") and tensor.dtype == torch.uint8 and len(tensor.shape) == 1
 
 

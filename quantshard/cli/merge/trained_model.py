@@ -159,5 +159,5 @@ def _possible_classes(
 
 
 def _can_generate(model_class: Any) -> bool:
-    """A config may name anything in transformers, and only models have this method."""
+    """Whether it is a model that generates text. A config may also name something that is no model."""
     return hasattr(model_class, "can_generate") and model_class.can_generate()
