@@ -17,6 +17,8 @@ def live_bytes(at_once=False):
     if torch.cuda.is_available() and not at_once:
         torch.cuda.synchronize()
         time.sleep(0.25)  # NCCL holds a collective's tensors until its watchdog's next round.
+    elif not at_once:
+        time.sleep(0.05)  # gloo's thread drops them after the collective has returned, and needs the GIL for that.
     gc.collect()
     storages = {}
     with torch._C.DisableTorchFunctionSubclass():
