@@ -24,3 +24,4 @@ from quantshard.distributed.shard import (
     broadcast_from_rank0,
     reinterpret_as,
 )
+from quantshard.distributed.window import Window

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from quantshard.formats import awq, bnb_4bit, bnb_8bit, compressed_tensors, eetq, fp8, gptq, mxfp4
-from quantshard.formats.base import Decoder, Format, NotCoveredError, Settings, Site
+from quantshard.formats.base import Decoder, Format, NotCoveredError, Selection, Settings, Site
 from quantshard.formats.packing import ALIGNMENT, FLOATS, Packing, Parts
 from quantshard.formats.scales import ScaleBuffer, Scales
 

@@ -57,6 +57,18 @@ class Decoder(Protocol):
         """
 
 
+class Selection(NamedTuple):
+    """What it takes to dequantize some consecutive experts of a stack. A stack's `Decoder` has `select` for this."""
+
+    decoder: Decoder
+    """Takes the bytes of `spans` and then those of `scale_span`, end to end. The experts keep their numbers."""
+    spans: Sequence[range]
+    """Bytes of the parameter. Each span is a multiple of 16 long, and so may pass the parameter's end."""
+    scales: Scales | None = None
+    """The stack's scales, if they lie outside the parameter."""
+    scale_span: range = range(0)
+
+
 class Format(ABC):
     """One way to store quantized weights.
 

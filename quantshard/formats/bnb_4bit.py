@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor, nn
 from quantshard import ranges
 from quantshard.checkpoint import Request, Stored, bytes_of
 from quantshard.distributed import Placement, Shard, as_bytes, full_tensor, new_sharded_parameter, set_shard
-from quantshard.formats.base import Decoder, Settings, Site
+from quantshard.formats.base import Decoder, Selection, Settings, Site
 from quantshard.formats.bnb import Bitsandbytes, is_8bit, library
-from quantshard.formats.packing import Packing, Parts
+from quantshard.formats.packing import Packing, Parts, padded
 from quantshard.formats.scales import Scales
 
 _BLOCK = 64
@@ -35,13 +36,44 @@ class _Decoder(NamedTuple):
     shape: tuple[int, ...]
     nbytes: int
     dtype: torch.dtype
+    selected: range | None = None
+    """If set, the data has only these flat values, followed by their scales."""
 
     def dequantize(self, data: Tensor, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
         *_, rows, columns = self.shape
+        state, origin = (
+            (self._state_of(self.selected, data), self.selected.start) if self.selected else (self.state, 0)
+        )
         values = data.new_empty(self.shape if experts is None else (len(experts), rows, columns), dtype=dtype)
         for place, run in [(0, range(len(values)))] if experts is None else ranges.consecutive(experts):
-            _decode_into(values[place : place + len(run)], self.state, data, run.start * rows * columns)
+            _decode_into(values[place : place + len(run)], state, data, run.start * rows * columns - origin)
         return values
+
+    def select(self, experts: range) -> Selection:
+        """The codes and scales of the blocks that these experts touch, and a decoder for them."""
+        state, size = self.state, self.shape[1] * self.shape[2]
+        step = state.blocksize * (state.state2.blocksize if state.nested else 1)
+        values = ranges.overlap(ranges.widened(ranges.scaled(experts, size), step), range(self.shape[0] * size))
+        scales = ranges.scaled(ranges.covering(values, state.blocksize), self._scale_dtype.itemsize)
+        return Selection(self._replace(selected=values), [_codes_of(values)], Scales(state, "absmax"), scales)
+
+    @property
+    def _scale_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.state.nested else torch.float32
+
+    def _state_of(self, values: range, data: Tensor) -> SimpleNamespace:
+        """What stands for the `QuantState` of a weight that has only these values."""
+        own = SimpleNamespace(**vars(self.state))
+        own.shape, own.absmax = torch.Size([len(values)]), data[len(_codes_of(values)) :].view(self._scale_dtype)
+        if own.nested:
+            own.state2 = SimpleNamespace(**vars(own.state2))
+            own.state2.absmax = own.state2.absmax[values.start // (own.blocksize * own.state2.blocksize) :]
+        return own
+
+
+def _codes_of(values: range) -> range:
+    """The bytes with the codes of these flat values, which begin at a block."""
+    return padded(values.start // 2, ranges.ceil_div(len(values), 2))
 
 
 class Bnb4Bit(Bitsandbytes):

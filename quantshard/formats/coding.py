@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from quantshard import log, ranges
-from quantshard.formats.packing import Part, Parts
+from quantshard.formats.packing import Part, Parts, padded
 from quantshard.ranges import ceil_div
 
 if TYPE_CHECKING:
@@ -96,13 +96,23 @@ class Coding:
             for expert, matrix in enumerate(stored, first):
                 matrix.copy_(self._of_expert(expert, stride).in_torch(data, matrix.dtype))
 
+    def select(self, experts: range) -> tuple["Coding", list[range]]:
+        """For a fused stack: these experts' bytes of each part, and their coding once those are laid end to end."""
+        moved, spans = {}, list[range]()
+        for name, part in self._parts():  # The codes stay first, where the kernel expects them.
+            moved[name] = part._replace(start=sum(map(len, spans)))
+            spans.append(padded(part.start + experts.start * part.step, len(experts) * part.step))
+        return replace(self, **moved), spans  # type: ignore[arg-type]
+
     def _of_expert(self, expert: int, stride: int) -> "Coding":
         """The same coding with its parts moved to another expert's."""
-        parts = {name: part for name, part in vars(self).items() if isinstance(part, Part)}
         moved = {
-            name: part._replace(start=part.start + expert * (part.step or stride)) for name, part in parts.items()
+            name: part._replace(start=part.start + expert * (part.step or stride)) for name, part in self._parts()
         }
         return replace(self, **moved)  # type: ignore[arg-type]
+
+    def _parts(self) -> list[tuple[str, Part]]:
+        return [(name, part) for name, part in vars(self).items() if isinstance(part, Part)]
 
     def in_torch(self, data: Tensor, dtype: torch.dtype) -> Tensor:
         """The matrix in the stored orientation, without Triton."""

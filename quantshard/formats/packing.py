@@ -54,8 +54,13 @@ class PackedWeight(nn.Parameter):
         return twin
 
 
+def padded(start: int, length: int) -> range:
+    """The bytes from `start` on, as many as `length` rounded up to the alignment."""
+    return range(start, start + length + -length % ALIGNMENT)
+
+
 def _end_of(parts: Sequence[Part]) -> int:
-    return ranges.ceil_div(parts[-1].span.stop, ALIGNMENT) * ALIGNMENT if parts else 0
+    return len(padded(0, parts[-1].span.stop)) if parts else 0
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantshard import ranges
 from quantshard.checkpoint import Stored
-from quantshard.formats.base import Format, Site
+from quantshard.formats.base import Format, Selection, Site
 from quantshard.formats.packing import FLOATS, Packing, Part, Parts
 
 
@@ -21,6 +21,10 @@ class _Run(NamedTuple):
     coding: Any
     start: int
     stride: int
+    """0 in a fused stack, where each part has a step of its own."""
+
+    def start_of(self, expert: int) -> int:
+        return self.start + (expert - self.experts.start) * self.stride
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +51,26 @@ class StackPacking(Packing):
                     target = own[ranges.within(common, wanted.start - place)]
                     run.coding.fill(target, data[run.start :], common.start - run.experts.start, run.stride)
         return matrices
+
+    def select(self, experts: range) -> Selection:
+        """The bytes of these experts, and a decoder for them."""
+        first = self.projections[0]
+        if not first[0].stride:
+            coding, spans = self.coding.select(experts)
+            return Selection(replace(self, projections=[[_Run(experts, coding, 0, 0)]]), spans)
+        start, stop = (
+            next((run.start_of(expert) for run in first if expert in run.experts), self.nbytes)
+            for expert in (experts.start, experts.stop)
+        )
+        projections = [
+            [
+                run._replace(experts=own, start=run.start_of(own.start) - start)
+                for run in runs
+                if (own := ranges.overlap(run.experts, experts))
+            ]
+            for runs in self.projections
+        ]
+        return Selection(replace(self, projections=projections), [range(start, stop)])
 
 
 @dataclass(frozen=True)
@@ -85,7 +109,7 @@ def of_experts(experts: Sequence[Mapping[str, Packing]], shape: Sequence[int], t
 
 
 def _continues(run: _Run, coding: object, start: int) -> bool:
-    return start == run.start + len(run.experts) * run.stride and (coding is run.coding or coding == run.coding)
+    return start == run.start_of(run.experts.stop) and (coding is run.coding or coding == run.coding)
 
 
 def of_fused(packing: Packing, keys: Mapping[str, str], shape: Sequence[int], transposed: bool) -> StackPacking:

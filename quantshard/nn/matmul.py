@@ -85,16 +85,15 @@ class _FrozenMatmul(torch.autograd.Function):
         ctx: Any, input: Tensor, weight: QuantizedWeight, transposed: bool, batches: Sequence[Batch] | None
     ) -> Tensor:
         ctx.arguments = weight, not transposed, batches
-
-        def matrices(experts: Sequence[int | None] | None = None) -> Tensor:
-            values = weight.dequantize(input.dtype, experts)
-            return values.mT if transposed else values
-
         if batches is None and input.numel():  # A layer without rows, such as an idle expert, dequantizes nothing.
-            return input @ matrices()
+            matrix = weight.dequantize(input.dtype)
+            return input @ (matrix.mT if transposed else matrix)
         output = input.new_empty(*input.shape[:-1], weight.decoder.shape[-2 if transposed else -1])
-        for batch in batches or ():
-            output[batch.rows] = batch.multiply(input[batch.rows], matrices(batch.experts))
+        if batches:
+            dequantize = weight.dequantizer(input.dtype)
+            orient = (lambda matrices: matrices.mT) if transposed else (lambda matrices: matrices)
+            for batch in batches:
+                output[batch.rows] = batch.multiply(input[batch.rows], orient(dequantize(batch.experts)))
         if (done := batches[-1].rows.stop if batches else 0) < len(output):
             output[done:] = 0
         return output

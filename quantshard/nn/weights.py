@@ -1,13 +1,14 @@
 """`QuantizedWeight`, the one record of a model's quantized parameters: linear layers and experts, in any format."""
 
-from collections.abc import MutableMapping, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from quantshard.distributed import as_bytes, full_tensor
-from quantshard.formats import FORMATS, Decoder, Format, Packing
+from quantshard.formats import FORMATS, Decoder, Format, Packing, Selection
 
 
 class QuantizedWeight(NamedTuple):
@@ -42,10 +43,27 @@ class QuantizedWeight(NamedTuple):
         """The layout of its bytes. None if the format's own library holds the weight, with scales beside it."""
         return self.decoder if isinstance(self.decoder, Packing) else None
 
+    @property
+    def held_experts(self) -> range:
+        """The experts of a stack that this rank can dequantize."""
+        return range(self.decoder.shape[0])
+
+    def select(self, experts: range) -> Selection:
+        """What it takes to dequantize these experts of a stack."""
+        return cast(Any, self.decoder).select(experts)
+
     def dequantize(self, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
         """The matrix, or (len(experts), rows, columns) of a stack. The engine must have gathered the weight."""
+        return self.dequantizer(dtype)(experts)
+
+    def dequantizer(self, dtype: torch.dtype) -> Callable[[Sequence[int | None] | None], Tensor]:
+        """`dequantize` for several batches of experts in a row. It reads the bytes once, and keeps them alive."""
         if not dtype.is_floating_point:
             raise TypeError(f"A quantized weight multiplies floating-point inputs, but this one is {dtype}.")
+        return functools.partial(self.decoder.dequantize, self.read_bytes(), dtype)
+
+    def read_bytes(self) -> Tensor:
+        """The flat uint8 data for `decoder`."""
         weight = full_tensor(self.tensor)
         if (
             hasattr(weight, "placements")
@@ -60,7 +78,7 @@ class QuantizedWeight(NamedTuple):
                 f"A packed weight was cast to {weight.dtype}, which has destroyed it. Load the model again with "
                 "dtype=, and cast only the parameters that you train."
             )
-        return self.decoder.dequantize(as_bytes(weight), dtype, experts)
+        return as_bytes(weight)
 
     @property
     def scale_keys(self) -> list[str]:

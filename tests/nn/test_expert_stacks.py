@@ -75,6 +75,31 @@ def test_any_choice_of_experts_decodes_to_their_matrices(name, device):
         assert in_order[[0, 1, 3, 4, 5, 6]].equal(values[[5, 6, 0, 0, 1, 7]].bfloat16())
 
 
+def decoded_from_selection(weight, chosen):
+    """These experts, decoded from only the bytes that `select` names."""
+    selection, data = weight.select(chosen), weight.read_bytes()
+    data = torch.cat([data, data.new_zeros(16)])
+    pieces = [data[span.start : span.stop] for span in selection.spans]
+    if selection.scales:
+        pieces.append(
+            selection.scales.tensor.view(torch.uint8)[selection.scale_span.start : selection.scale_span.stop]
+        )
+    return selection.decoder.dequantize(own := torch.cat(pieces), torch.bfloat16, chosen), len(own)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", packers.VARIANTS)
+def test_some_experts_decode_from_their_own_bytes(name, device):
+    torch.manual_seed(0)
+    for layout in [{"projections": 2}, {"is_fused": True, "transposed": True}]:
+        packing, data, _ = packed(name, 48, 192, **layout)
+        weight = weight_of(packing, data.to(device))
+        for chosen in (range(3), range(5, 8)):
+            matrices, size = decoded_from_selection(weight, chosen)
+            assert matrices.equal(weight.dequantize(torch.bfloat16, chosen))
+            assert size <= packing.nbytes * 3 / 8 + 64
+
+
 def test_the_order_of_a_packed_stacks_bytes_stays():
     """A script may have saved shards of it through torch.distributed.checkpoint."""
     apart, fused = packed("awq", 16, 32, projections=2)[0], packed("mxfp4", 16, 32, is_fused=True)[0]
@@ -107,6 +132,8 @@ def test_nf4_has_the_bits_of_the_stack_quantized_in_one_piece(shape, double, dev
     assert weight.tensor.equal(codes) and weight.tensor.quant_state.absmax.equal(state.absmax)
     expected = through_nf4(values, compress_statistics=double)[[3, 4, 7, 0]]
     assert weight.dequantize(torch.bfloat16, [3, 4, 7, 0]).equal(expected)
+    assert decoded_from_selection(weight, range(3, 5))[0].equal(expected[:2])
+    assert decoded_from_selection(weight, range(7, 8))[0].equal(expected[2:3])
 
 
 def mixtral_experts(implementation, device="cpu", dtype=torch.float32):
@@ -154,6 +181,16 @@ def test_only_experts_with_tokens_are_decoded_and_a_quarter_of_the_layer_at_most
     assert decoded == {0, 1, 3, 6, 7}
 
 
+def test_without_a_grouped_kernel_the_host_reads_the_routing_once_for_a_layer():
+    from tests.support.traffic import Operators
+
+    ours, _ = mixtral_experts("grouped_mm")
+    term = LowRankTerm(torch.ones(COUNT, HIDDEN, 2, requires_grad=True), torch.ones(COUNT, 2, INNER), 1.0)
+    with Operators() as seen, scope.setting(active_terms, [(ours, "down_proj", term)]):
+        output_and_gradient(ours, [[0, 1], [1, 6], [3, 6], [7, 0]])
+    assert seen.calls["mm"] and not any("grouped_mm" in name for name in seen.calls)  # Each of those would wait.
+
+
 def decoded_in_llama4(path):
     from tests.support import zero3
 
@@ -179,7 +216,8 @@ def decoded_in_llama4(path):
 @pytest.mark.parametrize(("name", "layout"), [("fp8", "fused"), ("float8", "apart")])
 def test_llama4_decodes_only_the_experts_that_it_routes_to(name, layout):
     require("deepspeed")
-    for decoded, routed in ranks().run(decoded_in_llama4, experts.source(name, "llama4_text", layout)):
+    path = experts.source(name, "llama4_text", layout)
+    for decoded, routed in ranks().run(decoded_in_llama4, path, patches={"skip": ["expert_parallel"]}):
         assert decoded == routed and len(decoded) <= 6
 
 

@@ -170,7 +170,7 @@ def bytes_gathered(path, limit):
 def test_a_layer_whose_stacks_pass_zero3s_limit_is_still_gathered_only_twice():
     require_engine("zero3")
     size = formats.stored_bytes(source(*FP8))
-    for gathered in run(bytes_gathered, FP8, 10**5):
+    for gathered in run(bytes_gathered, FP8, 10**5, skip=["expert_parallel"]):
         assert 2 * size < gathered < 2.6 * size
 
 

@@ -176,6 +176,7 @@ _MODELS = {
         tf.Qwen3MoeConfig(**_EXPERTS, moe_intermediate_size=128, num_experts=16, head_dim=32)
     ),
     "wide_gpt_oss": lambda: _small_experts("gpt_oss", hidden_size=256, intermediate_size=256, num_local_experts=16),
+    "small_two_experts": lambda: _small_experts("mixtral", num_local_experts=2),
     **{f"small_{kind}": functools.partial(_small_experts, kind) for kind in _SMALL_EXPERTS},
 }
 

@@ -29,6 +29,12 @@ def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "placements")
 
 
+def units_of(state: Any) -> list[Any]:
+    """The `FSDPParamGroup`s of an `FSDPState`. Older torch has at most one."""
+    units = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return list(filter(None, units))
+
+
 def padding(nbytes: float, rows: int, world_size: int) -> float:
     """The bytes that FSDP2 adds to a parameter of `nbytes`, so that each rank gets the same number of its `rows`."""
     return nbytes * (ranges.chunk_length(rows, world_size, 1) * world_size - rows) / rows

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from quantshard.engines.fsdp import fsdp2
+
 
 def reset_interrupted_step(model: nn.Module) -> None:
     """Reshard all parameters, drop all gradients, and clear what FSDP tracks between forward and backward."""
@@ -39,8 +41,7 @@ def _reset_fsdp2(root: Any) -> None:
     for state in root._state_ctx.all_states:
         state._training_state = TrainingState.IDLE
         state._modules_to_run_forward.clear()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for group in filter(None, groups):
+        for group in fsdp2.units_of(state):
             group._training_state = TrainingState.IDLE
             group._partial_reduce_output = None
             group.finalize_backward()

@@ -34,6 +34,10 @@ def _coordinator(offload: Any, training: bool) -> object:
     return getattr(offload, "param_coordinator", None) or offload.get_param_coordinator(training)
 
 
+def coordinators(offload: Any) -> set[Any]:
+    return {_coordinator(offload, True), _coordinator(offload, False)}
+
+
 def install(offload: Any) -> None:
     """Wrap the gathers and releases of a `DeepSpeedZeRoOffload` and its coordinators, once."""
     if "partition_all_parameters" in vars(offload):
@@ -43,7 +47,7 @@ def install(offload: Any) -> None:
     )
     # Dynamo fails on the wrappers below. DeepSpeed disables it for the gather, but not for the release.
     offload.post_sub_module_forward_function = torch.compiler.disable(offload.post_sub_module_forward_function)
-    for coordinator in {_coordinator(offload, True), _coordinator(offload, False)}:
+    for coordinator in coordinators(offload):
         for name, wrapper in (
             (f"{_PRIVATE}all_gather_params", _gather_in_groups),
             (f"{_PRIVATE}release_param", _release),

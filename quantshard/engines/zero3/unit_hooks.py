@@ -5,8 +5,8 @@ leaf modules cannot do this job: their parts cannot be called alone, and they fa
 pass.
 """
 
-import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,9 @@ from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
 from quantshard.engines import units
-from quantshard.engines.zero3 import prefetch, rules
+from quantshard.engines.zero3 import expert_shards, prefetch, rules
 from quantshard.errors import UnsupportedSetupError
+from quantshard.nn import quantized_weights
 
 ModuleHook = Callable[..., Any]
 
@@ -71,7 +72,7 @@ def install(offload: Any, modules: list[nn.Module]) -> None:
     backward = _Backward(offload)
     for module in modules:
         unit = _Unit(module, backward)
-        for parameter in unit.parameters:
+        for parameter in module.parameters():
             module._external_params[id(parameter)] = parameter
             parameter._in_unit = True
         for part in set(_with_hooks(module)):
@@ -151,14 +152,21 @@ class _Unit:
     """The hooks and state of one unit."""
 
     def __init__(self, module: nn.Module, backward: _Backward) -> None:
-        self.module, self.backward, self.parameters = module, backward, list(module.parameters())
+        self.module, self.backward, self._parameters = module, backward, list(module.parameters())
         self.id = vars(module).get("ds_id", vars(module).get("id"))  # Renamed in DeepSpeed 0.16.4.
-        self.holders: set[int] = self.parameters[0].ds_active_sub_modules
+        stacks = {each.tensor for each in quantized_weights(module) if each.is_stack}  # They may never be fetched.
+        self.holders: set[int] = min(self._parameters, key=stacks.__contains__).ds_active_sub_modules
         """The ids of the modules that hold the unit's parameters gathered. DeepSpeed keeps it up to date."""
         self.is_in_forward = False
-        self.fetching = functools.partial(
-            prefetch.fetching, backward.offload, module, self.parameters, len(list(module.modules()))
-        )
+        self._has_stacks, self._module_count = bool(stacks), len(list(module.modules()))
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """The parameters that the coordinator fetches for this unit."""
+        return list(filter(expert_shards.is_fetched, self._parameters)) if self._has_stacks else self._parameters
+
+    def fetching(self) -> AbstractContextManager[None]:
+        return prefetch.fetching(self.backward.offload, self.module, self.parameters, self._module_count)
 
     def is_recomputing(self) -> bool:
         """Whether gradient checkpointing is running this unit again, already gathered, in the backward pass."""

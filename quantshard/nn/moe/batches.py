@@ -1,6 +1,7 @@
 """Divides a stack's experts into batches, so that only a few are dequantized at a time."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,9 +24,12 @@ def batch_size(weight: QuantizedWeight, dtype: torch.dtype) -> int:
 
 
 def dequantize_all(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    """The full stack, (experts, rows, columns). It goes by batches, since some kernels index with 32 bits."""
-    pieces = ranges.pieces(range(weight.decoder.shape[0]), batch_size(weight, dtype))
-    return torch.cat([weight.dequantize(dtype, piece) for piece in pieces]).contiguous()
+    """The full stack, with zeros for other ranks' experts. It goes by batches, as some kernels index with 32 bits."""
+    dequantize = weight.dequantizer(dtype)
+    full = torch.zeros(weight.decoder.shape, dtype=dtype, device=weight.tensor.device)
+    for piece in ranges.pieces(weight.held_experts, batch_size(weight, dtype)):
+        full[ranges.within(piece, 0)] = dequantize(piece)
+    return full
 
 
 def even_batches(experts: Sequence[int], size: int, multiply: Multiply) -> list[Batch]:
@@ -34,15 +38,47 @@ def even_batches(experts: Sequence[int], size: int, multiply: Multiply) -> list[
     return [Batch(place, experts[place], multiply) for place in places]
 
 
-def grouped_batches(offsets: Tensor, ends: list[int], size: int, grouped_mm: Callable[..., Tensor]) -> Iterator[Batch]:
-    """Batches for `grouped_mm`, whose input is (tokens, in), sorted by expert.
+class Groups:
+    """The rows of `grouped_mm`'s input, (tokens, in), which are sorted by expert. Making it waits for the routing.
 
-    `offsets` has the row at which each expert's tokens end, and `ends` has the same numbers on the host.
+    Args:
+        offsets: The row at which each expert's tokens end.
+        grouped_mm: The function that the model has called.
     """
-    starts, stop = [0, *ends], 0
-    busy = [expert if starts[expert] < end else None for expert, end in enumerate(ends)]
-    for first in busy:
-        if first is not None and first >= stop:
-            stop = min(first + size, len(busy))
-            multiply = functools.partial(grouped_mm, offs=offsets[first:stop] - starts[first])
-            yield Batch(slice(starts[first], starts[stop]), busy[first:stop], multiply)
+
+    def __init__(self, offsets: Tensor, grouped_mm: Callable[..., Tensor]) -> None:
+        self._offsets, self._grouped_mm, self._starts = offsets, grouped_mm, [0, *offsets.tolist()]
+        self._sizes = [end - start for start, end in itertools.pairwise(self._starts)]
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        """Batches of at most `size` consecutive experts, each of which begins and ends with one that has rows."""
+        busy, stop = [expert if rows else None for expert, rows in enumerate(self._sizes)], 0
+        for first in busy:
+            if first is not None and first >= stop:
+                stop = 1 + max(each for each in busy[first : first + size] if each is not None)
+                multiply = functools.partial(self.multiply, experts=slice(first, stop))
+                yield Batch(slice(self._starts[first], self._starts[stop]), busy[first:stop], multiply)
+
+    def multiply(self, rows: Tensor, matrices: Tensor, experts: slice = slice(0, None)) -> Tensor:
+        """The rows of these consecutive experts, each times its expert's matrix. Rows after the last give zeros."""
+        if has_grouped_kernel(rows.device, rows.dtype):
+            offsets, start = self._offsets[experts], self._starts[experts.start]
+            return self._grouped_mm(rows, matrices, offs=offsets - start if start else offsets)
+        # torch would loop too, but wait for the offsets in every call, and also multiply for experts without rows.
+        *groups, rest = rows.split([*self._sizes[experts], len(rows) - sum(self._sizes[experts])])
+        pairs = zip(groups, matrices.unbind(), strict=True)
+        with torch.autocast(rows.device.type, enabled=False):  # Nor does it apply to `grouped_mm`.
+            products = [own @ matrix for index, (own, matrix) in enumerate(pairs) if len(own) or not index]
+        return torch.cat([*products, rest.new_zeros(len(rest), matrices.shape[-1])])
+
+
+@functools.cache
+def has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `grouped_mm` is one kernel: in bfloat16, on Hopper and on Blackwell's data center GPUs.
+
+    `plan` runs on the meta device, which counts as such a GPU.
+    """
+    if device.type != "cuda":
+        return device.type == "meta"
+    is_nvidia = torch.version.hip is None
+    return is_nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)

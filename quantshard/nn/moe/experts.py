@@ -1,6 +1,7 @@
 """Runs a module of fused experts whose stacks are quantized, through the module's own forward pass."""
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -17,7 +18,7 @@ from quantshard.formats import Packing
 from quantshard.nn import state_dict
 from quantshard.nn.matmul import LowRankTerm
 from quantshard.nn.moe import llama4
-from quantshard.nn.moe.batches import dequantize_all
+from quantshard.nn.moe.batches import Groups, dequantize_all
 from quantshard.nn.moe.lazy_stack import LazyStack, NeedsFullStackError, StackView
 from quantshard.nn.weights import quantized_weights
 from quantshard.patching import Proceed, patcher
@@ -54,11 +55,13 @@ def forward(module: nn.Module, own: Proceed, *args: Any, **kwargs: Any) -> objec
 
 def _forward(module: nn.Module, own: Proceed, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
     hidden = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point())
-    device, ends = hidden.device.type, dict[Tensor, list[int]]()
+    device, groups = hidden.device.type, dict[Tensor, Groups]()
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    dispatch = vars(module).get("token_dispatch")
+    dispatch = dispatch if dispatch and dispatch.is_needed() else None
     stacks = {
-        weight.name: StackView(weight, weight.decoder.dtype or dtype, terms_on(module, weight.name), ends=ends)
-        for weight in quantized_weights(module, recurse=False)
+        weight.name: StackView(weight, weight.decoder.dtype or dtype, terms_on(module, weight.name), groups=groups)
+        for weight in (dispatch.stacks if dispatch else quantized_weights(module, recurse=False))
     }
 
     def lazily(experts: Sequence[int] | None, *args: object, **kwargs: object) -> Any:
@@ -67,13 +70,20 @@ def _forward(module: nn.Module, own: Proceed, args: Sequence[Any], kwargs: Mappi
         with patcher.overriding(module, **lazy, **counted), _plain_linear():
             return own(*args, **kwargs)
 
-    try:
-        if llama4.takes_all_tokens(module) and stacks.keys() == llama4.STACKS:
-            return llama4.on_routed_tokens(lazily, hidden, stacks["down_proj"].shape[0])
-        return lazily(None, *args, **kwargs)
-    except NeedsFullStackError as error:
-        cause = f"{type(module).__name__} passes its packed experts to {error}"
-    return _on_full_stacks(list(stacks.values()), cause, functools.partial(own, **kwargs), args)
+    def run(*args: Any, **kwargs: object) -> Any:
+        try:
+            return llama4.on_routed_tokens(lazily, hidden, count) if is_llama4 else lazily(None, *args, **kwargs)
+        except NeedsFullStackError as error:
+            cause = f"{type(module).__name__} passes its packed experts to {error}"
+        return _on_full_stacks(list(stacks.values()), cause, functools.partial(own, **kwargs), args)
+
+    is_llama4 = llama4.takes_all_tokens(module) and stacks.keys() == llama4.STACKS
+    count = next(iter(stacks.values())).shape[0]
+    if not dispatch:
+        return run(*args, **kwargs)
+    if is_llama4:
+        return llama4.on_other_ranks(dispatch, lazily, hidden, count)
+    return dispatch(run, *(inspect.signature(own).bind(*args, **kwargs).args if kwargs else args))
 
 
 def _plain_linear() -> AbstractContextManager[None]:

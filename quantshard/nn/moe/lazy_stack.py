@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from quantshard.formats import ALIGNMENT
 from quantshard.nn.matmul import Batch, LowRankTerm, Multiply, autocast, frozen_matmul
-from quantshard.nn.moe.batches import batch_size, even_batches, grouped_batches
+from quantshard.nn.moe.batches import Groups, batch_size, even_batches
 from quantshard.nn.weights import QuantizedWeight
 
 
@@ -32,8 +32,8 @@ class StackView:
     experts: int | Sequence[int] | None = None
     """One matrix, some of them, or with None all."""
     transposed: bool = False
-    ends: dict[Tensor, list[int]] = field(default_factory=dict)
-    """`grouped_mm`'s offsets as lists. A layer's stacks share this, so the host waits for the routing only once."""
+    groups: dict[Tensor, Groups] = field(default_factory=dict)
+    """By `grouped_mm`'s offsets. A layer's stacks share this, so the host waits for the routing only once."""
     records_gradients: bool = field(default_factory=torch.is_grad_enabled)
 
     @property
@@ -130,10 +130,10 @@ def _grouped_mm(func: Any, input: Tensor, lazy: Tensor, offs: Tensor | None = No
     if offs is None or not (is_usual and isinstance(lazy, LazyStack) and lazy.stack.experts is None):
         return None
     stack = lazy.stack
-    ends = stack.ends[offs] = stack.ends.get(offs) or offs.tolist()
-    batches = list(grouped_batches(offs, ends, batch_size(stack.weight, input.dtype), func))
+    groups = stack.groups[offs] = stack.groups.get(offs) or Groups(offs, func)
+    batches = list(groups.batches(batch_size(stack.weight, input.dtype)))
     terms = [_padded(term, input.dtype) for term in stack.terms]
-    return _product(input, stack, terms, batches, lambda rows, factor: func(rows, factor.contiguous(), offs=offs))
+    return _product(input, stack, terms, batches, lambda rows, factor: groups.multiply(rows, factor.contiguous()))
 
 
 def _padded(term: LowRankTerm, dtype: torch.dtype) -> LowRankTerm:

@@ -4,12 +4,14 @@ Llama 4 gives every token to every expert, as zeros where it is not routed there
 its gradient, since the gate and the up projection are both zero.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from quantshard import ranges
+from quantshard.nn.moe.dispatch import Dispatch
 
 STACKS = {"gate_up_proj", "down_proj"}
 _ROW_STEP = 128
@@ -39,6 +41,25 @@ def on_routed_tokens(run: Callable[[Sequence[int], Tensor], Tensor], hidden: Ten
     rows = (tokens + length * experts[:, None]).flatten()
     output = run(busy, hidden[rows])
     return output.new_zeros(hidden.shape).index_copy_(0, rows, output)
+
+
+def on_other_ranks(
+    dispatch: Dispatch, run: Callable[[Sequence[int], Tensor], Tensor], hidden: Tensor, count: int
+) -> Tensor:
+    """Like `on_routed_tokens`, but each row is sent to the rank that has its expert. `run` gets one at a time."""
+    rows = hidden.any(-1).nonzero()
+    experts, weights = rows // (len(hidden) // count), hidden.new_ones(rows.shape)  # The rows are already weighted.
+    output = dispatch(functools.partial(_on_received_rows, run), hidden[rows[:, 0]], experts, weights)
+    return output.new_zeros(hidden.shape).index_copy_(0, rows[:, 0], output)
+
+
+def _on_received_rows(
+    run: Callable[[Sequence[int], Tensor], Tensor], rows: Tensor, experts: Tensor, weights: Tensor
+) -> Tensor:
+    in_order, order = experts[:, 0].sort(stable=True)
+    busy, sizes = torch.stack(in_order.unique_consecutive(return_counts=True)).tolist()
+    output = torch.cat([run([expert], own) for expert, own in zip(busy, rows[order].split(sizes), strict=True)])
+    return torch.empty_like(output).index_copy_(0, order, output)
 
 
 def by_expert(run: Callable[[int, Tensor], Tensor], hidden_states: Tensor, count: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""Expert parallelism under any engine: whether to use it, and which rank runs which experts."""

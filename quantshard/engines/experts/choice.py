@@ -1,0 +1,95 @@
+"""Chooses between gathering a model's experts and sending tokens to them, at the first forward pass.
+
+Only then is the length of a batch known. The choice is final, because ZeRO-3 replays the first steps' gathers.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from quantshard import log
+from quantshard.engines.experts import rules
+from quantshard.engines.experts.shards import ExpertShards, dispatch_tokens, slots_of
+from quantshard.nn import quantized_weights
+from quantshard.nn.moe import llama4
+
+_INPUTS = ("input_ids", "inputs_embeds", "hidden_states")
+
+
+def choose_at_first_pass(model: nn.Module, shards: ExpertShards) -> None:
+    """Prepare the choice for the model's quantized experts, or say why they must be gathered."""
+    modules = shards.sharded_experts(model)
+    if not modules:
+        has_lists = any(llama4.is_expert_list(each) and quantized_weights(each) for each in model.modules())
+        return report_gathering("each is a module, which is sharded over all ranks") if has_lists else None
+    if any("token_dispatch" in vars(each) for each in modules):  # An earlier engine has had this model.
+        return None
+    slots = [slot for module in modules for slot in slots_of(module)]
+    if reason := shards.obstacle(slots) or rules.obstacle(modules, shards.group.size()):
+        return report_gathering(reason)
+
+    @torch.compiler.disable
+    def choose(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        is_training = module.training and torch.is_grad_enabled()
+        # A script that has gathered the model, as trainers do to generate, may be running it on this rank alone.
+        if handles and (is_training or not any(map(shards.is_gathered, slots))):
+            while handles:
+                handles.pop().remove()
+            groups = [shards.group, *([shards.replicas] if shards.replicas and is_training else [])]
+            tokens = _most(_tokens_in(args, kwargs), groups, shards.shard(slots[0]).device)
+            _choose(model, modules, shards, tokens)
+
+    # A script may call any module above the experts. The outermost one decides, before the engine gathers for it.
+    handles = [
+        each.register_forward_pre_hook(choose, prepend=True, with_kwargs=True) for each in _above(model, set(modules))
+    ]
+    return None
+
+
+def report_gathering(reason: str) -> None:
+    """Say on rank 0 why a model's experts are gathered."""
+    _report(f"experts are gathered for each pass, because {reason}")
+
+
+def _report(line: str) -> None:
+    if dist.get_rank() == 0 and dist.get_world_size() > 1:
+        log.logger.info("quantshard: %s.", line)
+
+
+def _choose(model: nn.Module, modules: Sequence[nn.Module], shards: ExpertShards, tokens: int) -> None:
+    slots, ranks = [slot for module in modules for slot in slots_of(module)], shards.group.size()
+    size = ranks * sum(shards.shard(slot).nbytes for slot in slots)
+    traffic = rules.traffic(modules, size, tokens * rules.top_k(model), ranks)
+    gathering, dispatch = map(log.format_bytes, traffic)
+    reason = f"at {tokens:,} tokens a rank receives {dispatch} of tokens in a step, or {gathering} of experts"
+    if traffic.dispatch > traffic.gathering:
+        return report_gathering(reason)
+    for module in modules:
+        dispatch_tokens(module, shards)
+    shards.stop_gathering(slots)
+    return _report(f"experts stay on their ranks and tokens travel, because {reason}")
+
+
+def _above(module: nn.Module, targets: set[nn.Module]) -> list[nn.Module]:
+    """The targets inside a module, and the modules on the way to them."""
+    inside = [each for child in module.children() for each in _above(child, targets)]
+    return [module, *inside] if inside or module in targets else []
+
+
+def _tokens_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    """The number of tokens in a call's ids or hidden states. 0 if it has neither."""
+    candidates = (*map(kwargs.get, _INPUTS), *args[:1])
+    tensor = next((each for each in candidates if isinstance(each, Tensor)), torch.empty(0, dtype=torch.long))
+    return tensor.shape[:-1].numel() if tensor.is_floating_point() else tensor.numel()
+
+
+@torch.inference_mode(False)
+def _most(count: int, groups: Sequence[dist.ProcessGroup], device: torch.device) -> int:
+    """The largest of the ranks' counts."""
+    value = torch.tensor(count, device=device)
+    for group in groups:
+        dist.all_reduce(value, dist.ReduceOp.MAX, group)
+    return int(value)

@@ -1,0 +1,93 @@
+"""Expert parallelism under FSDP2: a unit's all-gather leaves out the stacks, and their shards are read in place."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantshard.engines.experts import rules
+from quantshard.engines.experts.shards import ExpertShards, Slot, forget_copies
+from quantshard.engines.fsdp import fsdp2
+from quantshard.patching import patcher
+
+
+class Fsdp2Shards(ExpertShards):
+    """The parameters of all units below a root `FSDPState`."""
+
+    def __init__(self, root: Any) -> None:
+        self._places: dict[Slot, tuple[Any, Any]] = {
+            (each._module_info.module, each._module_info.param_name): (unit, each)
+            for state in root._state_ctx.all_states
+            for unit in fsdp2.units_of(state)
+            for each in unit.fsdp_params
+        }
+
+    def sharded_experts(self, model: nn.Module) -> list[nn.Module]:
+        """The first one's mesh gives `group` and `replicas`."""
+        found = {}
+        for module in rules.expert_modules(model):
+            places = [self._places.get((module, each.name)) for each in rules.stacks_of(module)]
+            if all(place and getattr(place[1].mesh_info, "shard_mesh_size", 1) > 1 for place in places):
+                found[module] = self._places[module, rules.stacks_of(module)[0].name][1].mesh_info
+        for mesh in list(found.values())[:1]:
+            self.group, self.replicas = mesh.shard_process_group, getattr(mesh, "replicate_process_group", None)
+        return list(found)
+
+    def obstacle(self, slots: Sequence[Slot]) -> str | None:
+        kept = {self._places[slot][1] for slot in slots}
+        for unit, parameter in map(self._places.__getitem__, slots):
+            if parameter.offload_to_cpu:
+                return rules.OFFLOADED
+            if not unit._reshard_after_forward:
+                return "reshard_after_forward is off for their unit"
+            if parameter.mesh_info.shard_process_group is not self.group or parameter.fsdp_placement.dim:
+                return "they are not all sharded by rows over the same ranks"
+            if kept.issuperset(unit.fsdp_params):
+                return "they have an FSDP unit of their own"
+        return None
+
+    def shard(self, slot: Slot) -> Tensor:
+        return self._places[slot][1]._sharded_param_data
+
+    def is_gathered(self, slot: Slot) -> bool:
+        return bool(self._places[slot][1].sharded_state.name == "UNSHARDED")
+
+    def runs_gathered(self, module: nn.Module) -> bool:
+        return all(self.is_gathered((module, each.name)) for each in rules.stacks_of(module))
+
+    def stop_gathering(self, slots: Sequence[Slot]) -> None:
+        places = [self._places[slot] for slot in slots]
+        kept = {parameter for _, parameter in places}
+        for unit in {unit for unit, _ in places}:
+            unit._with_experts = unit.fsdp_params
+            unit._without_experts = [each for each in unit.fsdp_params if each not in kept]
+            patcher.mix_in(unit, _PassingOverExperts)
+        for module, name in slots:
+            module._register_load_state_dict_pre_hook(functools.partial(_note_load, name), with_module=True)
+
+
+def _note_load(name: str, module: nn.Module, state_dict: Mapping[str, object], prefix: str, *args: object) -> None:
+    if prefix + name in state_dict:
+        forget_copies(module)
+
+
+class _PassingOverExperts:
+    """A mixin for an `FSDPParamGroup`, which lists its stacks only while it is sharded, or if a script asks for them.
+
+    A script does that with `unshard()`, or by turning off resharding. It may then run the model on one rank alone.
+    """
+
+    _gathers_experts = True
+
+    def unshard(self: Any, *args: object, **kwargs: object) -> None:
+        if self.is_sharded and self._all_gather_result is None:
+            if (state := self._training_state.name) != "PRE_BACKWARD":  # Backward goes the way that forward went.
+                self._gathers_experts = state != "FORWARD" or not self._reshard_after_forward
+            self.fsdp_params = self._with_experts if self._gathers_experts else self._without_experts
+        super().unshard(*args, **kwargs)  # type: ignore[misc]
+
+    def _to_sharded(self: Any) -> None:
+        super()._to_sharded()  # type: ignore[misc]
+        if self._all_gather_result is None:
+            self.fsdp_params = self._with_experts
