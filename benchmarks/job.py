@@ -57,6 +57,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--load-only", action="store_true")
     parser.add_argument("--cold", action="store_true", help="evict the checkpoint from the page cache first")
     parser.add_argument("--simulate", type=int, metavar="WORLD", help="pose as rank 0 of a world of this size")
+    parser.add_argument("--link", type=float, default=400, metavar="GB/S", help="for benchmarks.dispatch")
     parser.add_argument("--cap", type=float, metavar="GIB", help="limit this rank's GPU memory")
     return parser.parse_args()
 

@@ -61,13 +61,23 @@ def _each_format(suite: str, options: str, **settings: Any) -> list[Run]:
 
 
 def _largest(shape: str, options: str) -> list[Run]:
-    common = f"--patched --storage uint8 --steps 1 {options}"
+    common = f"--patched --storage uint8 --steps 1 --skip expert_parallel {options}"
     return [Run(f"{shape}/{e}", f"{common} --engine {e}", 1, shape, "benchmarks.step") for e in ("zero3", "fsdp2")]
+
+
+def _both_ways(shape: str, options: str) -> list[Run]:
+    """A step on a network under both engines, with tokens sent to the experts and with the experts gathered."""
+    common = f"--patched --storage uint8 --steps 1 --targets attention --cap 80 {options}"
+    return [
+        Run(f"dispatch-{shape}/{engine}/{way}", f"{common} --engine {engine} {skip}", 1, shape, "benchmarks.dispatch")
+        for engine in ("zero3", "fsdp2")
+        for way, skip in {"sending": "", "gathering": "--skip expert_parallel"}.items()
+    ]
 
 
 _ALL_DIFFS = tuple(diffs.SOURCE_ROOTS)
 _LOADER_DIFFS = {"zero3_partition_on_load": "zero3", "read_own_share": "zero3", "fsdp_shard_on_load": "fsdp2"}
-_MANY = "--patched --quantize-experts --storage uint8 --simulate 8"
+_MANY = "--patched --skip expert_parallel --quantize-experts --storage uint8 --simulate 8"
 _POSING = "--simulate 8 --alternate --steps 5"
 _WHOLE_SCALES = "--patched --skip zero3_shard_scales"
 SUITES = {
@@ -129,8 +139,21 @@ SUITES = {
         *_largest("deepseek-v3", "--simulate 16 --cap 80 --targets attention"),
         *_largest("kimi-k2", "--simulate 16 --cap 80 --targets attention"),
     ],
+    "dispatch": [
+        *_both_ways("deepseek-v3", "--simulate 16 --link 50"),
+        *_both_ways("kimi-k2", "--simulate 16 --link 50"),
+        *_both_ways("gpt-oss-120b", "--simulate 8 --link 20"),
+        *_both_ways("qwen3-235b", "--simulate 8 --quantize-experts"),
+        *_both_ways("mixtral-8x7b", "--simulate 8 --quantize-experts"),
+    ],
     "plan": [
-        Run(f"plan/{name}", f"--patched --setup {name} {experts}", 1, setup.shape, "benchmarks.plan")
+        Run(
+            f"plan/{name}",
+            f"--patched --skip expert_parallel --setup {name} {experts}",
+            1,
+            setup.shape,
+            "benchmarks.plan",
+        )
         for name, setup in setups.ALL.items()
         for experts in ["--quantize-experts" * ("--quantize-experts" in setup.options)]
     ],

@@ -65,8 +65,10 @@ HELD_OUT = {
     ),
     "gptq": Setup("mistral-24b-gptq", "--gpus 8 --seq-len 256 --deepspeed examples/zero3.json"),
     "gemma-zero3": Setup("gemma3-27b", "--gpus 8 --seq-len 4096 --storage uint8"),
-    "mixtral": Setup("mixtral-8x7b", "--gpus 8 --seq-len 4096 --quantize-experts"),
-    "qwen3-30b": Setup("qwen3-30b", "--gpus 4 --engine fsdp2 --seq-len 1024 --batch-size 2 --quantize-experts"),
+    "mixtral": Setup("mixtral-8x7b", "--gpus 8 --seq-len 4096 --quantize-experts --gather-experts"),
+    "qwen3-30b": Setup(
+        "qwen3-30b", "--gpus 4 --engine fsdp2 --seq-len 1024 --batch-size 2 --quantize-experts --gather-experts"
+    ),
     "gpt-oss-20b": Setup("gpt-oss-20b", "--gpus 2 --engine fsdp1 --seq-len 4096 --lora-targets attention"),
     "7b-32k": Setup("llama2-7b", "--gpus 8 --seq-len 32768 --storage uint8"),
     "gptq-defaults": Setup(
@@ -75,7 +77,7 @@ HELD_OUT = {
     "gemma-8-bits": Setup("gemma3-27b", "--gpus 8 --bits 8 --seq-len 256"),
     "qwen3-30b-16-bit-experts": Setup("qwen3-30b", "--gpus 12 --engine fsdp2 --seq-len 512 --lora-rank 8"),
     "8b-offloaded": Setup("llama3-8b", "--gpus 2 --seq-len 1024 --deepspeed benchmarks/zero3_offload.json"),
-    "gpt-oss-trainer": Setup("gpt-oss-20b", "--gpus 4 --seq-len 1024 --lora-targets attention", True),
+    "gpt-oss-trainer": Setup("gpt-oss-20b", "--gpus 4 --seq-len 1024 --lora-targets attention --gather-experts", True),
 }
 """Nothing in the planner follows from their measurements."""
 USED = {

@@ -98,6 +98,7 @@ def parser() -> argparse.ArgumentParser:
     step.add_argument("--lora-dropout", type=_fraction, metavar="P", help="(default: 0)")
     step.add_argument("--lora-dtype", choices=_DTYPES, help="of the adapter's shards under FSDP (default: float32)")
     step.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, help="of gradients (default: on)")
+    step.add_argument("--gather-experts", action="store_true", default=None, help="as with --skip expert_parallel")
     step.add_argument("--deepspeed", metavar="FILE", help="your ZeRO-3 config")
 
     merge = commands.add_parser("merge", help="merge a LoRA adapter into its base, without loading either")

@@ -177,6 +177,7 @@ _MODELS = {
     ),
     "wide_gpt_oss": lambda: _small_experts("gpt_oss", hidden_size=256, intermediate_size=256, num_local_experts=16),
     "small_two_experts": lambda: _small_experts("mixtral", num_local_experts=2),
+    "small_vocabulary_1000": lambda: _small_experts("mixtral", vocab_size=1000),
     **{f"small_{kind}": functools.partial(_small_experts, kind) for kind in _SMALL_EXPERTS},
 }
 

@@ -1,6 +1,7 @@
 """The activations of a step, from running one layer of each kind on the meta device."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
@@ -12,8 +13,10 @@ from torch.utils import _pytree as pytree
 
 from quantshard.cli.plan import meta_device
 from quantshard.cli.plan.adapted_model import AdaptedModel
+from quantshard.cli.plan.experts import EvenExchange
 from quantshard.cli.plan.setup import Job
 from quantshard.errors import CommandError, one_line
+from quantshard.nn.moe import llama4
 from quantshard.patching import patcher
 
 EMBEDDING, HEAD, LOSS = "embedding", "head", "loss"
@@ -42,13 +45,19 @@ def stages(layers: int) -> list[Stage]:
     return [*(Stage(each, False) for each in places), *(Stage(each, True) for each in reversed(places[1:]))]
 
 
-def trace(adapted: AdaptedModel, job: Job) -> list[Usage]:
+def trace(adapted: AdaptedModel, job: Job, sends_tokens: bool) -> list[Usage]:
     """The activations at each stage. Only the first layers are run, and the others copy one of their kind."""
     kinds = _layer_kinds(adapted)
     # The first and the last layer differ from the others in what they keep and free, so no other is copied from them.
     count = min(len(kinds), 2 + max((kinds.index(kind, 1) for kind in kinds[1:]), default=0))
     try:
-        changes = _run(adapted, count, job)
+        with ExitStack() as stack:
+            # Llama 4 sends only the routed rows, which are few beside the zero rows that it has for every expert.
+            for module in itertools.filterfalse(
+                llama4.takes_all_tokens, adapted.expert_modules if sends_tokens else ()
+            ):
+                stack.enter_context(patcher.overriding(module, token_dispatch=EvenExchange(module)))
+            changes = _run(adapted, count, job)
     except Exception as error:
         name = type(adapted.model).__name__
         has_router = any(

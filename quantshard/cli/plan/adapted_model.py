@@ -1,5 +1,6 @@
 """A model on the meta device with peft's adapter, whose quantized layers allocate what the real ones do."""
 
+import copy
 import re
 import warnings
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from quantshard.architectures import fused_experts
 from quantshard.cli.plan.footprint import Footprint
 from quantshard.cli.plan.setup import Job
+from quantshard.engines.experts import rules
 from quantshard.errors import CommandError, one_line
 from quantshard.formats import Packing
 from quantshard.lora import experts as expert_lora
@@ -34,6 +36,9 @@ class AdaptedModel:
         numel: Each parameter's elements as an engine counts them, which for a packed weight are its storage's.
         nbytes: Each parameter's bytes, with its scales.
         packed: The parameters that are quantized.
+        stacks: Those of them that are stacks of experts.
+        expert_modules: The modules that own the stacks.
+        top_k: To how many experts a token goes.
         layers: The model's largest `ModuleList`, which is taken for its decoder layers.
     """
 
@@ -44,6 +49,9 @@ class AdaptedModel:
             model.config.pad_token_id = 0
         self.packed = {model.get_parameter(key): sizes for key, sizes in footprint.by_key.items()}
         _imitate_quantized_layers(model, footprint)
+        self.stacks = [each for each in self.packed if each.ndim == 3]
+        self.expert_modules = rules.expert_modules(model)
+        self.top_k = rules.top_k(model) if self.stacks else 0
         _add_adapter(model, job)
         self.numel = {each: each.numel() for each in model.to(dtype).parameters()}
         self.nbytes: dict[Tensor, float] = {each: count * self.itemsize for each, count in self.numel.items()}
@@ -53,6 +61,12 @@ class AdaptedModel:
         self.hidden_size = model.get_input_embeddings().weight.shape[-1]
         lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
         self.layers = max(lists, key=lambda each: self.bytes_of(each.parameters()), default=nn.ModuleList())
+
+    def without_stacks(self) -> "AdaptedModel":
+        """The same model for an engine that never gathers the quantized stacks: they have no size."""
+        other, empty = copy.copy(self), dict.fromkeys(self.stacks, 0)
+        other.numel, other.nbytes = self.numel | empty, self.nbytes | empty
+        return other
 
     def bytes_of(self, parameters: Iterable[nn.Parameter]) -> float:
         return sum(self.nbytes[each] for each in parameters)

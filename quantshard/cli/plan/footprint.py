@@ -14,7 +14,7 @@ from quantshard.formats import Format, Packing, format_for
 from quantshard.mapping.completeness import require_parameters
 from quantshard.mapping.key_map import key_map_for
 from quantshard.mapping.packings import Packer, refuse_dequantizing
-from quantshard.mapping.stored_weights import stored_weights
+from quantshard.mapping.stored_weights import PER_EXPERT, StoredWeight, stored_weights
 from quantshard.mapping.undecoded import refuse_undecoded
 from quantshard.patching.requirements import is_installed
 
@@ -46,6 +46,8 @@ class Footprint:
     is_prequantized: bool
     float_stacks: tuple[tuple[int, float], ...]
     """For each stack of experts that stock leaves unquantized: the number of experts, and its bytes."""
+    fused_scales: float
+    """The scales and zero points of packed stacks that have them after the codes of all experts."""
 
     @property
     def format_name(self) -> str:
@@ -110,7 +112,16 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
         by_key=by_key,
         is_prequantized=bool(saved),
         float_stacks=tuple((len(parameters[key]), unquantized[key]) for key in sorted(experts - packed)),
+        fused_scales=sum(
+            each.nbytes - len(each.parts[0].span) for weight, each, _ in found if _is_fused(weight, each)
+        ),
     )
+
+
+def _is_fused(weight: StoredWeight, packing: Packing) -> bool:
+    """Whether the weight is a stack whose packing has tensors that cover all experts."""
+    is_by_expert = weight.projections or PER_EXPERT.fullmatch(weight.matrices[0].key)
+    return weight.is_stack and not (is_by_expert or packing.format.has_own_layers)
 
 
 def _bytes_of(packing: Packing) -> tuple[float, float]:

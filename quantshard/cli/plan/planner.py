@@ -9,7 +9,7 @@ from typing import Any
 
 from quantshard.cli.inputs import checkpoint_files, empty_model, model_config
 from quantshard.cli.inputs.model_folder import ModelFolder
-from quantshard.cli.plan import DEFAULT_SEQ_LEN, activations, estimate, footprint
+from quantshard.cli.plan import DEFAULT_SEQ_LEN, activations, estimate, experts, footprint
 from quantshard.cli.plan.adapted_model import AdaptedModel
 from quantshard.cli.plan.footprint import Footprint
 from quantshard.cli.plan.setup import Job, Quantization, Setup, Zero3Config
@@ -66,12 +66,25 @@ class Planner:
         """When a step peaks, in words, and its memory then."""
         model, engine, load = self.footprint(setup), setup.cluster.engine, self.load(setup, way)
         assert isinstance(load, estimate.LoadEstimate)
-        when, parts = self._step(setup.quantization, setup.job, engine).peak(load.shard, setup.cluster.gpus)
+        gpus, adapted = setup.cluster.gpus, self._model_for(setup.quantization, setup.job)
+        chosen = self.way_to_experts(setup) if way == "patched" else None
+        sends_tokens = bool(chosen and chosen.sends_tokens)
+        shard = load.shard + (experts.copied_bytes(adapted, model, gpus) if sends_tokens else 0)
+        when, parts = self._step(setup.quantization, setup.job, engine, sends_tokens).peak(shard, gpus)
         if way == "patched":
             return when, parts
         # Stock ZeRO-3 never frees a 4-bit weight that it has gathered.
         kept = model.packed if engine == "zero3" and model.quantization.bits == 4 and not model.format_name else 0
         return when, replace(parts, gathered_layers=max(parts.gathered_layers, kept))
+
+    def way_to_experts(self, setup: Setup) -> experts.Way | None:
+        """How a step reaches the quantized experts. None if there is nothing to choose."""
+        return experts.choose(self._model_for(setup.quantization, setup.job), setup)
+
+    def received_bytes(self, setup: Setup) -> tuple[float, float]:
+        """The bytes that a rank receives in a step: of weights and gradients, and of tokens."""
+        model = self._model_for(setup.quantization, setup.job)
+        return experts.received_bytes(model, self.way_to_experts(setup), setup.cluster.gpus)
 
     def peak(self, setup: Setup, way: str = "patched") -> float:
         """The job's peak on one GPU in bytes, be it in the load or in a step."""
@@ -108,17 +121,21 @@ class Planner:
     def adapted_model(self, quantization: Quantization, job: Job) -> AdaptedModel:
         return AdaptedModel(self._build(), self._measure(quantization), job)
 
-    def _make_step(self, quantization: Quantization, job: Job, engine: str) -> Step:
-        """The step under an engine. The model and its activations are shared with other engines."""
-        traced = replace(job, zero3=Zero3Config())
+    def _model_for(self, quantization: Quantization, job: Job) -> AdaptedModel:
+        """The model with the job's adapter, which jobs of any length and engine share."""
         try:
-            model = self._adapted(quantization, replace(traced, seq_len=0, batch_size=0))
+            return self._adapted(quantization, replace(job, zero3=Zero3Config(), seq_len=0, batch_size=0))
         except ModuleNotFoundError as error:
             raise CommandError(f"planning a step needs {error.name}, which is not installed") from error
         except (AttributeError, NotImplementedError, RuntimeError) as error:  # As for a model that takes no text.
             raise CommandError(f"cannot follow a step of {self.name}: {one_line(error)}") from error
+
+    def _make_step(self, quantization: Quantization, job: Job, engine: str, sends_tokens: bool) -> Step:
+        """The step under an engine. Its activations are shared with other engines."""
+        model = self._model_for(quantization, job)
         if engine == "fsdp1" and any(type(each).__name__ == "ParamWrapper" for each in model.model.modules()):
             raise CommandError(
                 "FSDP1 cannot train adapters on experts; use another --engine, or --lora-targets attention"
             )
-        return Step(model, job, engine, self._usages(model, traced))
+        usages = self._usages(model, replace(job, zero3=Zero3Config()), sends_tokens)
+        return Step(model.without_stacks() if sends_tokens else model, job, engine, usages)

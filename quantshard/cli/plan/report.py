@@ -28,6 +28,7 @@ _PARTS = {
     "logits": "Logits",
     "cuda_context": "CUDA context",
 }
+_RECEIVED = {"weights": "Weights and gradients", "tokens": "Tokens, to and from experts"}
 _USABLE_IF_EXPANDABLE = 0.97
 
 
@@ -87,7 +88,12 @@ def _step_entries(planner: Planner, setup: Setup) -> dict[str, Any]:
         | {_STEP_ROW: _gib(planner.step(each.apply(setup))[1].total)}
         for each in ([] if planner.fits(setup) else advice.changes_that_fit(planner, setup))
     ]
-    return {"step": {**job, "peak_at": when, "parts_gib": sizes}, "changes_that_fit": changes}
+    received = dict(zip(("weights", "tokens"), map(_gib, planner.received_bytes(setup)), strict=True))
+    step = {**job, "peak_at": when, "parts_gib": sizes, "received_gib": received}
+    if way := planner.way_to_experts(setup):
+        step["experts"] = {"sends_tokens": way.sends_tokens, "obstacle": way.obstacle}
+        step["experts"] |= {f"{name}_gib": _gib(size) for name, size in way.traffic._asdict().items()}
+    return {"step": step, "changes_that_fit": changes}
 
 
 def _notes_on_step(plan: dict[str, Any], job: Job) -> list[str]:
@@ -113,10 +119,26 @@ def _cell(value: Any, absent: str = "none") -> str:
     return absent if value is None else f"{value:.2f} GiB" if isinstance(value, float) else str(value)
 
 
+def _describe_experts(experts: dict[str, Any]) -> str:
+    if experts["sends_tokens"]:
+        return f"Experts stay on their ranks. Gathering them would move {_cell(experts['gathering_gib'])}."
+    if experts["obstacle"]:
+        return f"Experts are gathered, because {experts['obstacle']}."
+    return f"Experts are gathered. Sending tokens to them would move {_cell(experts['dispatch_gib'])}."
+
+
 def _render_step(plan: dict[str, Any]) -> list[str]:
     step, changes = plan["step"], plan["changes_that_fit"]
     lines = [f"A step of {step['batch_size']} x {step['seq_len']:,} tokens peaks in {step['peak_at']}:"]
     lines += [f"  {_PARTS[name]:<46}{_cell(size):>12}" for name, size in step["parts_gib"].items()]
+    lines += ["", "In that step each GPU receives:"]
+    lines += [
+        f"  {_RECEIVED[name]:<46}{_cell(size):>12}"
+        for name, size in step["received_gib"].items()
+        if size or name == "weights"
+    ]
+    if experts := step.get("experts"):
+        lines += textwrap.wrap(_describe_experts(experts), 80)
     if changes:
         lines += ["", "It would fit with any one of these lines:"]
         for change in changes:

@@ -49,6 +49,7 @@ class Job:
     lora_dropout: float
     lora_dtype: str
     checkpointing: bool
+    gather_experts: bool
     deepspeed: str | None
     """The file that `zero3` comes from."""
     zero3: Zero3Config
@@ -61,6 +62,7 @@ DEFAULTS: dict[str, Any] = {
     "lora_dropout": 0.0,
     "lora_dtype": "float32",
     "checkpointing": True,
+    "gather_experts": False,
     "deepspeed": None,
 }
 

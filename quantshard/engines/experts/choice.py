@@ -65,7 +65,7 @@ def _choose(model: nn.Module, modules: Sequence[nn.Module], shards: ExpertShards
     traffic = rules.traffic(modules, size, tokens * rules.top_k(model), ranks)
     gathering, dispatch = map(log.format_bytes, traffic)
     reason = f"at {tokens:,} tokens a rank receives {dispatch} of tokens in a step, or {gathering} of experts"
-    if traffic.dispatch > traffic.gathering:
+    if not traffic.favours_dispatch:
         return report_gathering(reason)
     for module in modules:
         dispatch_tokens(module, shards)

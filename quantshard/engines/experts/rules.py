@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from quantshard import ranges
 from quantshard.architectures import is_transposed
 from quantshard.nn import QuantizedWeight, quantized_weights
 from quantshard.nn.moe import llama4
@@ -26,6 +27,10 @@ class Traffic(NamedTuple):
 
     gathering: float
     dispatch: float
+
+    @property
+    def favours_dispatch(self) -> bool:
+        return self.dispatch <= self.gathering
 
 
 def stacks_of(module: nn.Module) -> list[QuantizedWeight]:
@@ -88,6 +93,6 @@ def traffic(modules: Sequence[nn.Module], stack_bytes: float, rows: int, ranks: 
     which are three with gradient checkpointing.
     """
     counts = [stacks_of(module)[0].decoder.shape[0] for module in modules]
-    busiest = [-(-count // ranks) * ranks / count for count in counts]
+    busiest = [ranges.ceil_div(count, ranks) * ranks / count for count in counts]
     sent = sum(rows * row_bytes(module) * (1 + factor) for module, factor in zip(modules, busiest, strict=True))
     return Traffic(*((ranks - 1) / ranks * each for each in (2 * stack_bytes, passes * sent)))
