@@ -1,4 +1,4 @@
-"""No report is known: a quantized classifier's head is quantized too, or has the wrong number of outputs."""
+"""No report is known: a quantized classifier's head is quantized too, or a layer has the wrong size."""
 
 import re
 
@@ -43,3 +43,24 @@ def test_a_head_of_another_size_is_replaced_or_refused(way):
     else:
         assert replaced == [1, 1]
         assert all(re.search("mismatch|shape", str(error)) for error in refused)
+
+
+def rows_of_a_wider_layer(path, bits, **options):
+    model = jobs.load(path, bits=bits, intermediate_size=640, device_map=jobs.DEVICE, **options)
+    weight = model.model.layers[0].mlp.up_proj.weight
+    return getattr(weight, "quant_state", weight).shape[0]
+
+
+@parameterized.expand(each_way(4, 8))
+def test_a_quantized_layer_of_another_size_is_refused(way, bits):
+    require("transformers>=5")
+    path, group = checkpoint("llama"), ranks(way)
+    for options in ({}, {"ignore_mismatched_sizes": True}):
+        if shows_fault(way, "check_quantized_shapes"):
+            assert 640 not in group.run(rows_of_a_wider_layer, path, bits, **options)
+        else:
+            errors = group.errors(rows_of_a_wider_layer, path, bits, **options)
+            assert all("in the checkpoint, but the model needs (640," in error for error in errors)
+    way_out = {"skip": ["gate_proj", "up_proj", "down_proj", "lm_head"], "ignore_mismatched_sizes": True}
+    if not shows_fault(way, "check_unquantized_shapes"):
+        assert group.run(rows_of_a_wider_layer, path, bits, **way_out) == [640, 640]
