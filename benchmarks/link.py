@@ -64,12 +64,15 @@ class Link:
         if not (self.rate and torch.cuda.is_available()):
             run()
             return _Work(None, ())
-        stream, cycles_per_second = _network()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        wire, copier, cycles_per_second = _network()
+        wire.wait_stream(torch.cuda.current_stream())
+        copier.wait_stream(wire)
+        with torch.cuda.stream(copier):  # The copy is a part of the transfer's time, and does not add to it.
             run()
+        with torch.cuda.stream(wire):
             torch.cuda._sleep(int((_LATENCY_SECONDS + size / self.rate) * cycles_per_second))
-            return _Work(stream.record_event(), tensors)
+        wire.wait_stream(copier)
+        return _Work(wire.record_event(), tensors)
 
 
 class _Work:
@@ -85,15 +88,15 @@ class _Work:
 
 
 @functools.cache
-def _network() -> tuple[Any, float]:
-    """The stream of all collectives, and the rate at which `torch.cuda._sleep` counts."""
+def _network() -> tuple[Any, Any, float]:
+    """The stream of all collectives, one for their copies, and the rate at which `torch.cuda._sleep` counts."""
     start, end, cycles = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True), 2 * 10**8
     torch.cuda._sleep(cycles)  # Lets the clock come up.
     start.record()
     torch.cuda._sleep(cycles)
     end.record()
     end.synchronize()
-    return torch.cuda.Stream(priority=-1), 1000 * cycles / start.elapsed_time(end)
+    return torch.cuda.Stream(priority=-1), torch.cuda.Stream(priority=-1), 1000 * cycles / start.elapsed_time(end)
 
 
 class _Exchange(torch.autograd.Function):
@@ -105,7 +108,7 @@ class _Exchange(torch.autograd.Function):
         arrived = rows.new_empty(count, rows.shape[-1])
 
         def fill() -> None:
-            for piece in arrived.split(len(rows)):
+            for piece in arrived.split(len(rows)) if len(rows) else ():
                 piece.copy_(rows[: len(piece)])
 
         link.transfer(fill, [rows, arrived]).wait()

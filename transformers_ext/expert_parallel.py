@@ -10,6 +10,7 @@ from quantshard.engines.fsdp.expert_shards import Fsdp2Shards
 from quantshard.engines.zero3 import engine as zero3, expert_shards
 from quantshard.patching import Hook, Patch, Proceed, after, before, requirements
 
+_ZERO3 = "zero3_partition_on_load"
 _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
 
 
@@ -48,11 +49,11 @@ PATCH = Patch(
     extends=("shard_quantized_checkpoints", "quantize_experts"),
     proposed_to="transformers",
     hooks=(
-        after(f"{zero3.OFFLOAD}.__init__", _start_zero3, "deepspeed"),
+        after(f"{zero3.OFFLOAD}.__init__", _start_zero3, beside=_ZERO3),
         # A model that sends tokens needs these three for as long as it exists.
-        Hook(f"{_COORDINATOR}:get_all_parameters", _parameters_to_fetch, "deepspeed", saves=True),
-        after(f"{zero3.PARTITIONING}:Init._partition", _partition, "deepspeed", saves=True),
-        after(f"{zero3.ENGINE}.load_module_state_dict", _load_checkpoint, "deepspeed", saves=True),
+        Hook(f"{_COORDINATOR}:get_all_parameters", _parameters_to_fetch, beside=_ZERO3, saves=True),
+        after(f"{zero3.PARTITIONING}:Init._partition", _partition, beside=_ZERO3, saves=True),
+        after(f"{zero3.ENGINE}.load_module_state_dict", _load_checkpoint, beside=_ZERO3, saves=True),
         after(
             "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._init_shared_state",
             _start_fsdp2,

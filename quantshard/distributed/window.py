@@ -17,43 +17,51 @@ class Window:
 
     Args:
         shard: Returns this rank's shard. The shards are equally long, and follow each other in the order of the ranks.
-        wanted: Each rank's ranges. Bytes past the last shard read as zeros.
+        wanted: Each rank's ranges.
     """
 
     @torch.inference_mode(False)
     def __init__(
         self, shard: Callable[[], Tensor], wanted: Sequence[Sequence[range]], group: dist.ProcessGroup
     ) -> None:
-        self._shard, own, rank = shard, as_bytes(shard()), group.rank()
-        held = [ranges.scaled(range(index, index + 1), len(own)) for index in range(group.size())]
+        own, rank, everyone = as_bytes(shard()), group.rank(), range(group.size())
+        held = [ranges.scaled(range(each, each + 1), len(own)) for each in everyone]
 
         def lent(lender: int, borrower: int) -> list[range]:
-            return [ranges.overlap(span, held[lender]) for span in wanted[borrower] if lender != borrower]
+            """For each of the borrower's ranges, the part that the lender sends."""
+            return [
+                ranges.overlap(span, held[lender] if lender != borrower else range(0)) for span in wanted[borrower]
+            ]
 
-        sent = [lent(rank, other) for other in range(len(held))]
-        sizes = [[len(span) for span in lent(other, rank)] for other in range(len(held))]
-        arrived = own.new_zeros(sum(map(sum, sizes)))
-        if any(ranges.overlap(span, held[at]) != span for at, spans in enumerate(wanted) for span in spans):
+        sent, received = [lent(rank, each) for each in everyone], [lent(each, rank) for each in everyone]
+        sent_sizes, received_sizes = ([sum(map(len, spans)) for spans in each] for each in (sent, received))
+        arrived = own.new_zeros(sum(received_sizes))
+        if any(ranges.overlap(span, held[each]) != span for each in everyone for span in wanted[each]):
             leaving = torch.cat([own[ranges.within(span, held[rank].start)] for spans in sent for span in spans])
-            counts = [sum(map(len, spans)) for spans in sent]
-            dist.all_to_all_single(arrived, leaving, list(map(sum, sizes)), counts, group=group)
-        by_lender = [
-            part.split(lengths) if lengths else ()
-            for part, lengths in zip(arrived.split(list(map(sum, sizes))), sizes, strict=True)
-        ]
+            dist.all_to_all_single(arrived, leaving, received_sizes, sent_sizes, group=group)
 
-        self._pieces: list[slice | Tensor] = []
-        """In order: slices of this rank's shard, and copies."""
-        for index, span in enumerate(wanted[rank]):
-            for other, part in enumerate(ranges.overlap(span, each) for each in held):
-                if part:
-                    self._pieces.append(
-                        ranges.within(part, held[rank].start) if other == rank else by_lender[other][index]
-                    )
-            if beyond := ranges.overlap(span, range(held[-1].stop, span.stop)):
-                self._pieces.append(own.new_zeros(len(beyond)))
+        self._shard, self._held = shard, held[rank]
+        self._sources: list[list[tuple[range, Tensor | None]]] = [[] for _ in wanted[rank]]
+        """For each range, its parts in order, each with its copy. None stands for this rank's shard."""
+        copies = iter(arrived.split([len(span) for spans in received for span in spans]))
+        for lender, spans in enumerate(received):
+            for sources, span, copy in zip(self._sources, spans, copies, strict=False):
+                if span or lender == rank:
+                    sources.append((span, copy) if span else (self._held, None))
 
-    def pieces(self) -> list[Tensor]:
-        """Flat uint8 tensors that are the ranges when laid end to end. Nothing is copied."""
-        own = as_bytes(self._shard())
-        return [own[piece] if isinstance(piece, slice) else piece for piece in self._pieces]
+    def read(self, spans: Sequence[range]) -> list[Tensor]:
+        """Flat uint8 views that are these spans when laid end to end.
+
+        There is one span for each of this rank's ranges, and it begins inside that. Where it goes on beyond the range
+        or the tensor, its bytes may be zeros.
+        """
+        own, pieces = as_bytes(self._shard()), []
+        for span, sources in zip(spans, self._sources, strict=True):
+            rest = span
+            for source, copy in sources:
+                if rest and rest.start in source:
+                    part = ranges.overlap(rest, source)
+                    pieces.append((own if copy is None else copy)[ranges.within(part, source.start)])
+                    rest = range(part.stop, span.stop)
+            pieces += [own.new_zeros(len(rest))] if rest else []
+        return pieces

@@ -63,7 +63,7 @@ class _BesidePackedStack:
         down = first.weight.unflatten(0, (self.num_experts, -1))
         up = second.weight.unflatten(1, (-1, self.num_experts)).movedim(2, 0)
         factors = (up, down) if vars(self).get("_did_swap_in_out_features") else (down.mT, up.mT)
-        return LowRankTerm(*factors, self.scaling[adapter])
+        return LowRankTerm(*factors, self.scaling[adapter], adapter)
 
     def forward(self, *args: object, **kwargs: object) -> object:
         run = super().forward  # type: ignore[misc]
@@ -93,6 +93,7 @@ def _wrap_parameter(
                 f"{setting} reads or rewrites the experts, which stay packed. Use LoRA's default initialisation."
             )
         patcher.mix_in(self, _BesidePackedStack)
+        module.has_adapters = True
     proceed()
 
 

@@ -36,6 +36,8 @@ class LowRankTerm:
     left: Tensor
     right: Tensor
     scaling: float
+    name: str = ""
+    """The adapter that it comes from."""
 
     @functools.cached_property
     def by_expert(self) -> list["LowRankTerm"]:

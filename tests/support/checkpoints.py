@@ -109,6 +109,16 @@ def _llava():
     return tf.LlavaForConditionalGeneration(config)
 
 
+def _ernie_vl():
+    """Each layer has experts for text, and others for images."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 6, 4]}
+    experts = {"moe_intermediate_size": [64, 64], "moe_num_experts": 4, "moe_k": 2, "mlp_layer_types": ["sparse"] * 2}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
+    text = {**_SMALL, **experts, "rope_parameters": rope}
+    config = tf.AutoConfig.for_model("ernie4_5_vl_moe", text_config=text, vision_config=vision)
+    return tf.AutoModelForImageTextToText.from_config(config)
+
+
 _EXPERTS = {**_SMALL, "hidden_size": 128, "num_hidden_layers": 4, "num_experts_per_tok": 2}
 _LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
 _SMALL_EXPERTS = {
@@ -176,6 +186,7 @@ _MODELS = {
         tf.Qwen3MoeConfig(**_EXPERTS, moe_intermediate_size=128, num_experts=16, head_dim=32)
     ),
     "wide_gpt_oss": lambda: _small_experts("gpt_oss", hidden_size=256, intermediate_size=256, num_local_experts=16),
+    "ernie_vl": _ernie_vl,
     "small_two_experts": lambda: _small_experts("mixtral", num_local_experts=2),
     "small_vocabulary_1000": lambda: _small_experts("mixtral", vocab_size=1000),
     **{f"small_{kind}": functools.partial(_small_experts, kind) for kind in _SMALL_EXPERTS},

@@ -89,6 +89,13 @@ class Job:
         return losses
 
 
+def route_to(model, expert):
+    """Sends every token to one expert, so that all other ranks get none."""
+    for module in model.modules():
+        if type(module).__name__.endswith("Experts"):
+            module.register_forward_pre_hook(lambda _, args: (args[0], torch.full_like(args[1], expert), args[2]))
+
+
 def like_twin(model, twin):
     """Gives a model that no engine has taken yet the twin's adapter."""
     for name, parameter in trained(twin).items():

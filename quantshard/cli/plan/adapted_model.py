@@ -1,6 +1,7 @@
 """A model on the meta device with peft's adapter, whose quantized layers allocate what the real ones do."""
 
 import copy
+import functools
 import re
 import warnings
 from collections.abc import Iterable, Sequence
@@ -38,6 +39,7 @@ class AdaptedModel:
         packed: The parameters that are quantized.
         stacks: Those of them that are stacks of experts.
         expert_modules: The modules that own the stacks.
+        obstacle: Given the number of ranks, returns why those modules cannot be sent tokens, or None.
         top_k: To how many experts a token goes.
         layers: The model's largest `ModuleList`, which is taken for its decoder layers.
     """
@@ -51,6 +53,7 @@ class AdaptedModel:
         _imitate_quantized_layers(model, footprint)
         self.stacks = [each for each in self.packed if each.ndim == 3]
         self.expert_modules = rules.expert_modules(model)
+        self.obstacle = functools.cache(functools.partial(rules.obstacle, model, self.expert_modules))
         self.top_k = rules.top_k(model) if self.stacks else 0
         _add_adapter(model, job)
         self.numel = {each: each.numel() for each in model.to(dtype).parameters()}

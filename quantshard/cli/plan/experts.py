@@ -26,7 +26,7 @@ def choose(model: AdaptedModel, setup: Setup) -> Way | None:
     job, gpus, modules = setup.job, setup.cluster.gpus, model.expert_modules
     if not modules or gpus == 1:
         return None
-    obstacle = _obstacle(model, setup) or rules.obstacle(modules, gpus)
+    obstacle = _obstacle(model, setup) or model.obstacle(gpus)
     sizes = modules, model.bytes_of(model.stacks), job.batch_size * job.seq_len * model.top_k, gpus
     sends_tokens = not obstacle and rules.traffic(*sizes).favours_dispatch
     return Way(sends_tokens, obstacle, rules.traffic(*sizes, passes=2 + job.checkpointing))
@@ -69,6 +69,9 @@ class EvenExchange:
         self.stacks = rules.stacks_of(module)
 
     def is_needed(self) -> bool:
+        return True
+
+    def is_same_on_all_ranks(self, text: str) -> bool:
         return True
 
     def __call__(self, run: RunExperts, hidden: Tensor, experts: Tensor, weights: Tensor) -> Tensor:

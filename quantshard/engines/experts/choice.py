@@ -28,18 +28,25 @@ def choose_at_first_pass(model: nn.Module, shards: ExpertShards) -> None:
     if any("token_dispatch" in vars(each) for each in modules):  # An earlier engine has had this model.
         return None
     slots = [slot for module in modules for slot in slots_of(module)]
-    if reason := shards.obstacle(slots) or rules.obstacle(modules, shards.group.size()):
+    if reason := shards.obstacle(slots) or rules.obstacle(model, modules, shards.group.size()):
         return report_gathering(reason)
+
+    has_chosen = False
 
     @torch.compiler.disable
     def choose(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        nonlocal has_chosen
         is_training = module.training and torch.is_grad_enabled()
         # A script that has gathered the model, as trainers do to generate, may be running it on this rank alone.
-        if handles and (is_training or not any(map(shards.is_gathered, slots))):
-            while handles:
-                handles.pop().remove()
-            groups = [shards.group, *([shards.replicas] if shards.replicas and is_training else [])]
-            tokens = _most(_tokens_in(args, kwargs), groups, shards.shard(slots[0]).device)
+        if not handles or (not is_training and (has_chosen or any(map(shards.is_gathered, slots)))):
+            return
+        # Replicas run together only in training. So all of them come here once for that, even one that has chosen.
+        groups = [shards.group, *([shards.replicas] if shards.replicas and is_training else [])]
+        while handles and (is_training or not shards.replicas):
+            handles.pop().remove()
+        tokens = _most(_tokens_in(args, kwargs), groups, shards.shard(slots[0]).device)
+        if not has_chosen:
+            has_chosen = True
             _choose(model, modules, shards, tokens)
 
     # A script may call any module above the experts. The outermost one decides, before the engine gathers for it.

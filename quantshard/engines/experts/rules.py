@@ -9,6 +9,7 @@ from torch import nn
 
 from quantshard import ranges
 from quantshard.architectures import is_transposed
+from quantshard.engines import units
 from quantshard.nn import QuantizedWeight, quantized_weights
 from quantshard.nn.moe import llama4
 from quantshard.patching import requirements
@@ -43,10 +44,14 @@ def expert_modules(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(each.module for each in quantized_weights(model) if each.is_stack))
 
 
-def obstacle(modules: Sequence[nn.Module], ranks: int) -> str | None:
+def obstacle(model: nn.Module, modules: Sequence[nn.Module], ranks: int) -> str | None:
     """Why tokens cannot be sent to these modules' experts under any engine, or None."""
     if not requirements.is_installed("transformers>=5.23"):
         return "sending tokens needs transformers 5.23"
+    every = set(modules)
+    # ERNIE 4.5 VL has one for text and one for images, and skips the one for which a rank has no tokens.
+    if any(len(every.intersection(layer.modules())) > 1 for layer in units.layers(model)):
+        return "a layer has several modules of experts, of which ranks may call different ones"
     for module in modules:
         count = stacks_of(module)[0].decoder.shape[0]
         # transformers' interface for experts sets this attribute, and takes the tokens, their experts and weights.

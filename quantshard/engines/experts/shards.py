@@ -5,7 +5,7 @@ need not fall between experts, and a fused stack has all its scales at the end. 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from quantshard import ranges
 from quantshard.distributed import Window, as_bytes
 from quantshard.engines.experts import rules
+from quantshard.formats import Decoder
 from quantshard.nn import QuantizedWeight
 from quantshard.nn.moe.dispatch import Dispatch, OwnStack
 
@@ -69,7 +70,7 @@ def dispatch_tokens(module: nn.Module, shards: ExpertShards) -> None:
         shards.group,
         shard.device,
         owned,
-        lambda: [_own_stack(each, owned, shards) for each in stacks],
+        lambda experts: [_own_stack(each, experts, shards) for each in stacks],
         lambda: not shards.runs_gathered(module),
     )
 
@@ -83,16 +84,22 @@ def forget_copies(model: nn.Module) -> None:
 
 def _own_stack(stack: QuantizedWeight, owned: Sequence[range], shards: ExpertShards) -> OwnStack:
     """This rank's experts of a stack. All ranks call this."""
-    selections, rank = [stack.select(experts) for experts in owned], shards.group.rank()
-    selection, shard = selections[rank], functools.partial(shards.shard, (stack.module, stack.name))
-    sources: list[Callable[[], list[Tensor]]] = [
-        Window(shard, [each.spans for each in selections], shards.group).pieces
-    ]
-    if (scales := selection.scales) and scales.in_engine:
-        words = functools.partial(shards.shard, (scales.in_engine, "words"))
-        sources.append(Window(words, [[each.scale_span] for each in selections], shards.group).pieces)
-    elif scales:
-        sources.append(lambda: [as_bytes(scales.tensor)[ranges.within(selection.scale_span, 0)]])
-    own = OwnStack(*stack._replace(decoder=selection.decoder))
-    own.experts, own.shard, own.pieces = owned[rank], shard, lambda: [piece for each in sources for piece in each()]
+    select, shard = functools.cache(stack.select), functools.partial(shards.shard, (stack.module, stack.name))
+    selections = [stack.select(experts) for experts in owned]
+    scales, codes = selections[0].scales, Window(shard, [each.spans for each in selections], shards.group)
+    if buffer := scales and scales.in_engine:
+        words = functools.partial(shards.shard, (buffer, "words"))
+        sharded_scales = Window(words, [[each.scale_span] for each in selections], shards.group)
+
+    def read(experts: range) -> tuple[Decoder, list[Tensor]]:
+        decoder, spans, _, scale_span = select(experts)
+        pieces = codes.read(spans)
+        if buffer:
+            pieces += sharded_scales.read([scale_span])
+        elif scales:
+            pieces.append(as_bytes(scales.tensor)[ranges.within(scale_span, 0)])
+        return decoder, pieces
+
+    own = OwnStack(*stack)
+    own.experts, own.shard, own.read = owned[shards.group.rank()], shard, read
     return own

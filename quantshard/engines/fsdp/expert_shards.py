@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantshard.engines.experts import rules
@@ -54,7 +55,13 @@ class Fsdp2Shards(ExpertShards):
         return bool(self._places[slot][1].sharded_state.name == "UNSHARDED")
 
     def runs_gathered(self, module: nn.Module) -> bool:
-        return all(self.is_gathered((module, each.name)) for each in rules.stacks_of(module))
+        """In training, only if they stay gathered until the backward pass."""
+        slots = [(module, each.name) for each in rules.stacks_of(module)]
+        is_training = module.training and torch.is_grad_enabled()
+        return all(
+            self.is_gathered(slot) and not (is_training and self._places[slot][0]._reshard_after_forward)
+            for slot in slots
+        )
 
     def stop_gathering(self, slots: Sequence[Slot]) -> None:
         places = [self._places[slot] for slot in slots]
@@ -81,10 +88,14 @@ class _PassingOverExperts:
     _gathers_experts = True
 
     def unshard(self: Any, *args: object, **kwargs: object) -> None:
-        if self.is_sharded and self._all_gather_result is None:
-            if (state := self._training_state.name) != "PRE_BACKWARD":  # Backward goes the way that forward went.
-                self._gathers_experts = state != "FORWARD" or not self._reshard_after_forward
-            self.fsdp_params = self._with_experts if self._gathers_experts else self._without_experts
+        if self._all_gather_result is None:
+            # Backward goes the way that forward went, and a pass that finds the unit unsharded takes it as it is.
+            if (state := self._training_state.name) == "IDLE" or (state == "FORWARD" and self.is_sharded):
+                self._gathers_experts = state == "IDLE" or not self._reshard_after_forward
+            if state == "IDLE" and self.fsdp_params is self._without_experts:
+                self._to_sharded()
+            if self.is_sharded:
+                self.fsdp_params = self._with_experts if self._gathers_experts else self._without_experts
         super().unshard(*args, **kwargs)  # type: ignore[misc]
 
     def _to_sharded(self: Any) -> None:

@@ -12,7 +12,7 @@ from quantshard.engines.experts.shards import ExpertShards, Slot, forget_copies
 from quantshard.engines.zero3 import prefetch
 
 _KEPT_BY = "_never_fetched_for"
-"""An attribute of a parameter that the coordinator passes over. It has the module that owns the parameter."""
+"""An attribute of a parameter that the coordinator passes over. It has the model."""
 
 
 def is_fetched(parameter: nn.Parameter) -> bool:
@@ -26,9 +26,8 @@ def only_fetched(named: Iterable[tuple[str, nn.Parameter]]) -> Iterator[tuple[st
 
 def note_update(parameters: Iterable[nn.Parameter]) -> None:
     """Handle new values in the partitions of these parameters."""
-    for parameter in parameters:
-        if not is_fetched(parameter):
-            forget_copies(vars(parameter)[_KEPT_BY])
+    for model in {vars(each)[_KEPT_BY] for each in parameters if not is_fetched(each)}:
+        forget_copies(model)
 
 
 def _parameter(slot: Slot) -> Any:
@@ -77,4 +76,4 @@ class Zero3Shards(ExpertShards):
             if coordinator.is_complete_trace():  # Passes on a gathered model have recorded it, with the stacks.
                 coordinator._invalidate_trace()
         for slot in slots:
-            vars(_parameter(slot))[_KEPT_BY] = slot[0]
+            vars(_parameter(slot))[_KEPT_BY] = self._offload.module

@@ -5,6 +5,7 @@ numbers, so its biases and adapters keep their full shapes, and their gradients 
 """
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from quantshard.formats import ALIGNMENT
+from quantshard.formats import ALIGNMENT, Decoder
 from quantshard.nn.weights import QuantizedWeight
 from quantshard.patching import patcher
 
@@ -28,9 +29,9 @@ class OwnStack(QuantizedWeight):
     """A stack of which this rank can dequantize only its own experts. They keep their numbers."""
 
     experts: range
-    pieces: Callable[[], list[Tensor]]
-    """Returns the bytes that `decoder` needs, as tensors to be laid end to end."""
     shard: Callable[[], Tensor]
+    read: Callable[[range], tuple[Decoder, list[Tensor]]]
+    """For some of the rank's experts: a decoder, and the bytes that it needs, as tensors to be laid end to end."""
 
     @property
     def tensor(self) -> Tensor:
@@ -40,9 +41,19 @@ class OwnStack(QuantizedWeight):
     def held_experts(self) -> range:
         return self.experts
 
-    def read_bytes(self) -> Tensor:
-        first, *others = pieces = self.pieces()
-        return torch.cat(pieces) if others or first.data_ptr() % ALIGNMENT else first
+    def dequantizer(self, dtype: torch.dtype) -> Callable[[Sequence[int | None] | None], Tensor]:
+        """It joins the bytes of one expert or of all, since each other number would compile a kernel of its own."""
+
+        @functools.lru_cache(1)
+        def joined(chosen: range) -> tuple[Decoder, Tensor]:
+            decoder, pieces = self.read(chosen)
+            return decoder, torch.cat(pieces) if pieces[1:] or pieces[0].data_ptr() % ALIGNMENT else pieces[0]
+
+        def dequantize(experts: Any) -> Tensor:
+            decoder, data = joined(range(experts[0], experts[0] + 1) if len(experts) == 1 else self.experts)
+            return decoder.dequantize(data, dtype, experts)
+
+        return dequantize
 
 
 class Dispatch:
@@ -50,7 +61,7 @@ class Dispatch:
 
     Args:
         owned: Each rank's experts. They are consecutive, and no rank is without one.
-        open_stacks: Returns this rank's part of each stack. All ranks call it together.
+        open_stacks: Given each rank's experts, returns this rank's part of each stack. All ranks call it together.
         is_needed: Whether this pass must dispatch. It need not while a script keeps the stacks gathered.
     """
 
@@ -59,13 +70,14 @@ class Dispatch:
         group: dist.ProcessGroup,
         device: torch.device,
         owned: Sequence[range],
-        open_stacks: Callable[[], list[OwnStack]],
+        open_stacks: Callable[[Sequence[range]], list[OwnStack]],
         is_needed: Callable[[], bool],
     ) -> None:
         from torch.distributed.device_mesh import DeviceMesh
         from transformers.distributed.expert_parallel import AllToAllEP
 
-        self.is_needed, self._open_stacks, self._first = is_needed, open_stacks, owned[group.rank()].start
+        self.is_needed, self._open_stacks = is_needed, open_stacks
+        self._group, self._device, self._owned = group, device, owned
         # The exchange gives every rank equally many slots. A rank with fewer experts leaves its last ones empty.
         width = max(map(len, owned))
         slots = [rank * width + place for rank, experts in enumerate(owned) for place in range(len(experts))]
@@ -77,7 +89,19 @@ class Dispatch:
 
     @functools.cached_property
     def stacks(self) -> list[OwnStack]:
-        return self._open_stacks()
+        return self._open_stacks(self._owned)
+
+    def full_stacks(self) -> list[OwnStack]:
+        """A copy of all experts, for a pass that cannot send tokens. All ranks call this."""
+        return self._open_stacks([range(self._owned[-1].stop)] * len(self._owned))
+
+    def is_same_on_all_ranks(self, text: str) -> bool:
+        """Whether all ranks pass this text."""
+        checksum = zlib.crc32(text.encode())
+        with torch.inference_mode(False):
+            extremes = torch.tensor([checksum, -checksum], device=self._device)
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
+        return not sum(extremes.tolist())
 
     def forget_stacks(self) -> None:
         """Have the next pass open the stacks again, since their bytes have been overwritten. All ranks call this."""
@@ -91,12 +115,18 @@ class Dispatch:
         """What `run` would return if this rank had all experts. All ranks call this."""
         limit = max(2 * experts.numel(), _MIN_PIECE_BYTES // (hidden.shape[-1] * hidden.element_size()))
         slots = experts.long() if self._slots is None else self._slots[experts]
-        with patcher.overriding(self._exchange, experts_forward=functools.partial(self._in_pieces, run, limit)):
+        run_own = functools.partial(self._in_pieces, run, limit)
+
+        def in_one_dtype(rows: Tensor, *routing: Tensor) -> Tensor:
+            # An idle rank's row is a sum, which CUDA's autocast makes in float32. All ranks must send one dtype back.
+            return run_own(rows.to(hidden.dtype), *routing).to(hidden.dtype)
+
+        with patcher.overriding(self._exchange, experts_forward=in_one_dtype):
             return self._exchange(hidden, slots, weights).to(hidden.dtype)
 
     def _in_pieces(self, run: RunExperts, limit: int, rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
         """Run this rank's experts. More than `limit` rows go in pieces, which the backward pass computes again."""
-        experts = slots + self._first
+        experts = slots + self._owned[self._group.rank()].start
         if len(rows) <= limit:
             return run(rows, experts, weights)
         if torch.is_grad_enabled():

@@ -19,8 +19,9 @@ from quantshard.nn import state_dict
 from quantshard.nn.matmul import LowRankTerm
 from quantshard.nn.moe import llama4
 from quantshard.nn.moe.batches import Groups, dequantize_all
+from quantshard.nn.moe.dispatch import Dispatch
 from quantshard.nn.moe.lazy_stack import LazyStack, NeedsFullStackError, StackView
-from quantshard.nn.weights import quantized_weights
+from quantshard.nn.weights import QuantizedWeight, quantized_weights
 from quantshard.patching import Proceed, patcher
 
 active_terms = ContextVar[Sequence[tuple[nn.Module, str, LowRankTerm]]]("quantshard_active_terms", default=())
@@ -57,11 +58,10 @@ def _forward(module: nn.Module, own: Proceed, args: Sequence[Any], kwargs: Mappi
     hidden = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point())
     device, groups = hidden.device.type, dict[Tensor, Groups]()
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    dispatch = vars(module).get("token_dispatch")
-    dispatch = dispatch if dispatch and dispatch.is_needed() else None
+    dispatch, weights = _way_to_experts(module)
     stacks = {
         weight.name: StackView(weight, weight.decoder.dtype or dtype, terms_on(module, weight.name), groups=groups)
-        for weight in (dispatch.stacks if dispatch else quantized_weights(module, recurse=False))
+        for weight in weights
     }
 
     def lazily(experts: Sequence[int] | None, *args: object, **kwargs: object) -> Any:
@@ -84,6 +84,18 @@ def _forward(module: nn.Module, own: Proceed, args: Sequence[Any], kwargs: Mappi
     if is_llama4:
         return llama4.on_other_ranks(dispatch, lazily, hidden, count)
     return dispatch(run, *(inspect.signature(own).bind(*args, **kwargs).args if kwargs else args))
+
+
+def _way_to_experts(module: nn.Module) -> tuple[Dispatch | None, Sequence[QuantizedWeight]]:
+    """What sends this pass's tokens to other ranks, if anything does, and the stacks that this rank runs."""
+    dispatch = vars(module).get("token_dispatch")
+    if not (dispatch and dispatch.is_needed()):
+        return None, quantized_weights(module, recurse=False)
+    # A token that is sent meets the adapters that are active on its expert's rank, so those must be the sender's.
+    adapters = [(name, term.name, term.scaling) for owner, name, term in active_terms.get() if owner is module]
+    if "has_adapters" in vars(module) and not dispatch.is_same_on_all_ranks(repr(adapters)):
+        return None, dispatch.full_stacks()
+    return dispatch, dispatch.stacks
 
 
 def _plain_linear() -> AbstractContextManager[None]:

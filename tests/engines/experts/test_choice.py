@@ -3,11 +3,14 @@
 import contextlib
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.support import experts, jobs
 from tests.support.cases import cases
+from tests.support.checkpoints import checkpoint
 from tests.support.dispatching import GATHERING, SENDING, Job, assert_said, choices, run
+from tests.support.ranks import ranks, require, require_engine
 from tests.support.traffic import Collectives
 
 FP8, MXFP4, LISTED = ("fp8", "deepseek_v3"), ("mxfp4", "gpt_oss"), ("float8", "llama4_text", "apart")
@@ -56,8 +59,46 @@ def test_experts_are_gathered_where_that_is_the_only_way(case, engine, settings,
     run(step_with, case, engine, [(8,), (4,)], reason, **settings)
 
 
+@pytest.mark.slow
 def test_experts_are_gathered_by_more_ranks_than_there_are_experts():
     run(step_with, ("fp8", "two_experts"), "fsdp2", [(8,)] * 3, "more ranks than experts (2)", world=3)
+
+
+def step_with_image_tokens_on_rank0(path):
+    def build():
+        return jobs.add_lora(experts.load(path, auto="AutoModelForImageTextToText"), "float32")
+
+    batch = jobs.batch()
+    (kinds := torch.zeros_like(batch["input_ids"]))[:, :2] = dist.get_rank() == 0
+    with contextlib.ExitStack() as stack, choices() as lines:
+        Job(stack, "fsdp2", build).step([{**batch, "moe_mm_token_type_ids": kinds}])
+    assert_said(lines, "several modules of experts")
+
+
+@pytest.mark.slow
+def test_experts_that_only_some_ranks_call_are_gathered():
+    require("transformers>=5.23", "bitsandbytes")
+    require_engine("fsdp2")
+    ranks().run(step_with_image_tokens_on_rank0, checkpoint("ernie_vl"), patches=experts.OPT_IN, seconds=60)
+
+
+def evaluate_on_one_replica_and_train(path, engine):
+    from accelerate import ParallelismConfig
+
+    with contextlib.ExitStack() as stack, choices() as lines:
+        parallelism = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2)
+        job = Job(stack, engine, lambda: experts.adapted(experts.load(path)), parallelism=parallelism)
+        with torch.no_grad():
+            evaluated = job.taken(**jobs.batch()).loss.item() if dist.get_rank() < 2 else None
+        losses = job.step([jobs.batch()])
+    assert_said(lines, SENDING)
+    return evaluated, *losses
+
+
+@pytest.mark.slow
+def test_with_hybrid_sharding_one_replica_may_run_before_the_others():
+    results = run(evaluate_on_one_replica_and_train, FP8, "fsdp2", world=4)
+    assert [loss for _, loss in results] == pytest.approx([results[0][0]] * 4, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from tests.support import experts, formats, jobs, memory, resuming, trainers
 from tests.support.cases import cases
-from tests.support.dispatching import PREFETCH, SENDING, Job, assert_said, choices, like_twin, run
+from tests.support.dispatching import PREFETCH, SENDING, Job, assert_said, choices, like_twin, route_to, run
 from tests.support.ranks import scratch
 
 FP8, MXFP4, NF4 = ("fp8", "deepseek_v3"), ("mxfp4", "gpt_oss"), ("nf4", "mixtral")
@@ -61,6 +61,64 @@ def evaluate_and_generate(path, engine):
 @cases("case, engine", fast=[(MXFP4, "fsdp2")], slow=[(NF4, "zero3")])
 def test_evaluation_generation_and_a_reference_pass(case, engine):
     run(evaluate_and_generate, case, engine)
+
+
+def evaluate_with_the_adapter_on_rank0_only(path, engine):
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        job, twin = start(stack, path, engine)
+        assert_same_logits(job.taken, twin)
+        for model in (job.model, twin) if dist.get_rank() else ():
+            stack.enter_context(model.disable_adapter())
+        assert_same_logits(job.taken, twin)
+
+
+@cases("case, engine", fast=[(MXFP4, "zero3")], slow=[(NF4, "fsdp2")])
+def test_ranks_may_have_different_adapters_active(case, engine):
+    run(evaluate_with_the_adapter_on_rank0_only, case, engine)
+
+
+def unshard_by_hand(path, engine):
+    with contextlib.ExitStack() as stack:
+        job, twin = start(stack, path, engine, "plain")
+        layer = job.model.get_base_model().model.layers[0]
+        job.taken(**own_batch(), use_cache=False).loss.backward()
+        layer.unshard()  # As a prefetch.
+        layer.set_reshard_after_backward(False)
+        losses = [job.taken(**own_batch(), use_cache=False).loss for _ in range(2)]
+        sum(losses).backward()
+        layer.unshard()
+        assert not any(hasattr(each, "placements") for each in layer.parameters())
+        assert [each.item() for each in losses] == pytest.approx([twin(**own_batch()).loss.item()] * 2, abs=1e-5)
+
+
+def test_a_script_may_unshard_a_layer_itself():
+    run(unshard_by_hand, FP8, "fsdp2")
+
+
+class SumsInFloat32(torch.overrides.TorchFunctionMode):
+    """Gives the CPU the rule of CUDA's autocast for `sum`."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        is_cast = function is torch.Tensor.sum and args[0].dtype == torch.bfloat16
+        return function(args[0].float(), *args[1:], **kwargs or {}) if is_cast else function(*args, **kwargs or {})
+
+
+def loss_under_autocast(path, engine):
+    def build():
+        route_to(model := experts.load(path, "bfloat16"), 0)
+        return experts.adapted(model)
+
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        job = Job(stack, engine, build, mixed_precision="bf16")
+        stack.enter_context(torch.autocast(jobs.DEVICE, torch.bfloat16))
+        with SumsInFloat32() if jobs.DEVICE == "cpu" else contextlib.nullcontext():
+            return job.taken(**own_batch()).loss.item()
+
+
+@pytest.mark.parametrize("device", ["any", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_under_autocast_a_rank_that_gets_no_tokens_still_gets_its_results(device):
+    sent, gathered = (run(loss_under_autocast, FP8, "fsdp2", skip=skip) for skip in ([], ["expert_parallel"]))
+    assert sent == pytest.approx(gathered, abs=0.02)
 
 
 @contextlib.contextmanager
@@ -153,8 +211,8 @@ def train_with_trainer(path, engine, folder, resume, fsdp_config):
 
 @cases(
     "case, setup, gathers_first",
-    fast=[(MXFP4, "zero3", True)],
-    slow=[(NF4, "zero3", False), (MXFP4, "fsdp2_sharded", False), (NF4, "fsdp2_full", True)],
+    fast=[],
+    slow=[(MXFP4, "zero3", True), (NF4, "zero3", False), (MXFP4, "fsdp2_sharded", False), (NF4, "fsdp2_full", True)],
     among=itertools.product([MXFP4, NF4], ["zero3", "fsdp2_sharded", "fsdp2_full"], [True, False]),
 )
 def test_a_checkpoint_of_one_way_resumes_the_other_way(case, setup, gathers_first):
@@ -225,12 +283,12 @@ def rows_at_a_time(path, engine):
     with contextlib.ExitStack() as stack:
         job, _ = start(stack, path, engine)
         module = job.model.get_base_model().model.layers[0].mlp.experts.get_base_layer()
-        for layer in job.model.get_base_model().model.layers:
-            layer.mlp.experts.register_forward_pre_hook(lambda _, args: (args[0], torch.zeros_like(args[1]), args[2]))
+        route_to(job.model, 0)
         job.step([own_batch()])
         return run_with(2**28), run_with(0)
 
 
+@pytest.mark.slow
 def test_a_rank_that_gets_four_times_its_part_works_in_pieces():
     (whole, kept_whole), (piece, kept_in_pieces) = run(rows_at_a_time, FP8, "fsdp2", world=4)[0]
     assert (whole, piece) == (4 * 64, 2 * 64) and kept_in_pieces < 0.7 * kept_whole

@@ -10,7 +10,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import experts, jobs
 from tests.support.cases import cases
-from tests.support.dispatching import PREFETCH, SENDING, Job, assert_said, choices, full, like_twin, run, trained
+from tests.support.dispatching import (
+    PREFETCH,
+    SENDING,
+    Job,
+    assert_said,
+    choices,
+    full,
+    like_twin,
+    route_to,
+    run,
+    trained,
+)
 from tests.support.ranks import require
 
 AWQ, GPTQ, FP8, MXFP4 = ("awq", "mixtral"), ("gptq", "qwen3_moe"), ("fp8", "deepseek_v3"), ("mxfp4", "gpt_oss")
@@ -23,13 +34,6 @@ def batch_of(rank, step, part):
     """Lengths differ between ranks and steps. The last rank has next to nothing."""
     is_last = rank == dist.get_world_size() - 1
     return jobs.batch(100 * step + 10 * part + rank, 2 if is_last else 5 + 4 * rank + step)
-
-
-def route_to(model, expert):
-    """Sends every token to one expert, so that all other ranks get none."""
-    for module in model.modules():
-        if type(module).__name__.endswith("Experts"):
-            module.register_forward_pre_hook(lambda _, args: (args[0], torch.full_like(args[1], expert), args[2]))
 
 
 def assert_close(actual, expected):
