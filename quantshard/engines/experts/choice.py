@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from quantshard import log
 from quantshard.engines.experts import rules
-from quantshard.engines.experts.shards import ExpertShards, dispatch_tokens, slots_of
+from quantshard.engines.experts.shards import ExpertShards, dispatch_tokens, most, slots_of
 from quantshard.nn import quantized_weights
 from quantshard.nn.moe import llama4
 
@@ -44,7 +44,7 @@ def choose_at_first_pass(model: nn.Module, shards: ExpertShards) -> None:
         groups = [shards.group, *([shards.replicas] if shards.replicas and is_training else [])]
         while handles and (is_training or not shards.replicas):
             handles.pop().remove()
-        tokens = _most(_tokens_in(args, kwargs), groups, shards.shard(slots[0]).device)
+        tokens = most(_tokens_in(args, kwargs), groups, shards.shard(slots[0]).device)
         if not has_chosen:
             has_chosen = True
             _choose(model, modules, shards, tokens)
@@ -91,12 +91,3 @@ def _tokens_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
     candidates = (*map(kwargs.get, _INPUTS), *args[:1])
     tensor = next((each for each in candidates if isinstance(each, Tensor)), torch.empty(0, dtype=torch.long))
     return tensor.shape[:-1].numel() if tensor.is_floating_point() else tensor.numel()
-
-
-@torch.inference_mode(False)
-def _most(count: int, groups: Sequence[dist.ProcessGroup], device: torch.device) -> int:
-    """The largest of the ranks' counts."""
-    value = torch.tensor(count, device=device)
-    for group in groups:
-        dist.all_reduce(value, dist.ReduceOp.MAX, group)
-    return int(value)

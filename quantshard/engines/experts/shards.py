@@ -82,6 +82,15 @@ def forget_copies(model: nn.Module) -> None:
             dispatch.forget_stacks()
 
 
+@torch.inference_mode(False)
+def most(count: int, groups: Sequence[dist.ProcessGroup], device: torch.device) -> int:
+    """The largest of the ranks' counts."""
+    value = torch.tensor(int(count), device=device)
+    for group in groups:
+        dist.all_reduce(value, dist.ReduceOp.MAX, group)
+    return int(value)
+
+
 def _own_stack(stack: QuantizedWeight, owned: Sequence[range], shards: ExpertShards) -> OwnStack:
     """This rank's experts of a stack. All ranks call this."""
     select, shard = functools.cache(stack.select), functools.partial(shards.shard, (stack.module, stack.name))

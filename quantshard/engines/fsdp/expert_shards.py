@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantshard.distributed import as_bytes
 from quantshard.engines.experts import rules
-from quantshard.engines.experts.shards import ExpertShards, Slot, forget_copies
+from quantshard.engines.experts.shards import ExpertShards, Slot, forget_copies, most
 from quantshard.engines.fsdp import fsdp2
 from quantshard.patching import patcher
+
+_SAMPLED_BYTES = 1024
 
 
 class Fsdp2Shards(ExpertShards):
@@ -72,6 +75,29 @@ class Fsdp2Shards(ExpertShards):
             patcher.mix_in(unit, _PassingOverExperts)
         for module, name in slots:
             module._register_load_state_dict_pre_hook(functools.partial(_note_load, name), with_module=True)
+        self._watch_for_writes(slots)
+
+    def _watch_for_writes(self, slots: Sequence[Slot]) -> None:
+        """Have each pass begin by comparing a sample of the shards with the last pass's.
+
+        `torch.distributed.checkpoint.load` overwrites them in place, which no hook or version counter shows.
+        """
+
+        def sample() -> Tensor:
+            shards = (as_bytes(self.shard(slot)) for slot in slots)
+            return torch.cat([each[:: 1 + len(each) // _SAMPLED_BYTES] for each in shards])
+
+        @torch.compiler.disable
+        def check(module: nn.Module, args: object) -> None:
+            nonlocal known
+            if not self.runs_gathered(module):
+                before, known = known, sample()
+                if most(not known.equal(before), [self.group], known.device):
+                    for owner, _ in slots:
+                        forget_copies(owner)
+
+        known = sample()
+        slots[0][0].register_forward_pre_hook(check)
 
 
 def _note_load(name: str, module: nn.Module, state_dict: Mapping[str, object], prefix: str, *args: object) -> None:

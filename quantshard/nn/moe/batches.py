@@ -63,7 +63,7 @@ class Groups:
         """The rows of these consecutive experts, each times its expert's matrix. Rows after the last give zeros."""
         if has_grouped_kernel(rows.device, rows.dtype):
             offsets, start = self._offsets[experts], self._starts[experts.start]
-            return self._grouped_mm(rows, matrices, offs=offsets - start if start else offsets)
+            return self._grouped_mm(rows, matrices, offs=offsets - start if experts.start else offsets)
         # torch would loop too, but wait for the offsets in every call, and also multiply for experts without rows.
         *groups, rest = rows.split([*self._sizes[experts], len(rows) - sum(self._sizes[experts])])
         pairs = zip(groups, matrices.unbind(), strict=True)

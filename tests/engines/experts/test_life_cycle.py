@@ -1,12 +1,12 @@
 """What a script does around the steps still works while tokens are sent: generating, saving, loading and resuming."""
 
 import contextlib
-import copy
 import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import checkpoint
 
 from tests.support import experts, formats, jobs, memory, resuming, trainers
 from tests.support.cases import cases
@@ -184,10 +184,10 @@ def overwrite_experts(path, engine, folder):
             changed = logits()
             job.taken.load_checkpoint(folder)
         else:
-            saved = copy.deepcopy({name: each.detach() for name, each in stacks.items()})
-            job.model.load_state_dict({name: torch.zeros_like(each) for name, each in saved.items()}, strict=False)
+            checkpoint.save(stacks, checkpoint_id=folder)
+            job.model.load_state_dict({name: torch.zeros_like(each) for name, each in stacks.items()}, strict=False)
             changed = logits()
-            job.model.load_state_dict(saved, strict=False)
+            checkpoint.load(stacks, checkpoint_id=folder)  # In place.
         return [each.cpu().numpy() for each in (first, changed, logits())]
 
 
