@@ -77,18 +77,16 @@ def owned_experts(count: int, codes: range, shard_bytes: int, ranks: int) -> lis
 
 def top_k(model: nn.Module) -> int:
     """To how many experts a token goes. Only the estimate of the traffic depends on it."""
-    holders = (each for module in model.modules() for each in (module, vars(module).get("config")))
-    values = (getattr(each, name, None) for each in holders if each is not None for name in _NAMES_OF_TOP_K)
+    holders = [each for module in model.modules() for each in (module, vars(module).get("config"))]
+    values = (getattr(each, name, None) for name in _NAMES_OF_TOP_K for each in holders)
     return next((value for value in values if type(value) is int and value > 0), _USUAL_TOP_K)
 
 
 def row_bytes(module: nn.Module) -> int:
     """The size of one token's input to the experts."""
-    decoder = stacks_of(module)[0].decoder
-    is_down = stacks_of(module)[0].name.startswith("down")
-    return int(
-        decoder.shape[1 if is_transposed(module) != is_down else 2] * (decoder.dtype or module.compute_dtype).itemsize
-    )
+    stack = stacks_of(module)[0]
+    axis = 1 if is_transposed(module) != stack.name.startswith("down") else 2
+    return int(stack.decoder.shape[axis] * (stack.decoder.dtype or module.compute_dtype).itemsize)
 
 
 def traffic(modules: Sequence[nn.Module], stack_bytes: float, rows: int, ranks: int, passes: int = 3) -> Traffic:

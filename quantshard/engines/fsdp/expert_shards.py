@@ -87,6 +87,8 @@ class Fsdp2Shards(ExpertShards):
             shards = (as_bytes(self.shard(slot)) for slot in slots)
             return torch.cat([each[:: 1 + len(each) // _SAMPLED_BYTES] for each in shards])
 
+        known = sample()
+
         @torch.compiler.disable
         def check(module: nn.Module, args: object) -> None:
             nonlocal known
@@ -96,7 +98,6 @@ class Fsdp2Shards(ExpertShards):
                     for owner, _ in slots:
                         forget_copies(owner)
 
-        known = sample()
         slots[0][0].register_forward_pre_hook(check)
 
 
