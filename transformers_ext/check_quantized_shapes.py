@@ -26,6 +26,6 @@ PATCH = Patch(
     module=__name__,
     symptom="A bitsandbytes layer silently keeps the checkpoint's size, when the config asks for another",
     needs=("bitsandbytes",),
-    landed=("transformers.integrations.bitsandbytes:check_bnb_weight_shapes",),
+    landed=("transformers.quantizers.base:HfQuantizer._check_weight_shapes",),
     hooks=(before(POSTPROCESS, _check_shapes),),
 )
