@@ -1,10 +1,12 @@
 """A simulated step of a mixture of experts on a network. It takes the options of `benchmarks.job`.
 
 The experts are gathered if `--skip expert_parallel` is given. Otherwise tokens are sent, even where the patch would
-gather. Each figure's key has its tokens, its link in GB/s, and what else differs.
+gather, and `sends_by_default` has its own choice. Each figure's key has its tokens, its link in GB/s, and what else
+differs.
 """
 
 import argparse
+import itertools
 import statistics
 from contextlib import ExitStack
 from typing import Any
@@ -15,7 +17,7 @@ from benchmarks import job, meters, mixtures, step
 from benchmarks.link import Link
 from quantshard.engines.experts import rules
 from quantshard.nn.moe import batches
-from quantshard.patching import patcher
+from quantshard.patching import Proceed, patcher
 
 _LONG = 8 * step.TOKENS
 _NVLINK = 400
@@ -23,7 +25,11 @@ _NVLINK = 400
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     meters.wait_for_turn(options.reports)
-    figures, link = dict[str, Any](), Link()
+    figures, link, estimates = dict[str, Any](), Link(), list[rules.Traffic]()
+
+    def estimate(traffic: Proceed, *args: object) -> rules.Traffic:
+        estimates.append(traffic(*args))
+        return estimates[-1]
 
     def record(name: str, tokens: int, rate: float, skew: int = 1) -> None:
         link.rate, link.skew = rate * 1e9, skew
@@ -37,6 +43,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     with ExitStack() as stack:
         link.install(stack)
         stack.enter_context(patcher.overriding(rules.Traffic, favours_dispatch=True))
+        stack.enter_context(patcher.wrapping(rules, "traffic", estimate))
         holder = job.configure(options, step.auto_settings(job.config_of(options)["hidden_size"]))
         mixtures.route_evenly(base := job.load(options))
         model, update = job.prepare(step.adapted(base, options.targets), options.engine, holder)
@@ -52,6 +59,9 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
             record(f"{_LONG}/{_NVLINK}", _LONG, _NVLINK)
         except torch.cuda.OutOfMemoryError:
             figures[f"{_LONG}/{_NVLINK}/fits"] = False
+    for first, tokens in itertools.product(estimates, (step.TOKENS, _LONG)):
+        scaled = first._replace(dispatch=first.dispatch * tokens / step.TOKENS)
+        figures[f"{tokens}/sends_by_default"] = scaled.favours_dispatch
     return figures
 
 

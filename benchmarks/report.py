@@ -3,7 +3,7 @@
 import functools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +105,45 @@ def largest_table(results: Results) -> str:
     return _table(rows)
 
 
+def _both_ways(results: Results) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """Each model and engine of the `dispatch` suite: its name, and its figures when sending and when gathering."""
+    for run in sorted({run.rpartition("/")[0] for run in results if run.startswith("dispatch-")}):
+        name = f"`{run.removeprefix('dispatch-')}`"
+        yield name, results.get(f"{run}/sending", {}), results.get(f"{run}/gathering", {})
+
+
+def _step_and_peak(figures: dict[str, Any], case: str) -> str:
+    if f"{case}/step_s" not in figures:
+        return f"fails: {figures['error']}" if "error" in figures else "does not fit" * (f"{case}/fits" in figures)
+    peak = figures.get(f"{case}/step_peak")
+    return f"{figures[f'{case}/step_s']:.2f} s" + (f", {peak:.1f} GiB" if peak else "")
+
+
+def dispatch_table(results: Results) -> str:
+    """Sending tokens against gathering experts, for each length of a batch and each link."""
+    rows = [["Run", "Tokens", "Link, GB/s", "Gathering", "Sending", "Sending / gathering", "Default"]]
+    for name, sending, gathering in _both_ways(results):
+        cases = {key.rpartition("/")[0] for key in (*sending, *gathering) if key.count("/") == 2}
+        for case in sorted(cases, key=lambda case: [float(each) for each in case.split("/")]):
+            tokens, link = case.split("/")
+            sent, gathered = (each.get(f"{case}/step_s") for each in (sending, gathering))
+            ratio = f"{sent / gathered:.3f}" if sent and gathered else ""
+            default = {True: "sends", False: "gathers", None: ""}[sending.get(f"{tokens}/sends_by_default")]
+            steps = [_step_and_peak(each, case) for each in (gathering, sending)]
+            rows.append([name, f"{int(tokens):,}", link, *steps, ratio, default])
+    return _table(rows)
+
+
+def dispatch_variants_table(results: Results) -> str:
+    """Sending tokens with even routing, to a rank that gets four times its part, and without a `grouped_mm` kernel."""
+    rows = [["Run", "Link, GB/s", "Even routing", "Four times its part", "Without the kernel"]]
+    for name, sending, _ in _both_ways(results):
+        for case in (key.removesuffix("/skewed/step_s") for key in sending if key.endswith("/skewed/step_s")):
+            steps = [_step_and_peak(sending, case + variant) for variant in ("", "/skewed", "/looped")]
+            rows.append([name, case.split("/")[1], *steps])
+    return _table(rows)
+
+
 def experts_load_table(results: Results) -> str:
     rows = [["Engine", "Floor, s", "Load, s", "First load, s", "Floor by tensor, s"]]
     for engine in ("zero3", "fsdp2"):
@@ -154,6 +193,8 @@ _OTHER_TABLES: dict[str, Callable[[Results], str]] = {
     "formats": formats_table,
     "decoders": decoders_table,
     "largest": largest_table,
+    "dispatch": dispatch_table,
+    "dispatch-variants": dispatch_variants_table,
     "experts-load": experts_load_table,
     "experts-step": experts_step_table,
 }

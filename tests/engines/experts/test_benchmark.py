@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks import report
 from tests.support import experts
 from tests.support.ranks import require, require_engine
 from tools import launch
@@ -22,3 +23,18 @@ def test_a_simulated_rank_receives_more_with_skewed_routing_and_with_longer_batc
     short, long = sorted({int(key.partition("/")[0]) for key in received})
     assert received[f"{short}/20"] == received[f"{short}/20/looped"] < received[f"{short}/20/skewed"]
     assert received[f"{short}/20/skewed"] < received[f"{long}/400"]
+    assert figures[f"{short}/sends_by_default"] is True
+    results = {"dispatch-tiny/zero3/sending": figures}
+    assert report.dispatch_table(results).count("`tiny/zero3`") == 3
+    assert report.dispatch_variants_table(results).count(" s |") == 3
+
+
+def test_the_report_compares_both_ways_and_says_which_does_not_fit():
+    sending = {"2048/50/step_s": 4.0, "2048/50/step_peak": 46.0, "2048/sends_by_default": True}
+    sending |= {"16384/400/step_s": 20.0, "16384/sends_by_default": False}
+    gathering = {"2048/50/step_s": 32.0, "2048/50/step_peak": 62.5, "16384/400/fits": False}
+    table = report.dispatch_table({"dispatch-a/zero3/sending": sending, "dispatch-a/zero3/gathering": gathering})
+    assert [[cell.strip() for cell in line.split("|")[2:-1]] for line in table.splitlines()[2:]] == [
+        ["2,048", "50", "32.00 s, 62.5 GiB", "4.00 s, 46.0 GiB", "0.125", "sends"],
+        ["16,384", "400", "does not fit", "20.00 s", "", "gathers"],
+    ]
