@@ -113,7 +113,8 @@ def test_quantized_experts_train_like_their_dequantized_twin(way, kind, engine):
     require("transformers>=5", *(["deepspeed"] if engine == "zero3" else []))
     if shows_fault(way, "quantize_experts"):
         pytest.skip("the test above shows the symptom")
-    arguments, options = (step, checkpoint(kind), engine), {"patches": OPT_IN}
+    # The loss is bit-equal only if each matmul has the twin's rows. A rank that is sent tokens has more.
+    arguments, options = (step, checkpoint(kind), engine), {"patches": {**OPT_IN, "skip": ["expert_parallel"]}}
     ranks(way).run(*arguments, double=True, dtype="float32", **options)
     held = ranks(way).run(*arguments, double=False, dtype="bfloat16", **options)
     assert max(held) < (0.35 if engine == "none" else 0.35 / 2)
