@@ -84,10 +84,13 @@ def configure(options: argparse.Namespace, zero3: dict[str, Any]) -> Any:
         importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
         deepspeed.init_distributed("nccl" if DEVICE == "cuda" else "gloo")
         return tf.integrations.HfDeepSpeedConfig(zero3)
-    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 
     os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
     os.environ["FSDP_VERSION"] = options.engine[-1]
+    if DEVICE == "cpu":  # accelerate would not shard the model.
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+        PartialState(cpu=True)._shared_state["distributed_type"] = DistributedType.MULTI_GPU
     resharding = {"reshard_after_forward": True} if options.engine == "fsdp2" else {"sharding_strategy": "FULL_SHARD"}
     return Accelerator(
         fsdp_plugin=FullyShardedDataParallelPlugin(auto_wrap_policy="transformer_based_wrap", **resharding)

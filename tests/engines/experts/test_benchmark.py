@@ -11,11 +11,13 @@ from tools import launch
 
 
 @pytest.mark.slow
-def test_a_simulated_rank_receives_more_with_skewed_routing_and_with_longer_batches(tmp_path):
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_a_simulated_rank_receives_more_with_skewed_routing_and_with_longer_batches(tmp_path, engine):
     require("transformers>=5.23")
-    require_engine("zero3")
+    require_engine(engine)
     (tmp_path / "go0").touch()
     options = ["--patched", "--steps", "1", "--targets", "attention", "--simulate", "4", "--link", "20"]
+    options += ["--engine", engine]
     command = ["-m", "benchmarks.dispatch", experts.source("fp8", "vocabulary_1000"), str(tmp_path), *options]
     assert launch.run(1, command, 200)
     figures = json.loads((tmp_path / "0.json").read_text())
@@ -24,8 +26,8 @@ def test_a_simulated_rank_receives_more_with_skewed_routing_and_with_longer_batc
     assert received[f"{short}/20"] == received[f"{short}/20/looped"] < received[f"{short}/20/skewed"]
     assert received[f"{short}/20/skewed"] < received[f"{long}/400"]
     assert figures[f"{short}/sends_by_default"] is True
-    results = {"dispatch-tiny/zero3/sending": figures}
-    assert report.dispatch_table(results).count("`tiny/zero3`") == 3
+    results = {f"dispatch-tiny/{engine}/sending": figures}
+    assert report.dispatch_table(results).count(f"`tiny/{engine}`") == 3
     assert report.dispatch_variants_table(results).count(" s |") == 3
 
 
