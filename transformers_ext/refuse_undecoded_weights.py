@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from quantshard.checkpoint import index_files
 from quantshard.formats import NotCoveredError, format_for
+from quantshard.loading.headers import tensors_in
 from quantshard.loading.load import sharded_load
 from quantshard.mapping import undecoded
 from quantshard.mapping.key_map import key_map_for
@@ -36,16 +36,10 @@ def _check_tensors(model: nn.Module, state_dict: Any, **options: Any) -> None:
 
 
 def _headers(files: Iterable[str]) -> dict[str, Any]:
-    """The checkpoint's tensors by key, without reading their data. A .bin file is memory-mapped."""
-    from transformers.modeling_utils import load_state_dict
-
+    """The checkpoint's tensors by key, without reading their data."""
     if (load := sharded_load()) and load.stored:
         return load.stored
-    tensors: dict[str, Any] = {}
-    for file in map(str, files):
-        with suppress(Exception):  # The load itself says what is wrong with a file.
-            tensors |= load_state_dict(file) if file.endswith(".bin") else index_files([file])
-    return tensors
+    return {key: tensor for file in files for key, tensor in tensors_in(str(file)).items()}
 
 
 PATCH = Patch(

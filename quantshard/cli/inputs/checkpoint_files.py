@@ -22,32 +22,36 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 def headers_in(folder: ModelFolder) -> Stored:
     """The tensors of a local model, with shapes and dtypes but unread. Empty if it has no safetensors file."""
     single, index = MODEL_FILES[:2]
-    names = _files_in_index(folder, index) if folder.has(index) and not folder.has(single) else [single]
+    names = {*_weight_map(folder, index).values()} if folder.has(index) and not folder.has(single) else {single}
     return weights_of(folder, [single, index])[0] if any(map(folder.has, names)) else {}
 
 
 def weights_of(folder: ModelFolder, choices: Sequence[str]) -> tuple[Stored, list[Path]]:
     """The tensors by key, and their files, for the first file or index of `choices` that exists.
 
-    It downloads the files, but reads only their headers.
+    It downloads the files, but reads only their headers. Of a tensor in several files, the index names the right copy.
     """
     for choice in choices:
         folder.fetch([choice])
         if folder.has(choice):
-            folder.fetch(names := _files_in_index(folder, choice) if choice.endswith(".json") else [choice])
-            files = sorted(set(map(folder.file, names)))
-            return {key: tensor for path in files for key, tensor in _tensors_in(path).items()}, files
+            weight_map = _weight_map(folder, choice) if choice.endswith(".json") else {}
+            folder.fetch(names := sorted(set(weight_map.values())) or [choice])
+            path_of = {name: folder.file(name) for name in names}
+            files = {path: _tensors_in(path) for path in sorted(set(path_of.values()))}
+            found = {key: tensor for tensors in files.values() for key, tensor in tensors.items()}
+            named = {key: files[path_of[name]][key] for key, name in weight_map.items() if key in files[path_of[name]]}
+            return found | named, list(files)
     raise CommandError(f"{folder.name} has no {choices[0]}, and no other weights that can be read")
 
 
-def _files_in_index(folder: ModelFolder, index: str) -> list[str]:
-    """The names of the weight files that an index lists."""
+def _weight_map(folder: ModelFolder, index: str) -> dict[str, str]:
+    """The name of each tensor's file, as an index gives it."""
     weight_map = folder.fields(index).get("weight_map")
     if not (
         weight_map and isinstance(weight_map, dict) and all(isinstance(name, str) for name in weight_map.values())
     ):
         raise CommandError(f"{folder.file(index)} has no weight_map from tensors' names to files' names")
-    return sorted(set(weight_map.values()))
+    return weight_map
 
 
 def _tensors_in(path: Path) -> Stored:

@@ -23,6 +23,7 @@ from tests.support import formats
 from tests.support.checkpoints import VOCABULARY, checkpoint
 from tests.support.commands import environment
 from tests.support.merging import (
+    assert_same_bits,
     contents,
     copy_of,
     edit_json,
@@ -36,6 +37,7 @@ from tests.support.merging import (
     trained,
 )
 from tests.support.ranks import require, scratch
+from tests.support.stale_copies import with_copies
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -349,3 +351,8 @@ def test_memory_stays_far_below_one_tensor():
     figures = json.loads(subprocess.run(command, env=environment(), capture_output=True, check=True).stdout)
     assert figures["written"] >= 1.5
     assert figures["host"] < 0.4  # One matrix has 0.5 GiB, and its update twice that.
+
+
+@pytest.mark.parametrize("kind", ["stale both ways", "stale index"])
+def test_of_a_tensor_in_two_files_the_indexs_copy_is_merged(adapter, kind):
+    assert_same_bits(load(merged(with_copies(kind), adapter)), load(merged(checkpoint(), adapter)))

@@ -1,0 +1,65 @@
+"""Of a tensor that several files of a checkpoint hold, `from_pretrained` takes the copy that the index names.
+
+transformers uses the index only to find the files, and keeps the copy that it reads last. So the files are reordered.
+"""
+
+import functools
+import graphlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from quantshard.checkpoint import bytes_of
+from quantshard.loading.headers import keys_in, tensors_in
+from quantshard.patching import Hook, Patch, Proceed, scope
+
+
+def _shard_files(proceed: Proceed) -> tuple[list[str], dict[str, Any]]:
+    paths, metadata = proceed()
+    if scope.is_disabled():
+        return paths, metadata
+    path_of = dict(zip(sorted(set(metadata["weight_map"].values())), paths, strict=True))
+    return [path_of[name] for name in _reading_order(path_of, metadata["weight_map"])], metadata
+
+
+def _reading_order(path_of: Mapping[str, str], weight_map: Mapping[str, str]) -> list[str]:
+    """The files' names, in an order that puts each stale copy of a tensor before the one that the index names."""
+    keys = {name: keys_in(str(path)) for name, path in path_of.items()}
+    stale = [
+        (key, name)
+        for name in keys
+        for key in keys[name]
+        if weight_map.get(key, name) != name and key in keys[weight_map[key]]
+    ]
+
+    def order(copies: Iterable[tuple[str, str]]) -> list[str]:
+        sorter = graphlib.TopologicalSorter[str](dict.fromkeys(path_of, ()))
+        for key, name in copies:
+            sorter.add(weight_map[key], name)
+        return list(sorter.static_order())
+
+    try:
+        return order(stale)
+    except graphlib.CycleError:  # Equal copies may come in any order. Only now is it worth reading them.
+        tensors = functools.lru_cache(2)(lambda name: tensors_in(str(path_of[name])))
+        stale = [(key, name) for key, name in stale if _differ(tensors(name)[key], tensors(weight_map[key])[key])]
+    try:
+        return order(stale)
+    except graphlib.CycleError as error:
+        first, second = error.args[1][:2]
+        example = next(key for key, name in stale if (name, weight_map[key]) == (first, second))
+        raise ValueError(
+            f"The checkpoint's files hold stale copies of each other's tensors, such as {example} in {first}, which "
+            f"the index puts in {second}. Save each file again with only the tensors that the index puts in it."
+        ) from None
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return (one.dtype, one.shape) != (other.dtype, other.shape) or bytes_of(one) != bytes_of(other)
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="A stale copy of a tensor in another file silently replaces the one that the checkpoint's index names",
+    landed=("transformers.modeling_utils:_order_shards_by_index",),
+    hooks=(Hook("transformers.modeling_utils:get_checkpoint_shard_files", _shard_files),),
+)
