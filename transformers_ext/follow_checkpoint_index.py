@@ -6,11 +6,12 @@ transformers uses the index only to find the files, and keeps the copy that it r
 import functools
 import graphlib
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from quantshard.checkpoint import bytes_of
 from quantshard.loading.headers import keys_in, tensors_in
-from quantshard.patching import Hook, Patch, Proceed, scope
+from quantshard.patching import Hook, Patch, Proceed, patcher, scope
 
 
 def _shard_files(proceed: Proceed) -> tuple[list[str], dict[str, Any]]:
@@ -57,9 +58,32 @@ def _differ(one: Any, other: Any) -> bool:
     return (one.dtype, one.shape) != (other.dtype, other.shape) or bytes_of(one) != bytes_of(other)
 
 
+def _load_last_copies(proceed: Proceed, checkpoint_files: Any = None, resolved_archive_file: Any = None) -> object:
+    """Hide all but a tensor's last copy from transformers 4, which loads each, and would quantize only the first."""
+    from transformers import modeling_utils
+
+    files = checkpoint_files or resolved_archive_file or ()
+    if scope.is_disabled() or not isinstance(files, list) or len(files) == 1:
+        return proceed()
+    keys = {file: keys_in(str(file)) for file in files}
+    last_file = {key: file for file in files for key in keys[file]}
+    hidden = {(file, key) for file in files for key in keys[file] if last_file[key] != file}
+
+    def load_file(load: Proceed, file: str, *args: object, **kwargs: object) -> dict[str, Any]:
+        return {key: tensor for key, tensor in load(file, *args, **kwargs).items() if (file, key) not in hidden}
+
+    with patcher.wrapping(modeling_utils, "load_state_dict", load_file) if hidden else nullcontext():
+        return proceed()
+
+
 PATCH = Patch(
     module=__name__,
     symptom="A stale copy of a tensor in another file silently replaces the one that the checkpoint's index names",
     landed=("transformers.modeling_utils:_order_shards_by_index",),
-    hooks=(Hook("transformers.modeling_utils:get_checkpoint_shard_files", _shard_files),),
+    hooks=(
+        Hook("transformers.modeling_utils:get_checkpoint_shard_files", _shard_files),
+        Hook(
+            "transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _load_last_copies, "transformers<5"
+        ),
+    ),
 )
