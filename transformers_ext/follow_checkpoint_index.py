@@ -3,14 +3,13 @@
 transformers uses the index only to find the files, and keeps the copy that it reads last. So the files are reordered.
 """
 
-import functools
 import graphlib
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from quantshard.checkpoint import bytes_of
-from quantshard.loading.headers import keys_in, tensors_in
+from quantshard.checkpoint import Stored, bytes_of
+from quantshard.loading.headers import tensors_in
 from quantshard.patching import Hook, Patch, Proceed, patcher, scope
 
 
@@ -19,21 +18,21 @@ def _shard_files(proceed: Proceed) -> tuple[list[str], dict[str, Any]]:
     if scope.is_disabled():
         return paths, metadata
     path_of = dict(zip(sorted(set(metadata["weight_map"].values())), paths, strict=True))
-    return [path_of[name] for name in _reading_order(path_of, metadata["weight_map"])], metadata
+    files = {name: tensors_in(str(path)) for name, path in path_of.items()}
+    return [path_of[name] for name in _reading_order(files, metadata["weight_map"])], metadata
 
 
-def _reading_order(path_of: Mapping[str, str], weight_map: Mapping[str, str]) -> list[str]:
+def _reading_order(files: Mapping[str, Stored], weight_map: Mapping[str, str]) -> list[str]:
     """The files' names, in an order that puts each stale copy of a tensor before the one that the index names."""
-    keys = {name: keys_in(str(path)) for name, path in path_of.items()}
     stale = [
         (key, name)
-        for name in keys
-        for key in keys[name]
-        if weight_map.get(key, name) != name and key in keys[weight_map[key]]
+        for name, tensors in files.items()
+        for key in tensors
+        if weight_map.get(key, name) != name and key in files[weight_map[key]]
     ]
 
     def order(copies: Iterable[tuple[str, str]]) -> list[str]:
-        sorter = graphlib.TopologicalSorter[str](dict.fromkeys(path_of, ()))
+        sorter = graphlib.TopologicalSorter[str](dict.fromkeys(files, ()))
         for key, name in copies:
             sorter.add(weight_map[key], name)
         return list(sorter.static_order())
@@ -41,8 +40,7 @@ def _reading_order(path_of: Mapping[str, str], weight_map: Mapping[str, str]) ->
     try:
         return order(stale)
     except graphlib.CycleError:  # Equal copies may come in any order. Only now is it worth reading them.
-        tensors = functools.lru_cache(2)(lambda name: tensors_in(str(path_of[name])))
-        stale = [(key, name) for key, name in stale if _differ(tensors(name)[key], tensors(weight_map[key])[key])]
+        stale = [(key, name) for key, name in stale if _differ(files[name][key], files[weight_map[key]][key])]
     try:
         return order(stale)
     except graphlib.CycleError as error:
@@ -65,7 +63,7 @@ def _load_last_copies(proceed: Proceed, checkpoint_files: Any = None, resolved_a
     files = checkpoint_files or resolved_archive_file or ()
     if scope.is_disabled() or not isinstance(files, list) or len(files) == 1:
         return proceed()
-    keys = {file: keys_in(str(file)) for file in files}
+    keys = {file: list(tensors_in(str(file))) for file in files}
     last_file = {key: file for file in files for key in keys[file]}
     hidden = {(file, key) for file in files for key in keys[file] if last_file[key] != file}
 

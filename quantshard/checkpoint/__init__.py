@@ -9,6 +9,5 @@ from quantshard.checkpoint.stored_tensor import (
     dtype_name,
     fuse_experts,
     index_files,
-    index_keys,
     is_one_byte,
 )

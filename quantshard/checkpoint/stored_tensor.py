@@ -137,23 +137,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, each in _dtypes().items() if each == dtype)
 
 
-def _read_header(file: File) -> tuple[dict[str, Any], int]:
-    """A safetensors file's entries by key, and the byte at which its data starts."""
-    data_start = 8 + int.from_bytes(file.read(range(min(8, file.size))), "little")
-    if not 8 < data_start <= file.size:
-        raise OSError(f"{file.path} is truncated, or is not a safetensors file")
-    if data_start - 8 > _MAX_HEADER_BYTES:
-        raise OSError(f"{file.path} claims a header of {data_start - 8:,} bytes; the limit is {_MAX_HEADER_BYTES:,}")
-    header = json.loads(file.read(range(8, data_start)))
-    header.pop("__metadata__", None)
-    return header, data_start
-
-
-def index_keys(path: str) -> dict[str, None]:
-    """The keys of a safetensors file, in order. It takes a fraction of the time of `index_files`."""
-    return dict.fromkeys(_read_header(File(path))[0])
-
-
 def index_files(paths: Iterable[str], closing: ExitStack | None = None) -> dict[str, StoredTensor]:
     """The tensors of safetensors files by key, from their headers, which are checked against the files' sizes.
 
@@ -164,8 +147,15 @@ def index_files(paths: Iterable[str], closing: ExitStack | None = None) -> dict[
     for file in (File(str(path)) for path in paths if str(path).endswith(".safetensors")):
         if closing is not None:
             closing.callback(file.close)
-        header, data_start = _read_header(file)
-        claimed = data_start
+        data_start = 8 + int.from_bytes(file.read(range(min(8, file.size))), "little")
+        if not 8 < data_start <= file.size:
+            raise OSError(f"{file.path} is truncated, or is not a safetensors file")
+        if data_start - 8 > _MAX_HEADER_BYTES:
+            raise OSError(
+                f"{file.path} claims a header of {data_start - 8:,} bytes; the limit is {_MAX_HEADER_BYTES:,}"
+            )
+        header, claimed = json.loads(file.read(range(8, data_start))), data_start
+        header.pop("__metadata__", None)
         for key, entry in header.items():
             start, stop = entry["data_offsets"]
             sizes = [start, stop - start, *entry["shape"]]

@@ -65,6 +65,7 @@ class Load:
     """Set if each rank reads only its own slices of the files."""
     progress: Progress = field(default_factory=Progress)
     finished: bool = False
+    _headers: dict[str, dict[str, StoredTensor]] = field(default_factory=dict)
 
     def begin(self, settings: Mapping[str, object]) -> None:
         """Check that all ranks have the same patches and settings, and get the engine's group."""
@@ -82,7 +83,13 @@ class Load:
     @functools.cached_property
     def stored(self) -> dict[str, StoredTensor]:
         """The checkpoint's unread tensors, by key."""
-        return index_files(self.files, self.cleanup)
+        return {key: tensor for file in self.files for key, tensor in self.stored_in(file).items()}
+
+    def stored_in(self, file: str) -> dict[str, StoredTensor]:
+        """The unread tensors of one file, which is opened once and closed when the load ends."""
+        if file not in self._headers:
+            self._headers[file] = index_files([file], self.cleanup)
+        return self._headers[file]
 
     def check_checkpoint(
         self, state_dict: Mapping[str, Any], stored: Mapping[str, StoredTensor], files: Sequence[str]
