@@ -238,4 +238,4 @@ def for_peaks(way, kind, bits=4):
     It is prequantized before bitsandbytes 0.50, whose CPU kernel makes temporaries larger than a tiny model.
     """
     is_wasteful = bits == 4 and jobs.DEVICE == "cpu" and have("bitsandbytes<0.50")
-    return prequantized(kind) if is_wasteful and way != "stock" and have("transformers>=5") else checkpoint(kind)
+    return prequantized(kind) if is_wasteful and way != "stock" else checkpoint(kind)
