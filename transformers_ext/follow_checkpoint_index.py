@@ -17,7 +17,7 @@ def _shard_files(proceed: Proceed) -> tuple[list[str], dict[str, Any]]:
     paths, metadata = proceed()
     if scope.is_disabled():
         return paths, metadata
-    path_of = dict(zip(sorted(set(metadata["weight_map"].values())), paths, strict=True))
+    path_of = dict(zip(sorted(set(metadata["weight_map"].values())), sorted(paths), strict=True))
     files = {name: tensors_in(str(path)) for name, path in path_of.items()}
     return [path_of[name] for name in _reading_order(files, metadata["weight_map"])], metadata
 
