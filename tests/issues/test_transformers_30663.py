@@ -128,5 +128,4 @@ def test_each_of_n_ranks_reads_an_nth_of_the_bytes(way, engine, world, kind, set
         pytest.skip("two cases show the symptom")
     path = prequantized("wide") if kind == "prequantized" else checkpoint(kind)
     for fraction in ranks(way, world).run(fraction_of_the_files_read, path, engine, **settings):
-        # Stock maps the file, and the count of its mapped pages varies from run to run.
-        assert fraction > 0.75 if fault else fraction == pytest.approx(1 / world, abs=0.06), fraction
+        assert fraction > 0.95 if fault else fraction == pytest.approx(1 / world, abs=0.06), fraction
