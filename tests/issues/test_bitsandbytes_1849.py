@@ -70,7 +70,7 @@ def reference_step(path, engine, double, dtype):
     return loss.item(), [parameter.grad.float() for parameter in jobs.trainable(model)]
 
 
-def step(path, engine, double, dtype):
+def step(path, engine, double, dtype, loss_error=0):
     expected_loss, expected_gradients = reference_step(path, engine, double, dtype)
     size = memory.model_bytes(jobs.load(path, bits=None))
     before = memory.live_bytes()
@@ -97,7 +97,7 @@ def step(path, engine, double, dtype):
         loss = jobs.loss_of(model)
     assert max(saved) < 2**16  # One expert's matrix is as large as that.
     backward(loss)
-    assert loss.item() == expected_loss, (loss.item(), expected_loss)
+    assert abs(loss.item() - expected_loss) <= loss_error, (loss.item(), expected_loss)
     for parameter, expected in zip(jobs.trainable(model), expected_gradients, strict=True):
         # ZeRO-3's hooks change the order in which a tensor's gradients are added up.
         assert (gradient(parameter) - expected).norm() <= expected.norm() * (1e-5 if dtype == "float32" else 0.03)
@@ -118,6 +118,8 @@ def test_quantized_experts_train_like_their_dequantized_twin(way, kind, engine):
     ranks(way).run(*arguments, double=True, dtype="float32", **options)
     held = ranks(way).run(*arguments, double=False, dtype="bfloat16", **options)
     assert max(held) < (0.35 if engine == "none" else 0.35 / 2)
+    if engine != "none":  # With expert parallelism, which is the default.
+        ranks(way).run(*arguments, double=True, dtype="float32", loss_error=2e-6, patches=OPT_IN)
 
 
 def save_quantized_experts(path, folder):

@@ -6,6 +6,7 @@ It is reported for vLLM, with a published checkpoint: https://github.com/vllm-pr
 import contextlib
 
 from parameterized import parameterized
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from tests.support import jobs, zero3
 from tests.support.checkpoints import checkpoint
@@ -16,7 +17,10 @@ from tests.support.stale_copies import LINEAR, with_copies
 def wrong_tensors(path, clean, bits=None, sharded=False):
     expected = jobs.bits_of(jobs.load(clean, bits=bits))
     with zero3.configured() if sharded else contextlib.nullcontext():
-        found = jobs.bits_of(jobs.load(path, bits=bits))
+        assert is_deepspeed_zero3_enabled() == sharded
+        found = jobs.bits_of(model := jobs.load(path, bits=bits))
+    if bits is None:
+        assert {hasattr(parameter, "ds_id") for parameter in model.parameters()} == {sharded}
     return [key for key in expected if found[key] != expected[key]]
 
 
