@@ -1,4 +1,4 @@
-"""Of a tensor that several files of a checkpoint hold, `from_pretrained` takes the copy that the index names.
+"""If a tensor is in several files of a checkpoint, `from_pretrained` loads it from the file that the index names.
 
 transformers uses the index only to find the files, and keeps the copy that it reads last. So the files are reordered.
 """

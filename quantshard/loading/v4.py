@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from quantshard.checkpoint import index_files
 from quantshard.loading.load import sharded_load
 from quantshard.mapping.key_map import module_of
 from quantshard.patching import Hook, Proceed, before
@@ -15,7 +14,7 @@ def _load_file(proceed: Proceed, model: nn.Module, state_dict: dict[str, object]
     load = sharded_load()
     if load is None or not state_dict:
         return proceed()
-    load.check_checkpoint(state_dict, index_files([shard_file]), [shard_file] if shard_file else load.files)
+    load.check_checkpoint(state_dict, load.stored_in(shard_file), [shard_file] if shard_file else load.files)
     keys_by_module = defaultdict(list)
     for key in state_dict:
         keys_by_module[module_of(key)].append(key)

@@ -29,7 +29,7 @@ def headers_in(folder: ModelFolder) -> Stored:
 def weights_of(folder: ModelFolder, choices: Sequence[str]) -> tuple[Stored, list[Path]]:
     """The tensors by key, and their files, for the first file or index of `choices` that exists.
 
-    It downloads the files, but reads only their headers. Of a tensor in several files, the index names the right copy.
+    It downloads the files, but reads only their headers. If a tensor is in several files, the index picks the copy.
     """
     for choice in choices:
         folder.fetch([choice])

@@ -12,7 +12,7 @@ from quantshard.engines.experts.shards import ExpertShards, Slot, forget_copies
 from quantshard.engines.zero3 import prefetch
 
 _KEPT_BY = "_never_fetched_for"
-"""An attribute of a parameter that the coordinator passes over. It has the model."""
+"""An attribute of a parameter that the coordinator passes over. Its value is the model that owns it."""
 
 
 def is_fetched(parameter: nn.Parameter) -> bool:
