@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from quantshard.nn.weights import QuantizedWeight, quantized_weights
 
 _MAX_DEQUANTIZED_BYTES = 2**28
 _MIN_BATCHES_PER_LAYER = 4
+
+known_sizes = ContextVar[Sequence[int]]("quantshard_known_sizes", default=())
+"""How many rows each expert of the module that is about to run gets, if the host has already read that."""
 
 
 def batch_size(weight: QuantizedWeight, dtype: torch.dtype) -> int:
@@ -39,15 +43,20 @@ def even_batches(experts: Sequence[int], size: int, multiply: Multiply) -> list[
 
 
 class Groups:
-    """The rows of `grouped_mm`'s input, (tokens, in), which are sorted by expert. Making it waits for the routing.
+    """The rows of `grouped_mm`'s input, (tokens, in), which are sorted by expert.
+
+    Making it waits for the routing, unless `known_sizes` describes these rows.
 
     Args:
+        rows: Their number.
         offsets: The row at which each expert's tokens end.
         grouped_mm: The function that the model has called.
     """
 
-    def __init__(self, offsets: Tensor, grouped_mm: Callable[..., Tensor]) -> None:
-        self._offsets, self._grouped_mm, self._starts = offsets, grouped_mm, [0, *offsets.tolist()]
+    def __init__(self, rows: int, offsets: Tensor, grouped_mm: Callable[..., Tensor]) -> None:
+        known = known_sizes.get()
+        ends = itertools.accumulate(known) if (len(known), sum(known)) == (len(offsets), rows) else offsets.tolist()
+        self._offsets, self._grouped_mm, self._starts = offsets, grouped_mm, [0, *ends]
         self._sizes = [end - start for start, end in itertools.pairwise(self._starts)]
 
     def batches(self, size: int) -> Iterator[Batch]:

@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from quantshard.formats import ALIGNMENT, Decoder
+from quantshard.nn.moe.batches import known_sizes
 from quantshard.nn.weights import QuantizedWeight
-from quantshard.patching import patcher
+from quantshard.patching import Proceed, patcher, scope
 
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes tokens (tokens, width), their experts (tokens, k) and routing weights (tokens, k). Returns (tokens, width)."""
@@ -113,22 +114,35 @@ class Dispatch:
 
     def __call__(self, run: RunExperts, hidden: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """What `run` would return if this rank had all experts. All ranks call this."""
+        from transformers.distributed import expert_parallel
+
         limit = max(2 * experts.numel(), _MIN_PIECE_BYTES // (hidden.shape[-1] * hidden.element_size()))
         slots = experts.long() if self._slots is None else self._slots[experts]
-        run_own = functools.partial(self._in_pieces, run, limit)
+        own, sizes = self._owned[self._group.rank()], [0] * self._owned[-1].stop
+
+        def read_counts(exchange: Proceed, received: Tensor, sent: Tensor, **options: object) -> None:
+            # Both are (ranks, slots). Read any later, they would make the host wait until the tokens have arrived.
+            exchange(received, sent, **options)
+            sizes[own.start : own.stop] = received.sum(0).tolist()[: len(own)]
 
         def in_one_dtype(rows: Tensor, *routing: Tensor) -> Tensor:
             # An idle rank's row is a sum, which CUDA's autocast makes in float32. All ranks must send one dtype back.
-            return run_own(rows.to(hidden.dtype), *routing).to(hidden.dtype)
+            return self._in_pieces(run, limit, sizes, rows.to(hidden.dtype), *routing).to(hidden.dtype)
 
-        with patcher.overriding(self._exchange, experts_forward=in_one_dtype):
+        with (
+            patcher.overriding(self._exchange, experts_forward=in_one_dtype),
+            patcher.wrapping(expert_parallel, "all_to_all_single", read_counts),
+        ):
             return self._exchange(hidden, slots, weights).to(hidden.dtype)
 
-    def _in_pieces(self, run: RunExperts, limit: int, rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    def _in_pieces(
+        self, run: RunExperts, limit: int, sizes: Sequence[int], rows: Tensor, slots: Tensor, weights: Tensor
+    ) -> Tensor:
         """Run this rank's experts. More than `limit` rows go in pieces, which the backward pass computes again."""
         experts = slots + self._owned[self._group.rank()].start
         if len(rows) <= limit:
-            return run(rows, experts, weights)
+            with scope.setting(known_sizes, sizes):
+                return run(rows, experts, weights)
         if torch.is_grad_enabled():
             run = functools.partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
         return torch.cat(list(map(run, rows.split(limit), experts.split(limit), weights.split(limit))))

@@ -130,7 +130,7 @@ def _grouped_mm(func: Any, input: Tensor, lazy: Tensor, offs: Tensor | None = No
     if offs is None or not (is_usual and isinstance(lazy, LazyStack) and lazy.stack.experts is None):
         return None
     stack = lazy.stack
-    groups = stack.groups[offs] = stack.groups.get(offs) or Groups(offs, func)
+    groups = stack.groups[offs] = stack.groups.get(offs) or Groups(len(input), offs, func)
     batches = list(groups.batches(batch_size(stack.weight, input.dtype)))
     terms = [_padded(term, input.dtype) for term in stack.terms]
     return _product(input, stack, terms, batches, lambda rows, factor: groups.multiply(rows, factor.contiguous()))
