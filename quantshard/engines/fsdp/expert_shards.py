@@ -11,6 +11,7 @@ from quantshard.distributed import as_bytes
 from quantshard.engines.experts import rules
 from quantshard.engines.experts.shards import ExpertShards, Slot, forget_copies, most
 from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.fsdp.forward_prefetch import ForwardPrefetch
 from quantshard.patching import patcher
 
 _SAMPLED_BYTES = 1024
@@ -20,6 +21,7 @@ class Fsdp2Shards(ExpertShards):
     """The parameters of all units below a root `FSDPState`."""
 
     def __init__(self, root: Any) -> None:
+        self._root = root._modules[0]
         self._places: dict[Slot, tuple[Any, Any]] = {
             (each._module_info.module, each._module_info.param_name): (unit, each)
             for state in root._state_ctx.all_states
@@ -68,14 +70,15 @@ class Fsdp2Shards(ExpertShards):
 
     def stop_gathering(self, slots: Sequence[Slot]) -> None:
         places = [self._places[slot] for slot in slots]
-        kept = {parameter for _, parameter in places}
-        for unit in {unit for unit, _ in places}:
+        kept, units = {parameter for _, parameter in places}, list(dict.fromkeys(unit for unit, _ in places))
+        for unit in units:
             unit._with_experts = unit.fsdp_params
             unit._without_experts = [each for each in unit.fsdp_params if each not in kept]
             patcher.mix_in(unit, _PassingOverExperts)
         for module, name in slots:
             module._register_load_state_dict_pre_hook(functools.partial(_note_load, name), with_module=True)
         self._watch_for_writes(slots)
+        ForwardPrefetch(self._root, units)
 
     def _watch_for_writes(self, slots: Sequence[Slot]) -> None:
         """Have each pass begin by comparing a sample of the shards with the last pass's.
@@ -112,17 +115,19 @@ class _PassingOverExperts:
     A script does that with `unshard()`, or by turning off resharding. It may then run the model on one rank alone.
     """
 
-    _gathers_experts = True
+    gathers_experts = True
 
     def unshard(self: Any, *args: object, **kwargs: object) -> None:
+        if self._training_state.name == "IDLE" and self.fsdp_params is self._without_experts:
+            self.wait_for_unshard()  # A prefetch may be under way, without the experts.
         if self._all_gather_result is None:
             # Backward goes the way that forward went, and a pass that finds the unit unsharded takes it as it is.
             if (state := self._training_state.name) == "IDLE" or (state == "FORWARD" and self.is_sharded):
-                self._gathers_experts = state == "IDLE" or not self._reshard_after_forward
+                self.gathers_experts = state == "IDLE" or not self._reshard_after_forward
             if state == "IDLE" and self.fsdp_params is self._without_experts:
                 self._to_sharded()
             if self.is_sharded:
-                self.fsdp_params = self._with_experts if self._gathers_experts else self._without_experts
+                self.fsdp_params = self._with_experts if self.gathers_experts else self._without_experts
         super().unshard(*args, **kwargs)  # type: ignore[misc]
 
     def _to_sharded(self: Any) -> None:
