@@ -58,6 +58,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--cold", action="store_true", help="evict the checkpoint from the page cache first")
     parser.add_argument("--simulate", type=int, metavar="WORLD", help="pose as rank 0 of a world of this size")
     parser.add_argument("--link", type=float, default=400, metavar="GB/S", help="for benchmarks.dispatch")
+    parser.add_argument("--long", action="store_true", help="for benchmarks.dispatch: also a longer batch")
+    parser.add_argument("--variants", action="store_true", help="for benchmarks.dispatch: also skewed, and looped")
     parser.add_argument("--cap", type=float, metavar="GIB", help="limit this rank's GPU memory")
     return parser.parse_args()
 

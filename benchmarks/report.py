@@ -27,7 +27,7 @@ _TITLES = {
     "step_ratio": "Relative to unsharded",
     "first_loss": "First loss",
 }
-_LARGEST = ("gpt-oss-120b", "qwen3-235b", "deepseek-v3", "kimi-k2")
+_MIXTURES = ("deepseek-v3", "kimi-k2", "gpt-oss-120b", "qwen3-235b", "mixtral-8x7b")
 _READY = ["load_s", "prepare_s", "host", "ready_peak", "ready_reserved", "engine_held"]
 TABLES = {
     "load": (("unsharded", "floor", "zero3/"), [*_READY[:2], "read", "load_peak", *_READY[2:], "first_loss"]),
@@ -95,52 +95,57 @@ def decoders_table(results: Results) -> str:
     return _table([["Decoder", f"Throughput, relative to a copy ({copy} TB/s)"], *rows])
 
 
-def largest_table(results: Results) -> str:
-    columns = {"load_s": 1, "load_held": 1, "step_peak": 1, "step_reserved": 1, "step_s": 1, "gathered": 0}
-    rows = [["Run", "Load, s", "Held, GiB", "Step peak, GiB", "Reserved, GiB", "Step, s", "Gathered per step, GiB"]]
-    for run in (f"{model}/{engine}" for model in _LARGEST for engine in ("zero3", "fsdp2")):
-        if figures := results.get(run):
-            cells = [f"{figures[key]:,.{digits}f}" if key in figures else "" for key, digits in columns.items()]
-            rows.append([f"`{run}`", *([f"fails: {figures['error']}", *cells[1:]] if "error" in figures else cells)])
+def expert_lora_table(results: Results) -> str:
+    columns = {"load_s": 1, "step_peak": 1, "step_reserved": 1, "step_s": 1}
+    rows = [["Run", "Load, s", "Step peak, GiB", "Reserved, GiB", "Step, s"]]
+    for run, figures in _mixtures(results, "expert-lora/"):
+        rows.append([run, *_cells(figures, columns)])
     return _table(rows)
 
 
-def _both_ways(results: Results) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-    """Each model and engine of the `dispatch` suite: its name, and its figures when sending and when gathering."""
-    for run in sorted({run.rpartition("/")[0] for run in results if run.startswith("dispatch-")}):
-        name = f"`{run.removeprefix('dispatch-')}`"
-        yield name, results.get(f"{run}/sending", {}), results.get(f"{run}/gathering", {})
+def _mixtures(results: Results, prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name and the figures of each mixture of experts under each engine."""
+    runs = (f"{model}/{engine}" for model in _MIXTURES for engine in ("zero3", "fsdp2"))
+    return ((f"`{run}`", results[prefix + run]) for run in runs if prefix + run in results)
+
+
+def _cells(figures: dict[str, Any], digits_by_key: dict[str, int]) -> list[str]:
+    cells = [f"{figures[key]:,.{digits}f}" if key in figures else "" for key, digits in digits_by_key.items()]
+    return [f"fails: {figures['error']}", *cells[1:]] if "error" in figures else cells
+
+
+def largest_table(results: Results) -> str:
+    """What a rank holds and receives in a step of 2,048 tokens, neither of which depends on the link."""
+    columns = {"load_held": 1, "gathering/2048/400/received": 0, "sending/2048/400/received": 0}
+    rows = [["Run", "Held after load, GiB", "Received when gathering, GiB", "Received when sending, GiB"]]
+    return _table([*rows, *([run, *_cells(figures, columns)] for run, figures in _mixtures(results))])
 
 
 def _step_and_peak(figures: dict[str, Any], case: str) -> str:
-    if f"{case}/step_s" not in figures:
-        return f"fails: {figures['error']}" if "error" in figures else "does not fit" * (f"{case}/fits" in figures)
-    peak = figures.get(f"{case}/step_peak")
-    return f"{figures[f'{case}/step_s']:.2f} s" + (f", {peak:.1f} GiB" if peak else "")
+    return f"{figures[f'{case}/step_s']:.2f} s, {figures.get(f'{case}/step_peak', 0):.1f} GiB"
 
 
 def dispatch_table(results: Results) -> str:
     """Sending tokens against gathering experts, for each length of a batch and each link."""
     rows = [["Run", "Tokens", "Link, GB/s", "Gathering", "Sending", "Sending / gathering", "Default"]]
-    for name, sending, gathering in _both_ways(results):
-        cases = {key.rpartition("/")[0] for key in (*sending, *gathering) if key.count("/") == 2}
-        for case in sorted(cases, key=lambda case: [float(each) for each in case.split("/")]):
-            tokens, link = case.split("/")
-            sent, gathered = (each.get(f"{case}/step_s") for each in (sending, gathering))
-            ratio = f"{sent / gathered:.3f}" if sent and gathered else ""
-            default = {True: "sends", False: "gathers", None: ""}[sending.get(f"{tokens}/sends_by_default")]
-            steps = [_step_and_peak(each, case) for each in (gathering, sending)]
-            rows.append([name, f"{int(tokens):,}", link, *steps, ratio, default])
+    for run, figures in _mixtures(results):
+        cases = {tuple(key.split("/")[1:3]) for key in figures if key.startswith("gathering/")}
+        for tokens, link in sorted(cases, key=lambda case: [float(each) for each in case]):
+            ways = [f"{way}/{tokens}/{link}" for way in ("gathering", "sending")]
+            gathered, sent = (figures[f"{each}/step_s"] for each in ways)
+            default = "sends" if figures[f"{tokens}/sends_by_default"] else "gathers"
+            steps = [_step_and_peak(figures, each) for each in ways]
+            rows.append([run, f"{int(tokens):,}", link, *steps, f"{sent / gathered:.3f}", default])
     return _table(rows)
 
 
 def dispatch_variants_table(results: Results) -> str:
-    """Sending tokens with even routing, to a rank that gets four times its part, and without a `grouped_mm` kernel."""
-    rows = [["Run", "Link, GB/s", "Even routing", "Four times its part", "Without the kernel"]]
-    for name, sending, _ in _both_ways(results):
-        for case in (key.removesuffix("/skewed/step_s") for key in sending if key.endswith("/skewed/step_s")):
-            steps = [_step_and_peak(sending, case + variant) for variant in ("", "/skewed", "/looped")]
-            rows.append([name, case.split("/")[1], *steps])
+    """Sending tokens to a rank that gets four times its part, and without a `grouped_mm` kernel."""
+    rows = [["Run", "Link, GB/s", "Four times its part", "Without the kernel"]]
+    for run, figures in _mixtures(results):
+        for case in (key.removesuffix("/skewed/step_s") for key in figures if key.endswith("/skewed/step_s")):
+            steps = [_step_and_peak(figures, case + variant) for variant in ("/skewed", "/looped")]
+            rows.append([run, case.split("/")[2], *steps])
     return _table(rows)
 
 
@@ -195,6 +200,7 @@ _OTHER_TABLES: dict[str, Callable[[Results], str]] = {
     "largest": largest_table,
     "dispatch": dispatch_table,
     "dispatch-variants": dispatch_variants_table,
+    "expert-lora": expert_lora_table,
     "experts-load": experts_load_table,
     "experts-step": experts_step_table,
 }

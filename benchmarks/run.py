@@ -60,21 +60,22 @@ def _each_format(suite: str, options: str, **settings: Any) -> list[Run]:
     ]
 
 
-def _largest(shape: str, options: str) -> list[Run]:
+def _expert_lora(shape: str, options: str) -> list[Run]:
+    """A step on a perfect network, with an adapter on the experts, which are gathered."""
     common = f"--patched --storage uint8 --steps 1 --skip expert_parallel {options}"
-    return [Run(f"{shape}/{e}", f"{common} --engine {e}", 1, shape, "benchmarks.step") for e in ("zero3", "fsdp2")]
+    return [Run(f"expert-lora/{shape}/{e}", f"{common} --engine {e}", 1, shape, "benchmarks.step") for e in _ENGINES]
 
 
-def _both_ways(shape: str, options: str) -> list[Run]:
-    """A step on a network under both engines, with tokens sent to the experts and with the experts gathered."""
-    common = f"--patched --storage uint8 --steps 1 --targets attention --cap 80 {options}"
+def _both_ways(shape: str, options: str, zero3: str = "") -> list[Run]:
+    """A step on a network, with the experts gathered and with tokens sent to them. `zero3` has more options."""
+    common = f"--patched --storage uint8 --steps 3 --targets attention --cap 80 {options}"
     return [
-        Run(f"dispatch-{shape}/{engine}/{way}", f"{common} --engine {engine} {skip}", 1, shape, "benchmarks.dispatch")
-        for engine in ("zero3", "fsdp2")
-        for way, skip in {"sending": "", "gathering": "--skip expert_parallel"}.items()
+        Run(f"{shape}/{e}", f"{common} --engine {e} {zero3 * (e == 'zero3')}", 1, shape, "benchmarks.dispatch")
+        for e in _ENGINES
     ]
 
 
+_ENGINES = ("zero3", "fsdp2")
 _ALL_DIFFS = tuple(diffs.SOURCE_ROOTS)
 _LOADER_DIFFS = {"zero3_partition_on_load": "zero3", "read_own_share": "zero3", "fsdp_shard_on_load": "fsdp2"}
 _MANY = "--patched --skip expert_parallel --quantize-experts --storage uint8 --simulate 8"
@@ -134,17 +135,15 @@ SUITES = {
         Run("experts-load/zero3", _MANY, 1, "qwen3-30b", "benchmarks.experts_load"),
         Run("experts-load/fsdp2", f"{_MANY} --engine fsdp2", 1, "qwen3-30b", "benchmarks.experts_load"),
         Run("experts-step", "--engine none --storage uint8 --steps 5", 1, "qwen3-30b", "benchmarks.experts_step"),
-        *_largest("gpt-oss-120b", "--simulate 8 --cap 24 --targets stacks"),
-        *_largest("qwen3-235b", "--simulate 8 --cap 40 --quantize-experts"),
-        *_largest("deepseek-v3", "--simulate 16 --cap 80 --targets attention"),
-        *_largest("kimi-k2", "--simulate 16 --cap 80 --targets attention"),
+        *_expert_lora("gpt-oss-120b", "--simulate 8 --cap 24 --targets stacks"),
+        *_expert_lora("qwen3-235b", "--simulate 8 --cap 40 --quantize-experts"),
     ],
     "dispatch": [
-        *_both_ways("deepseek-v3", "--simulate 16 --link 50"),
+        *_both_ways("deepseek-v3", "--simulate 16 --link 50", zero3="--variants"),
         *_both_ways("kimi-k2", "--simulate 16 --link 50"),
         *_both_ways("gpt-oss-120b", "--simulate 8 --link 20"),
-        *_both_ways("qwen3-235b", "--simulate 8 --quantize-experts"),
-        *_both_ways("mixtral-8x7b", "--simulate 8 --quantize-experts"),
+        *_both_ways("qwen3-235b", "--simulate 8 --quantize-experts --long"),
+        *_both_ways("mixtral-8x7b", "--simulate 8 --quantize-experts --long"),
     ],
     "plan": [
         Run(

@@ -47,7 +47,7 @@ def choose_at_first_pass(model: nn.Module, shards: ExpertShards) -> None:
         tokens = most(_tokens_in(args, kwargs), groups, shards.shard(slots[0]).device)
         if not has_chosen:
             has_chosen = True
-            _choose(model, modules, shards, tokens)
+            choose_way(model, modules, shards, tokens)
 
     # A script may call any module above the experts. The outermost one decides, before the engine gathers for it.
     handles = [
@@ -66,17 +66,23 @@ def _report(line: str) -> None:
         log.logger.info("quantshard: %s.", line)
 
 
-def _choose(model: nn.Module, modules: Sequence[nn.Module], shards: ExpertShards, tokens: int) -> None:
-    slots, ranks = [slot for module in modules for slot in slots_of(module)], shards.group.size()
-    size = ranks * sum(shards.shard(slot).nbytes for slot in slots)
-    traffic = rules.traffic(modules, size, tokens * rules.top_k(model), ranks)
+def traffic_at(model: nn.Module, modules: Sequence[nn.Module], shards: ExpertShards, tokens: int) -> rules.Traffic:
+    """What these modules of experts would move in a step, if each rank has this many tokens."""
+    ranks = shards.group.size()
+    size = ranks * sum(shards.shard(slot).nbytes for module in modules for slot in slots_of(module))
+    return rules.traffic(modules, size, tokens * rules.top_k(model), ranks)
+
+
+def choose_way(model: nn.Module, modules: Sequence[nn.Module], shards: ExpertShards, tokens: int) -> None:
+    """Send tokens from now on if that moves fewer bytes, and report the choice. All ranks call this."""
+    traffic = traffic_at(model, modules, shards, tokens)
     gathering, dispatch = map(log.format_bytes, traffic)
     reason = f"at {tokens:,} tokens a rank receives {dispatch} of tokens in a step, or {gathering} of experts"
     if not traffic.favours_dispatch:
         return report_gathering(reason)
     for module in modules:
         dispatch_tokens(module, shards)
-    shards.stop_gathering(slots)
+    shards.stop_gathering([slot for module in modules for slot in slots_of(module)])
     return _report(f"experts stay on their ranks and tokens travel, because {reason}")
 
 

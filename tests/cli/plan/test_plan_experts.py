@@ -1,12 +1,15 @@
 """`quantshard plan` chooses between gathering experts and sending tokens as the engine does, and counts the bytes."""
 
 import contextlib
+import itertools
 import json
+from pathlib import Path
 
 import pytest
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import checkpoints
+from benchmarks import checkpoints, setups
+from benchmarks.plan import planned
 from quantshard.cli import main
 from quantshard.cli.plan.planner import Planner
 from quantshard.cli.plan.setup import DEFAULTS, Cluster, Job, Quantization, Setup, Zero3Config
@@ -89,3 +92,27 @@ def test_sending_tokens_saves_the_experts_traffic_and_costs_a_copy_of_the_scales
 )
 def test_the_text_says_which_way_and_why(plan, options, line):
     assert line in plan(*options.split())
+
+
+MEASURED = {
+    "deepseek-v3": "--gpus 16",
+    "kimi-k2": "--gpus 16",
+    "gpt-oss-120b": "--gpus 8",
+    "qwen3-235b": "--gpus 8 --quantize-experts --storage uint8",
+    "mixtral-8x7b": "--gpus 8 --quantize-experts --storage uint8",
+}
+
+
+@cases(
+    "model, engine",
+    fast=[("mixtral-8x7b", "zero3")],
+    slow=[("deepseek-v3", "fsdp2"), ("gpt-oss-120b", "zero3")],
+    among=itertools.product(MEASURED, ["zero3", "fsdp2"]),
+)
+def test_each_way_is_within_a_tenth_of_the_published_peak(tmp_path, model, engine):
+    require("transformers>=5.27")
+    figures = json.loads(Path(setups.__file__).with_name("results.json").read_text())[f"{model}/{engine}"]
+    checkpoints.write(model, tmp_path)
+    for way, option in {"sending": "", "gathering": "--gather-experts"}.items():
+        setup = setups.Setup(model, f"{MEASURED[model]} --engine {engine} --lora-targets attention {option}")
+        assert planned(tmp_path, setup) == pytest.approx(figures[f"{way}/2048/400/step_peak"], rel=0.1)
