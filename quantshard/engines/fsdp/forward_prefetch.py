@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantshard.patching import Proceed
+
 
 class ForwardPrefetch:
     """Hooks that prefetch each of `units`, which are `FSDPParamGroup`s, during a forward pass of `root`.
@@ -22,22 +24,26 @@ class ForwardPrefetch:
 
     def __init__(self, root: nn.Module, units: Sequence[Any]) -> None:
         self._started: list[Any] | None = None
-        root.register_forward_pre_hook(torch.compiler.disable(self._begin))
-        root.register_forward_hook(torch.compiler.disable(self._end), always_call=True)
+        # A forward hook could not end the pass, since torch calls none after a KeyboardInterrupt.
+        vars(root)["_call_impl"] = functools.partial(self._run_pass, root._call_impl)
         for unit, following in itertools.pairwise(units):
             prefetch = functools.partial(self._prefetch, unit, following)
             unit.modules[0].register_forward_pre_hook(torch.compiler.disable(prefetch))
 
-    def _begin(self, module: nn.Module, args: object) -> None:
-        self._end()  # torch calls no hook after a KeyboardInterrupt.
+    def _run_pass(self, call: Proceed, /, *args: object, **kwargs: object) -> object:
         self._started = []
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._end()
 
     def _prefetch(self, unit: Any, following: Any, module: nn.Module, args: object) -> None:
         if self._started is not None and not unit.gathers_experts:  # With its experts, one rank may be running alone.
             self._started.append(following)
             unit._prefetch_unshard(following, "forward")
 
-    def _end(self, *hook_arguments: object) -> None:
+    @torch.compiler.disable
+    def _end(self) -> None:
         """Finish and free the all-gathers of layers that the pass has skipped."""
         started, self._started = self._started, None
         for unit in started or ():

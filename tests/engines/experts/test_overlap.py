@@ -74,7 +74,7 @@ def interrupt_before_the_last_layer(job, layers, batch):
         job.taken(**batch, use_cache=False)
 
 
-def logits_after(path, engine, short_pass):
+def logits_after(path, engine, short_pass, below_root):
     """The last layer's adapter changes between a pass that does not reach that layer and a pass that runs it."""
     with contextlib.ExitStack() as stack:
         (job, layers), batch = started(stack, path), jobs.batch(length=4)
@@ -82,13 +82,17 @@ def logits_after(path, engine, short_pass):
             short_pass(job, layers, batch)
             for parameter in jobs.trainable(layers[-1]):
                 parameter.add_(0.1)
-            return job.taken(**batch, use_cache=False).logits.cpu().numpy()
+            model = job.model.get_base_model() if below_root else job.taken  # peft's `generate` calls the former.
+            return model(**batch, use_cache=False).logits.cpu().numpy()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("short_pass", [skip_the_last_layer, interrupt_before_the_last_layer])
-def test_a_prefetch_that_no_layer_used_does_not_reach_the_next_pass(short_pass):
-    sent, gathered = (run(logits_after, FP8, "fsdp2", short_pass, skip=skip) for skip in ([], ["expert_parallel"]))
+@pytest.mark.parametrize("below_root", [False, True])
+def test_a_prefetch_that_no_layer_used_does_not_reach_the_next_pass(short_pass, below_root):
+    sent, gathered = (
+        run(logits_after, FP8, "fsdp2", short_pass, below_root, skip=skip) for skip in ([], ["expert_parallel"])
+    )
     torch.testing.assert_close(sent, gathered, atol=1e-4, rtol=0)
 
 
