@@ -2,11 +2,9 @@
 
 import argparse
 import statistics
-from contextlib import nullcontext
 from typing import Any
 
 from benchmarks import job, meters, mixtures
-from tools.collectives import Collectives
 
 TOKENS = 2048 if job.DEVICE == "cuda" else 16
 UNTIMED_STEPS = 2
@@ -43,17 +41,16 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     mixtures.route_evenly(model)
     at_load, model = meters.gpu_memory("load"), adapted(model, options.targets)
     with_adapter, (model, update), ready = meters.now(), job.prepare(model, options.engine, holder), meters.now()
-    at_start, steps, traffic = meters.gpu_memory("engine"), [], Collectives()
+    at_start, steps = meters.gpu_memory("engine"), []
     for step in range(UNTIMED_STEPS + options.steps):
         # A host's speed drifts by tens of percent within a minute, so runs that fit the GPU together alternate.
         if options.alternate or not (step or times_set_up):
             meters.wait_for_turn(options.reports)
-        with traffic if options.cap and step == UNTIMED_STEPS - 1 else nullcontext():
-            steps.append(job.take_step(model, update, TOKENS))
+        steps.append(job.take_step(model, update, TOKENS))
     seconds = [taken for taken, _ in steps[UNTIMED_STEPS:]]
     figures = {"step_s": round(statistics.median(seconds), 3), "steps": len(seconds), **meters.gpu_memory("step")}
     if options.cap:
-        figures |= {**at_load, **at_start, "gathered": round(sum(traffic.gathers) / meters.GIB, 1)}
+        figures |= at_load | at_start
     if times_set_up:
         figures |= {"load_s": round(loaded - start, 2), "prepare_s": round(ready - with_adapter, 2)}
     return figures if options.simulate else {**figures, "first_loss": round(steps[0][1], 4)}

@@ -5,8 +5,22 @@ import contextlib
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from tools.collectives import Collectives as Collectives
+
+class Collectives(TorchDispatchMode):
+    """Inside the block, `gathers` gets the size of each all-gather's result, and `count` counts all collectives."""
+
+    def __init__(self):
+        super().__init__()
+        self.gathers, self.count = [], 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "c10d":
+            self.count += 1
+            if "allgather" in operator.name():
+                self.gathers.append(sum(tensor.nbytes for tensor in tree_leaves(args[0])))
+        return operator(*args, **(kwargs or {}))
 
 
 class Operators(TorchDispatchMode):
