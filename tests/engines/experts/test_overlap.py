@@ -7,18 +7,26 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import experts, jobs
-from tests.support.dispatching import Job, run
+from tests.support.dispatching import SENDING, Job, assert_said, choices, run
 
 FP8 = "fp8", "mixtral"
 
 
 def started(stack, path):
+    """A job under FSDP2 after its first step, and its layers. It sends tokens unless that patch is skipped."""
+    from quantshard.patching import patcher
+
     job = Job(stack, "fsdp2", lambda: experts.adapted(experts.load(path), target_modules=["o_proj"]))
-    job.step([jobs.batch(length=4)])
-    return job, job.model.get_base_model().model.layers
+    with choices() as lines:
+        job.step([jobs.batch(length=4)])
+    layers = job.model.get_base_model().model.layers
+    assert all(hasattr(parameter, "placements") for parameter in layers.parameters())
+    if patcher.is_applied("expert_parallel"):
+        assert_said(lines, SENDING)
+    return job, layers
 
 
-class Collectives(TorchDispatchMode):
+class CollectivesInOrder(TorchDispatchMode):
     """Inside the block, `events` gets "gather" for each all-gather, and "tokens" for each all-to-all of tokens."""
 
     def __init__(self, events):
@@ -48,7 +56,7 @@ def events_of_the_layers(path, engine):
         for layer in layers:
             layer.register_forward_pre_hook(lambda *args: events.append("|"), prepend=True)
         layers[-1].register_forward_hook(lambda *args: events.append("|"))
-        with Collectives(events), noting_reads(events):
+        with CollectivesInOrder(events), noting_reads(events):
             job.taken(**jobs.batch(length=16), use_cache=False)
     return [each.split() for each in " ".join(events).split("|")[1:-1]]
 
