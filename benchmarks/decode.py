@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import formats, meters
+from quantshard.formats.bnb_4bit_decoder import Decoder4Bit
 
 SHAPES = [(4096, 4096)] * 4 + [(11008, 4096)] * 2 + [(4096, 11008)]
 LAYERS = 4
@@ -55,12 +56,15 @@ def ours(name: str, fused: bool = True) -> Iterator[Job]:
         yield functools.partial(decode, packing.join(tensors), torch.bfloat16), packing.nbytes
 
 
-def bitsandbytes() -> Iterator[Job]:
+def nf4(is_ours: bool, double: bool = False) -> Iterator[Job]:
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     for shape in SHAPES * LAYERS:
-        codes, state = quantize_4bit(torch.randn(shape, dtype=torch.bfloat16, device="cuda"), quant_type="nf4")
-        yield functools.partial(dequantize_4bit, codes, state), codes.nbytes + state.absmax.nbytes
+        matrix = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+        codes, state = quantize_4bit(matrix, quant_type="nf4", compress_statistics=double)
+        decoder = Decoder4Bit(state, shape, codes.nbytes, None)
+        ours = functools.partial(decoder.dequantize, codes.view(-1), matrix.dtype)
+        yield ours if is_ours else functools.partial(dequantize_4bit, codes, state), codes.nbytes + state.absmax.nbytes
 
 
 def gptqmodel(name: str) -> Iterator[Job]:
@@ -82,7 +86,7 @@ def main(reports: Path) -> None:
     meters.wait_for_turn(reports)
     copy = copy_bandwidth()
     decoders = {name: ours(name) for name in formats.CONFIGS} | {"awq, in plain torch": ours("awq", fused=False)}
-    decoders["nf4, by bitsandbytes"] = bitsandbytes()
+    decoders |= {"nf4": nf4(True), "nf4-double": nf4(True, double=True), "nf4, by bitsandbytes": nf4(False)}
     decoders |= {f"{name}, by gptqmodel": gptqmodel(name) for name in ("awq", "gptq", "gptq-act-order")}
     figures = {"copy": round(copy / 1e12, 2)}
     for name, jobs in decoders.items():

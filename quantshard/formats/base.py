@@ -190,6 +190,13 @@ class Format(ABC):
         """A decoder for each of the module's own parameters that the library has quantized, by name."""
         return {}
 
+    def as_matmul(self, layer: nn.Module, input: Tensor) -> tuple[Decoder, torch.dtype] | None:
+        """A decoder and a dtype with which a plain matmul can replace the layer's forward pass on `input`.
+
+        The result is then cast to the input's dtype. None if it cannot, or if the layer is not of this format.
+        """
+        return None
+
     def scales(self, holder: Tensor | nn.Module) -> Scales | None:
         """Where a weight or layer keeps its scales, if they lie outside the weight and are large enough to shard."""
         return None

@@ -2,19 +2,19 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quantshard import ranges
 from quantshard.checkpoint import Request, Stored, bytes_of
-from quantshard.distributed import Placement, Shard, as_bytes, full_tensor, new_sharded_parameter, set_shard
-from quantshard.formats.base import Decoder, Selection, Settings, Site
+from quantshard.distributed import Placement, Shard, as_bytes, new_sharded_parameter, set_shard
+from quantshard.formats.base import Decoder, Settings, Site
 from quantshard.formats.bnb import Bitsandbytes, is_8bit, library
-from quantshard.formats.packing import Packing, Parts, padded
+from quantshard.formats.bnb_4bit_decoder import Decoder4Bit, decode_into
+from quantshard.formats.packing import Packing, Parts
 from quantshard.formats.scales import Scales
 
 _BLOCK = 64
@@ -27,53 +27,6 @@ def quant_state(holder: Tensor | nn.Module | None) -> Any:
     """The `QuantState` of a weight or layer, if any. Under FSDP the weight is plain, and the layer has it."""
     own = getattr(holder, "__dict__", {}).get("quant_state")
     return (quant_state(holder._parameters.get("weight")) or own) if isinstance(holder, nn.Module) else own
-
-
-class _Decoder(NamedTuple):
-    """The `Decoder` of a linear layer's weight or a stack of experts. `state` is its `QuantState`."""
-
-    state: Any
-    shape: tuple[int, ...]
-    nbytes: int
-    dtype: torch.dtype
-    selected: range | None = None
-    """If set, the data has only these flat values, followed by their scales."""
-
-    def dequantize(self, data: Tensor, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
-        *_, rows, columns = self.shape
-        state, origin = (
-            (self._state_of(self.selected, data), self.selected.start) if self.selected else (self.state, 0)
-        )
-        values = data.new_empty(self.shape if experts is None else (len(experts), rows, columns), dtype=dtype)
-        for place, run in [(0, range(len(values)))] if experts is None else ranges.consecutive(experts):
-            _decode_into(values[place : place + len(run)], state, data, run.start * rows * columns - origin)
-        return values
-
-    def select(self, experts: range) -> Selection:
-        """The codes and scales of the blocks that these experts touch, and a decoder for them."""
-        state, size = self.state, self.shape[1] * self.shape[2]
-        step = state.blocksize * (state.state2.blocksize if state.nested else 1)
-        values = ranges.overlap(ranges.widened(ranges.scaled(experts, size), step), range(self.shape[0] * size))
-        scales = ranges.scaled(ranges.covering(values, state.blocksize), self._scale_dtype.itemsize)
-        return Selection(self._replace(selected=values), [_codes_of(values)], Scales(state, "absmax"), scales)
-
-    @property
-    def _scale_dtype(self) -> torch.dtype:
-        return torch.uint8 if self.state.nested else torch.float32
-
-    def _state_of(self, values: range, data: Tensor) -> SimpleNamespace:
-        """What stands for the `QuantState` of a weight that has only these values."""
-        own = SimpleNamespace(**vars(self.state))
-        own.shape, own.absmax = torch.Size([len(values)]), data[len(_codes_of(values)) :].view(self._scale_dtype)
-        if own.nested:
-            own.state2 = SimpleNamespace(**vars(own.state2))
-            own.state2.absmax = own.state2.absmax[values.start // (own.blocksize * own.state2.blocksize) :]
-        return own
-
-
-def _codes_of(values: range) -> range:
-    """The bytes with the codes of these flat values, which begin at a block."""
-    return padded(values.start // 2, ranges.ceil_div(len(values), 2))
 
 
 class Bnb4Bit(Bitsandbytes):
@@ -105,7 +58,7 @@ class Bnb4Bit(Bitsandbytes):
             {key: tensors[key] for key in self.suffixes if key in tensors}, data.device
         )
         rows = data.new_empty((len(outputs), state.shape[1]), dtype=state.dtype)
-        _decode_into(rows, state, data, outputs.start * state.shape[1])
+        decode_into(rows, state, data, outputs.start * state.shape[1], state.dtype)
         return rows[:, ranges.within(inputs, 0)]
 
     def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
@@ -131,10 +84,25 @@ class Bnb4Bit(Bitsandbytes):
     def decoders(self, module: nn.Module) -> Mapping[str, Decoder]:
         states = vars(module).get("expert_states") or {"weight": quant_state(module)}
         return {
-            name: _Decoder(state, tuple(state.shape), ranges.ceil_div(state.shape.numel(), 2), state.dtype)
+            name: Decoder4Bit(state, tuple(state.shape), ranges.ceil_div(state.shape.numel(), 2), state.dtype)
             for name, state in states.items()
             if state is not None
         }
+
+    def as_matmul(self, layer: Any, input: Tensor) -> tuple[Decoder, torch.dtype] | None:
+        of_weight = quant_state(layer._parameters.get("weight"))
+        if (state := of_weight or vars(layer).get("quant_state")) is None or _has_faster_kernel(layer, state, input):
+            return None
+        if type(layer).forward.__qualname__ != "Linear4bit.forward":  # A subclass has its own.
+            return None
+        decoder = Decoder4Bit(state, state.shape, ranges.ceil_div(state.shape.numel(), 2), None)
+        # Its own forward pass has two side effects. DoRA needs the second, which wraps FSDP1's plain weight.
+        if not layer.compute_type_is_set:
+            layer.set_compute_type(input)
+            layer.compute_type_is_set = True
+        if of_weight is None and layer.weight.nbytes == decoder.nbytes:
+            library().nn.modules.fix_4bit_weight_quant_state_from_module(layer)
+        return decoder, layer.compute_dtype or input.dtype
 
     def scales(self, holder: Tensor | nn.Module) -> Scales:
         return Scales(quant_state(holder), "absmax")
@@ -145,7 +113,9 @@ class Bnb4Bit(Bitsandbytes):
         if plain_weight:
             layer.quant_state = quant_state(layer)
             if layer.weight.nbytes % 4:
-                layer.register_forward_pre_hook(functools.partial(_trim_padding, layer.weight.nbytes))
+                trim: Any = functools.partial(_trim_padding, layer.weight.nbytes)
+                trim.is_idle = lambda: True  # Our own decoder reads past padding.
+                layer.register_forward_pre_hook(trim)
 
     def as_weight(self, layer: nn.Module, plain: nn.Parameter) -> nn.Parameter:
         return library().nn.Params4bit(
@@ -162,31 +132,12 @@ class Bnb4Bit(Bitsandbytes):
             setattr(state, name, value)
 
 
-def _decode_into(values: Tensor, state: Any, data: Tensor, start: int) -> None:
-    """Fill `values` with a weight's flat values from the index `start` on. `data` has all of the weight's bytes."""
-    dequantize, wanted = torch.ops.bitsandbytes.dequantize_4bit, range(start, start + values.numel())
-    blocks = ranges.overlap(ranges.widened(wanted, state.blocksize), range(state.shape.numel()))
-    codes = data[blocks.start // 2 : ranges.ceil_div(blocks.stop, 2)].view(-1, 1)
-    scales = _scales(state, ranges.covering(blocks, state.blocksize))
-    # With AVX-512 the CPU kernel takes wrong scales for rows that end inside a block, so it gets a single row.
-    shape = values.shape if data.is_cuda and blocks == wanted else (1, len(blocks))
-    arguments = codes, scales, state.blocksize, state.quant_type, shape, state.dtype
-    if data.is_cuda and blocks == wanted and values.dtype == state.dtype:
-        dequantize.out(*arguments, out=values)
-    else:
-        values.view(-1).copy_(dequantize.default(*arguments).view(-1)[ranges.within(wanted, blocks.start)])
-
-
-def _scales(state: Any, blocks: range) -> Tensor:
-    """The float32 scales of these blocks, with double quantization undone."""
-    stored = full_tensor(state.absmax)
-    if not state.nested:
-        return stored[ranges.within(blocks, 0)]
-    nested, covering = state.state2, ranges.widened(blocks, state.state2.blocksize)
-    own = nested.absmax[covering.start // nested.blocksize : covering.stop // nested.blocksize]
-    arguments = stored[ranges.within(covering, 0)], own, nested.code.to(own.device), nested.blocksize, nested.dtype
-    scales = torch.ops.bitsandbytes.dequantize_blockwise.default(*arguments)
-    return scales[ranges.within(blocks, covering.start)].add_(state.offset).float()
+def _has_faster_kernel(layer: Any, state: Any, input: Tensor) -> bool:
+    """Whether bitsandbytes multiplies without dequantizing, as it does to generate a token, or on some CPUs."""
+    if not input.is_cpu:
+        return bool(input.shape[-2] == 1 and not torch.is_grad_enabled())
+    repacks = getattr(layer, "support_avx512bf16_for_cpu", False) and not (layer.training or input.requires_grad)
+    return bool(repacks or getattr(state, "packing_format_for_cpu", False))
 
 
 def _quantize(request: Request) -> nn.Parameter:

@@ -5,7 +5,6 @@ Each value is `(code - zero) * scale` in float32, rounded to the format's own dt
 
 import enum
 import functools
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -13,12 +12,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from quantshard import log, ranges
+from quantshard import ranges
+from quantshard.formats.kernels import has_triton
 from quantshard.formats.packing import Part, Parts, padded
 from quantshard.ranges import ceil_div
 
 if TYPE_CHECKING:
-    from quantshard.formats.kernel import Kernel
+    from quantshard.formats.kernels.coded import Kernel
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -81,7 +81,7 @@ class Coding:
 
     def dequantize(self, data: Tensor, dtype: torch.dtype) -> Tensor:
         """The (out, in) matrix, from its packing's bytes."""
-        matrix = self.kernel(data, dtype) if _has_triton(data.device) else self.in_torch(data, dtype)
+        matrix = self.kernel(data, dtype) if has_triton(data.device) else self.in_torch(data, dtype)
         return matrix.T if self.transposed else matrix
 
     def fill(self, matrices: Tensor, data: Tensor, first: int, stride: int) -> None:
@@ -90,7 +90,7 @@ class Coding:
         Each expert's parts lie `stride` bytes after the previous one's, unless a part has a `step` of its own.
         """
         stored = matrices.mT if self.transposed else matrices
-        if _has_triton(data.device):
+        if has_triton(data.device):
             self.kernel.fill(stored, data, first, stride)
         else:
             for expert, matrix in enumerate(stored, first):
@@ -156,7 +156,7 @@ class Coding:
 
     @functools.cached_property
     def kernel(self) -> "Kernel":
-        from quantshard.formats.kernel import Kernel
+        from quantshard.formats.kernels.coded import Kernel
 
         return Kernel(self)
 
@@ -207,17 +207,3 @@ def _as_float(scales: Tensor) -> Tensor:
         return scales.float()
     exponents = scales.view(torch.uint8).int()
     return torch.where(exponents % 255 == 0, exponents << 23 | 1 << 22, exponents << 23).view(torch.float32)
-
-
-@functools.cache
-def _has_triton(device: torch.device) -> bool:
-    """Whether Triton works on this device. Only a trivial kernel is tried, so that an error in ours is raised."""
-    try:
-        if device.type == "cuda":
-            importlib.import_module("quantshard.formats.triton_probe").run(device)
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception as error:
-        log.warn_once(f"weights are decoded in plain torch, which is slower. Triton failed: {error!r}")
-        return False
-    return device.type == "cuda"

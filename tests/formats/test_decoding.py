@@ -82,6 +82,15 @@ def test_the_kernel_gives_the_same_bits(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["awq", "fp8-bfloat16", "int4"])
+def test_the_kernel_for_a_gpu_without_bfloat16_gives_the_same_bits(name):
+    packing, data, _, matrix = layer.__wrapped__(name)
+    packing.coding.kernel.launcher()._constants["HAS_BF16"] = False
+    for dtype in DTYPES[:2]:
+        assert_same_bits(packing.dequantize(data.cuda(), dtype), matrix.to(dtype))
+
+
+@pytest.mark.gpu
 def test_decoding_is_one_kernel():
     packing, data, _, _ = layer("gptq")
     packing.dequantize(data := data.cuda(), torch.bfloat16)

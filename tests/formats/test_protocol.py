@@ -42,7 +42,7 @@ def test_an_error_in_the_kernel_is_raised_and_leaves_the_kernel_on():
     from triton.compiler import CompilationError
 
     packing, data, _, matrix = layer.__wrapped__("awq")
-    constants = packing.coding.kernel._constants
+    constants = packing.coding.kernel.launcher()._constants
     constants["TILE_RUNS"], before = 3, constants["TILE_RUNS"]  # Not a power of two.
     with pytest.raises(CompilationError):
         packing.dequantize(data.cuda(), torch.half)

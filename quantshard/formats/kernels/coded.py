@@ -12,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from quantshard.formats.coding import Order, is_e8m0
+from quantshard.formats.kernels.casts import store, to_bfloat16, to_float32
+from quantshard.formats.kernels.launcher import Launcher
 from quantshard.formats.packing import ALIGNMENT, Part
 
 if TYPE_CHECKING:
@@ -51,30 +53,38 @@ class Kernel:
             "ROW_GROUPS": _start(coding.groups if coding.transposed else None),
             "COLUMN_GROUPS": _start(None if coding.transposed else coding.groups),
             "DIVISOR": _start(coding.divisor),
-            "ROUNDING": _TYPES[coding.rounding],
+            "TO_FLOAT16": coding.rounding == torch.float16,
+            "TO_BFLOAT16": coding.rounding == torch.bfloat16,
+            "HAS_BF16": True,
             "TILE_ROWS": tile_rows,
             "TILE_RUNS": tile_runs,
             "num_warps": warps,
         }
+        self._launchers: dict[tuple[int, ...], Launcher] = {}
 
     def __call__(self, data: Tensor, dtype: torch.dtype) -> Tensor:
         """The matrix in the stored orientation, from its packing's bytes."""
         matrix = data.new_empty(self._shape, dtype=dtype)
-        self._launch(data.clone() if data.data_ptr() % ALIGNMENT else data, matrix, 0, 1, self._constants)
+        aligned = data.clone() if data.data_ptr() % ALIGNMENT else data
+        self.launcher()((self._tiles, 1, 1), (matrix, aligned), (0,))
         return matrix
 
     def fill(self, matrices: Tensor, data: Tensor, first: int, stride: int) -> Tensor:
         """Like `Coding.fill`, but `matrices` has the stored orientation."""
         if matrices.stride(-1) != 1:
             return matrices.copy_(self.fill(matrices.new_empty(matrices.shape), data, first, stride))
-        steps = {f"{name}_STEP": part.step or stride for name, part in self._parts.items() if part}
-        steps |= {"MATRIX_STEP": matrices.stride(0), "ROW_STEP": matrices.stride(1)}
-        self._launch(data, matrices, first, len(matrices), self._constants | steps)
+        self.launcher(stride, *matrices.stride()[:2])((self._tiles, len(matrices), 1), (matrices, data), (first,))
         return matrices
 
-    def _launch(self, data: Tensor, output: Tensor, first: int, count: int, constants: dict[str, object]) -> None:
-        with torch.cuda.device(data.get_device()):
-            _decode[(self._tiles, count, 1)](data, output, first, **constants)
+    def launcher(self, *strides: int) -> Launcher:
+        """The kernel for a matrix, or for a stack with these `strides`: of its bytes, its matrices and their rows."""
+        if strides not in self._launchers:
+            steps: dict[str, object] = {}
+            if strides:
+                steps = {f"{name}_STEP": part.step or strides[0] for name, part in self._parts.items() if part}
+                steps |= {"MATRIX_STEP": strides[1], "ROW_STEP": strides[2]}
+            self._launchers[strides] = Launcher(_decode, **self._constants | steps)
+        return self._launchers[strides]
 
 
 def _start(part: Part | None) -> int:
@@ -84,8 +94,8 @@ def _start(part: Part | None) -> int:
 
 @triton.jit
 def _at(data: tl.tensor, TYPE: tl.constexpr, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load from `data`, taken as an array of `TYPE`."""
-    return tl.load(data.to(tl.pointer_type(TYPE)) + index, mask=mask, other=0)
+    """Load from `data`, taken as an array of `TYPE`. Triton 3.0 does not unwrap that constant by itself."""
+    return tl.load(data.to(tl.pointer_type(TYPE.value)) + index, mask=mask, other=0)
 
 
 @triton.jit
@@ -107,12 +117,13 @@ def _e2m1(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale(stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    if tl.uint8 == TYPE:
+def _scale(stored: tl.tensor, HAS_BF16: tl.constexpr) -> tl.tensor:
+    """A scale in float32. Unsigned bytes are e8m0, and signed ones e4m3."""
+    if stored.dtype == tl.uint8:  # Up to Triton 3.3, a dtype never equals one that was passed as a constant.
         bits = stored.to(tl.int32) << 23
         value = tl.where((stored == 0) | (stored == 255), bits | 1 << 22, bits).to(tl.float32, bitcast=True)
     else:
-        value = _e4m3(stored) if tl.int8 == TYPE else stored.to(tl.float32)
+        value = _e4m3(stored) if stored.dtype == tl.int8 else to_float32(stored, HAS_BF16)
     return value
 
 
@@ -148,8 +159,8 @@ def _across(
 
 @triton.jit(do_not_specialize=["first"])
 def _decode(
-    data: tl.tensor,
     matrix: tl.tensor,
+    data: tl.tensor,
     first: tl.tensor,
     CODES_STEP: tl.constexpr,
     SCALES_STEP: tl.constexpr,
@@ -174,7 +185,9 @@ def _decode(
     ROW_GROUPS: tl.constexpr,
     COLUMN_GROUPS: tl.constexpr,
     DIVISOR: tl.constexpr,
-    ROUNDING: tl.constexpr,
+    TO_FLOAT16: tl.constexpr,
+    TO_BFLOAT16: tl.constexpr,
+    HAS_BF16: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_RUNS: tl.constexpr,
 ) -> None:
@@ -220,10 +233,10 @@ def _decode(
         else:
             code = _across(codes_at, row, run, place, has_row, COLUMNS, BITS, ORDER, 0)
 
-        if turn == 0 or ROW_GROUPS != 0 or BLOCK_ROWS % TILE_ROWS != 0:
+        if turn == 0 or (ROW_GROUPS != 0 or BLOCK_ROWS % TILE_ROWS != 0):  # Triton 3.3 cannot chain `or`.
             block_row = _group(groups_at, row, has_row, GRID_ROWS) if ROW_GROUPS != 0 else row // BLOCK_ROWS
             block, has_block = block_row * GRID_COLUMNS + block_column, has_row & has_column
-            scale = _scale(_at(scales_at, SCALE_TYPE, block, has_block), SCALE_TYPE)
+            scale = _scale(_at(scales_at, SCALE_TYPE, block, has_block), HAS_BF16)
             if DIVISOR != 0:
                 scale = tl.math.div_rn(scale, divisor)
 
@@ -245,5 +258,9 @@ def _decode(
             value = _plus_2_to_23(code + 128) - (zero + 128)
         else:
             value = _plus_2_to_23(code) - zero
-        value = (value * scale).to(ROUNDING).to(tl.float32).to(matrix.dtype.element_ty)
-        tl.store(matrix + row * ROW_STEP + column, value, mask=inside)
+        value *= scale
+        if TO_FLOAT16:
+            value = value.to(tl.float16).to(tl.float32)
+        if TO_BFLOAT16:
+            value = to_float32(to_bfloat16(value, HAS_BF16), HAS_BF16)
+        store(matrix + row * ROW_STEP + column, value, inside, HAS_BF16)
