@@ -1,8 +1,11 @@
 """New heads, scales, embeddings and checkpoints of a 4-bit model under FSDP. No public report; see the drafts."""
 
+from types import MethodType
+
 import pytest
 import torch
 from parameterized import parameterized
+from transformers.modeling_outputs import CausalLMOutput
 
 from tests.support import fsdp, jobs, memory, trainers
 from tests.support.checkpoints import checkpoint
@@ -90,6 +93,30 @@ def test_fsdp2_trains_an_encoder_decoder(way):
         assert all("another FSDP group" in error for error in ranks(way).errors(train_t5, checkpoint("t5")))
     else:
         assert_trains_alike(ranks(way).run(train_t5, checkpoint("t5")))
+
+
+def train_with_a_fused_loss(path):
+    def forward(self, input_ids, labels, skip_logits=None, **kwargs):
+        """Uses the head as Liger does, whose kernels need a GPU."""
+        logits = self.model(input_ids).last_hidden_state @ self.lm_head.weight.t()
+        return CausalLMOutput(loss=self.loss_function(logits, labels, self.config.vocab_size))
+
+    def build():
+        model = jobs.load(path, dtype="float32", storage="uint8")
+        model.forward = MethodType(forward, model)
+        return jobs.add_lora(model, "float32")
+
+    return fsdp.train_both(build, 2, efficient=False)
+
+
+@parameterized.expand(each_way())
+def test_fsdp2_gathers_the_head_for_a_fused_loss(way):
+    require("torch>=2.8", "accelerate>=1.15")
+    if shows_fault(way, "fsdp2_fused_loss"):
+        errors = ranks(way).errors(train_with_a_fused_loss, checkpoint())
+        assert all("mixed torch.Tensor and DTensor" in error for error in errors), errors
+    else:
+        assert_trains_alike(ranks(way).run(train_with_a_fused_loss, checkpoint()))
 
 
 def train_under_fsdp1(path, folder, resume=None):
