@@ -1,6 +1,8 @@
 """With a quantized model, ZeRO-3 reduces and measures adapter gradients in bulk, and not one tensor at a time."""
 
 import functools
+import importlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +23,8 @@ def _set_up_optimizer(self: Any) -> None:
     self._updates_in_bulk = has_packed(self.module) and not getattr(self, "zenflow", False)
     if not self._updates_in_bulk:
         return
+    if "NVTX_INJECTION64_PATH" not in os.environ:  # Then no profiler records the 45 ranges that a layer would mark.
+        importlib.import_module("deepspeed.utils.nvtx").enable_nvtx = False  # type: ignore[attr-defined]
     trained = [each for group in self.fp16_groups for each in group]
     # DeepSpeed would free a gradient too early on a rank whose part of it is all padding.
     reach_all_ranks = all(each.partition_numel() * (self.partition_count - 1) < each.ds_numel for each in trained)

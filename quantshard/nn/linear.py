@@ -26,7 +26,7 @@ class PackedLinear(nn.Linear):
         self._parameters.update(weight=packing.empty_weight(), bias=linear.bias)
 
     @property
-    def _record(self) -> QuantizedWeight:
+    def record(self) -> QuantizedWeight:
         return QuantizedWeight(self, "weight", self.packing.format, self.packing)
 
     @property
@@ -34,7 +34,7 @@ class PackedLinear(nn.Linear):
     def weight(self) -> Tensor:
         if "weight" not in vars(self) and "weight" not in self._parameters:
             raise AttributeError("weight")
-        return self._record.tensor if state_dict.show_packed.get() else LazyMatrix(self._record, self.compute_dtype)
+        return self.record.tensor if state_dict.show_packed.get() else LazyMatrix(self.record, self.compute_dtype)
 
     @weight.setter
     def weight(self, view: Tensor) -> None:
@@ -52,12 +52,12 @@ class PackedLinear(nn.Linear):
     def __setattr__(self, name: str, value: object) -> None:
         value = packed_behind(value)  # For peft's `new.weight = old.weight`.
         if name == "weight" and isinstance(value, Tensor) and value.shape[1:] == (self.in_features,):
-            refuse_write(self._record)  # Its numbers would be decoded as packed bytes.
+            refuse_write(self.record)  # Its numbers would be decoded as packed bytes.
         super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
         matmul = torch.compiler.disable(frozen_matmul) if torch.compiler.is_compiling() else frozen_matmul
-        output = matmul(autocast(input), self._record, transposed=True)
+        output = matmul(autocast(input), self.record, transposed=True)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
     def extra_repr(self) -> str:

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from quantshard.distributed import as_bytes, full_tensor
 from quantshard.formats import FORMATS, Decoder, Format, Packing, Selection
 
+_PLAIN = Tensor.__torch_dispatch__
+"""That of a tensor with its values in its own memory, unlike a DTensor or a `ShardedParameter`."""
+
 
 class QuantizedWeight(NamedTuple):
     """The quantized parameter `name` of `module`.
@@ -64,16 +67,19 @@ class QuantizedWeight(NamedTuple):
 
     def read_bytes(self) -> Tensor:
         """The flat uint8 data for `decoder`."""
+        size, weight = self.decoder.nbytes, self.module._parameters.get(self.name)
+        # The usual case, in few calls: it runs for each layer in each pass. bitsandbytes' class would slow each call.
+        if weight is not None and type(weight).__torch_dispatch__ is _PLAIN and self.name not in vars(self.module):
+            with torch._C.DisableTorchFunctionSubclass():
+                if 0 < size == weight.nbytes <= weight.untyped_storage().nbytes():
+                    return weight.view(-1) if weight.dtype is torch.uint8 else as_bytes(weight)
         weight = full_tensor(self.tensor)
-        if (
-            hasattr(weight, "placements")
-            or min(weight.nbytes, weight.untyped_storage().nbytes()) < self.decoder.nbytes
-        ):
+        if hasattr(weight, "placements") or min(weight.nbytes, weight.untyped_storage().nbytes()) < size:
             raise RuntimeError(
                 "A packed weight was used while its engine had not gathered it. Gather it as you would a 16-bit "
                 "weight: with GatheredParameters under ZeRO-3, or full_tensor() under FSDP2."
             )
-        if 0 < 2 * self.decoder.nbytes <= weight.nbytes:  # The layers that `plan` runs have no bytes.
+        if 0 < 2 * size <= weight.nbytes:  # The layers that `plan` runs have no bytes.
             raise RuntimeError(
                 f"A packed weight was cast to {weight.dtype}, which has destroyed it. Load the model again with "
                 "dtype=, and cast only the parameters that you train."

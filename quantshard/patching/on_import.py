@@ -17,6 +17,8 @@ _MODELS = "transformers.modeling_utils"
 _TRAINER_AND_AUTO = ("transformers.trainer", "transformers.training_args", "transformers.models.auto.modeling_auto")
 """Hooked only once the program imports them. All other targets in transformers and torch are hooked together with
 `_MODELS`, so that a module which has moved is noticed."""
+_PEFT_BITSANDBYTES = "peft.tuners.lora.bnb"
+"""peft imports this only when it needs it, and it imports bitsandbytes."""
 
 _lock = threading.Lock()
 _executed: set[str] = set()
@@ -67,6 +69,8 @@ def _may_import(module: str) -> bool:
     transformers and torch import their parts one by one, while the other libraries import everything at once.
     """
     library = module.partition(".")[0]
+    if module == _PEFT_BITSANDBYTES:
+        return _is_imported(module) if module in sys.modules else all(map(_is_imported, ("peft", "bitsandbytes")))
     if library in WATCHED and library != "transformers":
         return _is_imported(library)
     if module in sys.modules or module in _TRAINER_AND_AUTO:

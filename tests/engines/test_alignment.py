@@ -4,10 +4,10 @@ import itertools
 
 import torch
 
-from tests.support import fsdp, jobs, zero3
+from tests.support import fsdp, jobs, traffic, zero3
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import fresh_cpu_ranks, require
+from tests.support.ranks import fresh_cpu_ranks, ranks, require
 
 
 def misaligned(path, engine, **settings):
@@ -40,3 +40,21 @@ def test_every_gathered_weight_is_aligned(world):
     with fresh_cpu_ranks(world=world) as group:
         for engine, (kind, settings) in itertools.product(engines, cases):
             assert group.run(misaligned, checkpoint(kind), engine, **settings) == [{}] * world, (engine, kind)
+
+
+def bytes_in_a_row(path):
+    with zero3.configured() as config:
+        engine = zero3.initialize(jobs.add_lora(jobs.load(path, storage="uint8"), r=3), config)
+        zero3.train(engine, 2)
+        layer = next(each for each in engine.modules() if type(each).__name__.endswith("DecoderLayer"))
+        with traffic.Collectives() as seen:
+            parameters = list(layer.parameters())
+            parameters[0].all_gather_coalesced([each for each in parameters if not each.numel()]).wait()
+    return [size // torch.distributed.get_world_size() for size in seen.gathers]
+
+
+def test_each_ranks_part_of_a_zero3_all_gather_is_aligned():
+    """Otherwise NCCL copies it one byte at a time."""
+    require("deepspeed")
+    for (size,) in ranks(world=3).run(bytes_in_a_row, checkpoint("odd")):
+        assert size % 16 == 0

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 from tests.support import jobs, zero3
-from tests.support.ranks import ranks, require
+from tests.support.ranks import UNFUSED, ranks, require
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("deepspeed")
@@ -16,7 +16,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def loss_curve(sharded):
+def loss_curve(sharded, steps=30):
     tokens = tf.AutoTokenizer.from_pretrained(SMOLLM)(topics["with"], return_tensors="pt")["input_ids"]
     batches = tokens[0, :48].view(3, 1, 16).to(jobs.DEVICE)
 
@@ -34,7 +34,7 @@ def loss_curve(sharded):
         model = build()
         optimizer = adamw(jobs.trainable(model))
     losses = []
-    for step in range(30):
+    for step in range(steps):
         loss = model(input_ids=batches[step % 3], labels=batches[step % 3], use_cache=False).loss
         model.backward(loss) if sharded else loss.backward()
         optimizer.step()
@@ -47,9 +47,9 @@ def test_smollm2_follows_the_one_process_curve():
     losses = ranks().run(loss_curve, sharded=True, seconds=900)[0]
     expected = ranks("stock", 1).run(loss_curve, sharded=False, seconds=900)[0]
     print("largest difference:", max(abs(a - b) for a, b in zip(losses, expected, strict=True)), losses[::5])
-    assert losses[0] == expected[0]
     assert losses == pytest.approx(expected, abs=0.1)
     assert losses[-1] < losses[2] - 1
+    assert ranks().run(loss_curve, sharded=True, steps=1, patches=UNFUSED, seconds=900)[0] == expected[:1]
 
 
 def step_on_an_image():

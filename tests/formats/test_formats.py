@@ -19,7 +19,7 @@ from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike, our_warnings
 from tests.support.formats import FORMATS, published
-from tests.support.ranks import ranks, require_engine, require_modules_to_save, scratch
+from tests.support.ranks import UNFUSED, ranks, require_engine, require_modules_to_save, scratch
 
 ENGINES = ["zero3", "fsdp1", "fsdp2"]
 
@@ -61,8 +61,10 @@ def logits_and_gradients(path, engine, is_twin):
 def test_logits_and_gradients_match_the_twins_under_mixed_precision(name, engine, world):
     require_engine(engine)
     run = functools.partial(ranks(world=world).run, logits_and_gradients, published(name, "plain"), engine)
-    for ours, twins in zip(run(is_twin=False), run(is_twin=True), strict=True):
-        for actual, expected in zip(ours, twins, strict=True):
+    outcomes = run(is_twin=False), run(is_twin=False, patches=UNFUSED), run(is_twin=True, patches=UNFUSED)
+    for on_a_rank in zip(*outcomes, strict=True):
+        for fused, actual, expected in zip(*on_a_rank, strict=True):
+            assert ((fused - expected) ** 2).sum() <= 0.05**2 * (expected**2).sum()
             assert abs(expected).max() > 0
             is_transposed = name in ("awq", "gptq")  # A matmul then sums in another order.
             assert abs(actual - expected).max() <= (0.03 * abs(expected).max() if is_transposed else 0)

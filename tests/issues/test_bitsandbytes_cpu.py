@@ -5,7 +5,7 @@ import torch
 from parameterized import parameterized
 
 from tests.support import jobs
-from tests.support.ranks import each_way, ranks, require, shows_fault
+from tests.support.ranks import UNFUSED, each_way, ranks, require, shows_fault
 
 bnb = pytest.importorskip("bitsandbytes")
 
@@ -29,7 +29,7 @@ def test_4bit_rows_that_end_inside_a_block(way):
     require("bitsandbytes>=0.49")
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("only the AVX-512 kernel has the fault")
-    for errors in ranks(way).run(errors_of_a_layer, 160):
+    for errors in ranks(way).run(errors_of_a_layer, 160, patches=UNFUSED):
         assert min(errors) > 1 if shows_fault(way, "cpu_partial_blocks") else max(errors) < 1e-4
 
 

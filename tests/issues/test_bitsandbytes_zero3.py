@@ -1,6 +1,7 @@
 """bitsandbytes' layers keep gathered weights alive, or lose their ZeRO-3 identity. No public report."""
 
 import contextlib
+import functools
 import itertools
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import (
+    UNFUSED,
     each_way,
     have,
     ranks,
@@ -87,7 +89,8 @@ def test_gathered_weights_are_released(way, bits, recompute):
     if recompute == "nonreentrant":
         require("deepspeed>=0.20")  # On the older sets it fails unpatched too.
     with_lora = bits == 4 or have("peft>=0.18")
-    for after_forward, after_step in ranks(way).run(step_and_measure, checkpoint("deep"), bits, recompute, with_lora):
+    run = functools.partial(ranks(way).run, step_and_measure, checkpoint("deep"), bits, recompute, with_lora)
+    for after_forward, after_step in run(patches=UNFUSED) + ([] if fault else run()):  # A fused layer hides the fault.
         if fault:
             assert (after_forward if bits == 4 else after_step) > 1.3
         else:

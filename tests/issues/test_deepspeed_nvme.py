@@ -8,7 +8,7 @@ from parameterized import parameterized
 from tests.support import jobs, nvme, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import Failure, each_way, ranks, scratch, shows_fault
+from tests.support.ranks import UNFUSED, Failure, each_way, ranks, scratch, shows_fault
 
 pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.slow
@@ -29,7 +29,9 @@ def test_packed_weights_come_back_from_nvme(way, storage):
     nvme.require()
     if storage == "float32" and engine_casts_float_storage(way):
         pytest.skip("the engine's cast corrupts these weights before they reach NVMe")
-    outcomes = ranks(way).attempt(train, checkpoint("swapped"), scratch(), storage=storage, seconds=600)
+    outcomes = ranks(way).attempt(
+        train, checkpoint("swapped"), scratch(), storage=storage, seconds=600, patches=UNFUSED
+    )
     if shows_fault(way, "nvme_packed_weights"):
         assert all(isinstance(each, Failure) and "is invalid for input of size" in each.error for each in outcomes), (
             outcomes

@@ -9,7 +9,7 @@ import torch
 from tests.support import formats, fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike
-from tests.support.ranks import ranks, require
+from tests.support.ranks import UNFUSED, ranks, require
 
 
 def train(path, way, **lora):
@@ -36,7 +36,8 @@ def train(path, way, **lora):
 @pytest.mark.rest
 def test_fsdp2_with_dynamo(way):
     require("transformers>=5")
-    assert_trains_alike(ranks().run(train, checkpoint(), way))
+    assert_trains_alike(ranks().run(train, checkpoint(), way, patches=UNFUSED))
+    assert_trains_alike(ranks().run(train, checkpoint(), way), exact=False)  # The reference is fused.
 
 
 @pytest.mark.slow
@@ -69,7 +70,8 @@ def train_under_zero3(path, when):
 @pytest.mark.slow
 def test_zero3_with_dynamo(when):
     require("transformers>=5", "deepspeed")
-    assert_trains_alike(ranks().run(train_under_zero3, checkpoint(), when))
+    assert_trains_alike(ranks().run(train_under_zero3, checkpoint(), when, patches=UNFUSED))
+    assert_trains_alike(ranks().run(train_under_zero3, checkpoint(), when), exact=False)  # The reference is fused.
 
 
 def compile_trainable_tokens():

@@ -1,4 +1,4 @@
-"""A job that works unpatched gives the same numbers patched, whichever patches these releases take."""
+"""A job that works unpatched gives the same numbers patched, but for the last bits of a fused LoRA layer."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from parameterized import parameterized
 from tests.support import commands, fsdp, jobs, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike, our_warnings
-from tests.support.ranks import fresh_cpu_ranks, have, ranks, require, scratch
+from tests.support.ranks import UNFUSED, fresh_cpu_ranks, have, ranks, require, scratch
 
 
 def train(path, folder, engine):
@@ -31,8 +31,9 @@ def train(path, folder, engine):
 def test_the_losses_are_those_of_the_stock_libraries(engine):
     require("deepspeed" if engine == "zero3" else "bitsandbytes>=0.47" if engine else "accelerate")
     path = checkpoint("plain")  # Its rows are whole blocks, which stock decodes rightly on every CPU.
-    stock, patched = (ranks(way).run(train, path, scratch(), engine) for way in ("stock", "patched"))
+    stock, patched = (ranks(way).run(train, path, scratch(), engine, patches=UNFUSED) for way in ("stock", "patched"))
     assert patched == stock
+    torch.testing.assert_close(ranks().run(train, path, scratch(), engine), stock, atol=0.01, rtol=0)
 
 
 def train_under_an_old_fsdp2(path, **options):

@@ -8,7 +8,7 @@ import torch
 from tests.support import adapters, resuming
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import have, ranks, scratch
+from tests.support.ranks import UNFUSED, have, ranks, scratch
 from tests.support.resuming import SETUPS, adapter, run, straight_and_resumed
 
 KINDS = [*adapters.CONFIGS, *adapters.LOADED]
@@ -101,7 +101,7 @@ def test_the_best_model_is_loaded_at_the_end(setup, kind):
 def test_checkpoints_are_interchangeable_with_upstreams(setup, kind, written_by, resumed_by):
     if setup == "fsdp2_full" and (torch.cuda.is_available() or have("accelerate<1.16")):
         pytest.skip("stock FSDP2 cannot train this 4-bit model here")
-    straight, resumed = straight_and_resumed(setup, kind, written_by, resumed_by)
+    straight, resumed = straight_and_resumed(setup, kind, written_by, resumed_by, patches=UNFUSED)
     assert resumed == straight
 
 

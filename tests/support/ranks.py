@@ -27,6 +27,9 @@ ROOT = Path(__file__).parents[2]
 SCRATCH = Path(tempfile.gettempdir()) / f"quantshard-tests-{os.getpid()}"
 WAYS = os.environ.get("QUANTSHARD_TEST_WAYS", "stock,patched").split(",")
 
+UNFUSED = {"skip": ["fused_lora"]}
+"""The `patches` with which a LoRA layer has the bits of peft's own."""
+
 left_out = []
 """Patches that every case goes without, whatever it asks for."""
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from quantshard.engines.zero3 import sharded_scales
+from quantshard.formats import ALIGNMENT
 from quantshard.patching import Proceed
 
 _BUCKET_BYTES = 2**25
@@ -66,7 +67,8 @@ def _fetch(stock: Proceed, params: Iterable[nn.Parameter], *args: object, **kwar
 class _Gather:
     """An all-gather in flight, with the `wait` that DeepSpeed's coordinator calls.
 
-    `table` is uint8 of shape (ranks, bytes). Each row has one rank's partitions, end to end.
+    `table` is uint8 of shape (ranks, bytes). Each row has one rank's partitions, end to end, and is padded to a
+    multiple of 16 bytes. NCCL copies a row that starts anywhere else one byte at a time.
     """
 
     def __init__(self, parameters: list[nn.Parameter], for_compute: bool = False) -> None:
@@ -77,8 +79,11 @@ class _Gather:
         group, device = parameters[0].ds_process_group, parameters[0].device
         parts = [_as_sent(each, device, for_compute) for each in self.parameters]
         self.dtypes, self.lengths = [part.dtype for part in parts], [part.nbytes for part in parts]
-        self.table: Tensor | None = torch.empty(group.size(), sum(self.lengths), dtype=torch.uint8, device=device)
         raw = [part if part.dtype is torch.uint8 else part.view(torch.uint8) for part in parts]
+        if padding := -sum(self.lengths) % ALIGNMENT:
+            self.lengths.append(padding)
+            raw.append(raw[0].new_zeros(padding))
+        self.table: Tensor | None = torch.empty(group.size(), sum(self.lengths), dtype=torch.uint8, device=device)
         own = torch.cat(raw, out=self.table[group.rank()])
         self.work = comm.allgather_fn(self.table.view(-1), own, group=group, async_op=True)
         in_flight = statuses().INFLIGHT
@@ -97,7 +102,8 @@ class _Gather:
         torch.split_with_sizes_copy(table, self.lengths, dim=1, out=outputs)
         _record_stream(table)
         with _as_plain_tensors():
-            for parameter, dtype, values in zip(self.parameters, self.dtypes, outputs, strict=True):
+            # The padding's output, if any, is left over.
+            for parameter, dtype, values in zip(self.parameters, self.dtypes, outputs, strict=False):
                 if dtype is not torch.uint8:
                     values = values.view(dtype)
                 if values.numel() > parameter.ds_numel:

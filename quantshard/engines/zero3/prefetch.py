@@ -64,14 +64,19 @@ def _gather_in_groups(gather: Proceed, coordinator: object, parameters: set[nn.P
 
 
 def fetching(
-    offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter], module_count: int
+    offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter], module_count: int, held: int
 ) -> AbstractContextManager[None]:
-    """Inside the block the coordinator fetches a unit, and prefetches as far as `rules.prefetch_size` says."""
+    """Inside the block the coordinator fetches a unit, and prefetches as far as `rules.prefetch_size` says.
+
+    `held` elements stay gathered for the whole pass, and are not counted as live, or none could be prefetched.
+    """
     coordinator = _coordinator(offload, unit.training)
     _wait_once(coordinator, parameters)
     bucket = _private(coordinator, "prefetch_bucket_sz")
     scaled = rules.prefetch_size(bucket, module_count, sum(map(ds_numel, parameters)))
-    return patcher.overriding(coordinator, **{f"{_PRIVATE}prefetch_bucket_sz": scaled})
+    limit = _private(coordinator, "max_n_available_params")
+    settings = {"prefetch_bucket_sz": scaled, "max_n_available_params": limit and limit + held}
+    return patcher.overriding(coordinator, **{_PRIVATE + name: value for name, value in settings.items()})
 
 
 def _wait_once(coordinator: object, parameters: Sequence[nn.Parameter]) -> None:

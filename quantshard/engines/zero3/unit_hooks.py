@@ -5,6 +5,7 @@ leaf modules cannot do this job: their parts cannot be called alone, and they fa
 pass.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
-from torch.utils.hooks import RemovableHandle
 
 from quantshard.engines import units
 from quantshard.engines.zero3 import expert_shards, prefetch, rules
 from quantshard.errors import UnsupportedSetupError
 from quantshard.nn import quantized_weights
+from quantshard.patching import patcher
 
 ModuleHook = Callable[..., Any]
 
@@ -54,6 +55,16 @@ def _native_units(model: nn.Module) -> Iterator[nn.Module]:
                 yield module
 
 
+def mark_native_hooks(offload: Any) -> None:
+    """Tell fused LoRA layers that the hooks inside DeepSpeed's own units are idle while those are gathered."""
+    keys = {handle.id for handle in offload.forward_hooks}
+    for unit in _native_units(offload.module):
+        is_gathered = functools.partial(next(unit.parameters()).ds_active_sub_modules.__contains__, unit.ds_id)
+        for hooks in (each for part in unit.modules() for each in _hooks_of(part)):
+            for key in keys.intersection(hooks):
+                vars(hooks[key])["is_idle"] = is_gathered
+
+
 def is_leaf(module: nn.Module) -> bool:
     """Whether this is one of DeepSpeed's leaf modules, which it gathers as one."""
     return bool(vars(module).get("_z3_leaf"))
@@ -70,8 +81,12 @@ def install(offload: Any, modules: list[nn.Module]) -> None:
     """Make each of `modules` a unit. `offload` is the `DeepSpeedZeRoOffload` that has just hooked the model."""
     keys = {handle.id for handle in (*offload.forward_hooks, *offload.backward_hooks)}
     backward = _Backward(offload)
+    inside = {part for module in modules for part in module.modules()}
+    outer = [
+        each for each in _with_hooks(offload.module) if each not in inside and not inside.isdisjoint(each.modules())
+    ]
     for module in modules:
-        unit = _Unit(module, backward)
+        unit = _Unit(module, backward, outer)
         for parameter in module.parameters():
             module._external_params[id(parameter)] = parameter
             parameter._in_unit = True
@@ -83,7 +98,6 @@ def install(offload: Any, modules: list[nn.Module]) -> None:
                     hooks[first] = hook  # The same key keeps its order, and DeepSpeed's handle removes it.
                     for key in [second] if hook else [first, second]:
                         del hooks[key]
-        offload.forward_hooks += _lift_hooks_inside_adapters(module, keys)
     for module in [*modules, *_native_units(offload.module)]:
         # A leaf module reduces its gradients together by itself.
         offload.forward_hooks += units.reach_all_experts(
@@ -93,35 +107,6 @@ def install(offload: Any, modules: list[nn.Module]) -> None:
 
 def _hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
-
-
-def _lift_hooks_inside_adapters(unit: nn.Module, keys: set[int]) -> list[RemovableHandle]:
-    """While a unit runs, take DeepSpeed's hooks (`keys`) off the linear layers inside peft's layers.
-
-    They are two thirds of a layer's hooked modules, and torch calls a module much faster if it has no hooks.
-    """
-    linears = {
-        part: None
-        for adapted in filter(units.is_adapted, _with_hooks(unit))
-        for part in _with_hooks(adapted)
-        if isinstance(part, nn.Linear)
-    }
-    places = [(hooks, key) for part in linears for hooks in _hooks_of(part) for key in keys.intersection(hooks)]
-    lifted: list[tuple[Any, int, ModuleHook]] = []
-
-    def lift(module: nn.Module, args: object) -> None:
-        lifted.extend([(hooks, key, hooks.pop(key)) for hooks, key in places if key in hooks and len(hooks) == 1])
-
-    def put_back(module: nn.Module, args: object, output: object) -> None:
-        for hooks, key, hook in lifted:
-            hooks[key] = hook
-            hooks.move_to_end(key, last=False)
-        lifted.clear()
-
-    return [
-        unit.register_forward_pre_hook(torch.compiler.disable(lift)),
-        unit.register_forward_hook(torch.compiler.disable(put_back), prepend=True, always_call=True),
-    ]
 
 
 @dataclass
@@ -149,10 +134,11 @@ class _Backward:
 
 
 class _Unit:
-    """The hooks and state of one unit."""
+    """The hooks and state of one unit. `outer` has the modules that contain units."""
 
-    def __init__(self, module: nn.Module, backward: _Backward) -> None:
+    def __init__(self, module: nn.Module, backward: _Backward, outer: list[nn.Module]) -> None:
         self.module, self.backward, self._parameters = module, backward, list(module.parameters())
+        self._outer = outer
         self.id = vars(module).get("ds_id", vars(module).get("id"))  # Renamed in DeepSpeed 0.16.4.
         stacks = {each.tensor for each in quantized_weights(module) if each.is_stack}  # They may never be fetched.
         self.holders: set[int] = min(self._parameters, key=stacks.__contains__).ds_active_sub_modules
@@ -166,7 +152,10 @@ class _Unit:
         return list(filter(expert_shards.is_fetched, self._parameters)) if self._has_stacks else self._parameters
 
     def fetching(self) -> AbstractContextManager[None]:
-        return prefetch.fetching(self.backward.offload, self.module, self.parameters, self._module_count)
+        # Liger's loss reads the head's weight itself, which makes that an external parameter of the whole model.
+        external = {each for module in self._outer for each in vars(module).get("_external_params", {}).values()}
+        held = sum(each.ds_numel for each in external if each.ds_active_sub_modules)
+        return prefetch.fetching(self.backward.offload, self.module, self.parameters, self._module_count, held)
 
     def is_recomputing(self) -> bool:
         """Whether gradient checkpointing is running this unit again, already gathered, in the backward pass."""
@@ -184,7 +173,8 @@ class _Unit:
 
         A part that is called while the unit is not gathered falls back to DeepSpeed's hooks.
         """
-        groups_gradients = not isinstance(part, _USE_INPUT_ONCE)
+        # Grouping costs host time, and only serves to keep DeepSpeed's last bits, which a fused LoRA layer changes.
+        groups_gradients = not (isinstance(part, _USE_INPUT_ONCE) or patcher.is_applied("fused_lora"))
         if part is self.module:
             return self._own_hooks(fetch, release)
         if next(part.parameters(), None) is None:
@@ -206,6 +196,8 @@ class _Unit:
             release(module, args, output)
             return mark_outputs(module, args, output)
 
+        for hook in (before, after):  # A fused LoRA layer need not call its parts while the unit is gathered.
+            vars(hook)["is_idle"] = functools.partial(self.holders.__contains__, self.id)
         return before, after
 
     def _own_hooks(self, fetch: ModuleHook, release: ModuleHook) -> tuple[ModuleHook, ModuleHook]:

@@ -169,7 +169,9 @@ def losses_in_bfloat16(path, engine):
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
 @pytest.mark.parametrize("case", [FP8, MXFP4, NF4, LLAMA4], ids=lambda case: "-".join(case))
 def test_over_nccl_with_prefetch_the_losses_are_those_of_gathering(case, engine):
-    sent, gathered = (run(losses_in_bfloat16, case, engine, skip=skip) for skip in ([], ["expert_parallel"]))
+    # In this DeepSeek a last bit can change a token's route, and so the loss by 0.1. With peft's own bits none does.
+    common = ["fused_lora"] if case == FP8 else []
+    sent, gathered = (run(losses_in_bfloat16, case, engine, skip=common + each) for each in ([], ["expert_parallel"]))
     assert SENDING in sent[0][1][0] and not gathered[0][1]
     for (losses, _), (expected, _) in zip(sent, gathered, strict=True):
         assert losses == pytest.approx(expected, abs=0.03)

@@ -1,26 +1,28 @@
 """All-gathering a layer at a time changes the collectives, but gives the results of gathering by module."""
 
 import copy
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
+from transformers.modeling_outputs import CausalLMOutput
 
 from tests.support import formats, jobs, steps, traffic, zero3
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import ranks, require, scratch
+from tests.support.ranks import UNFUSED, ranks, require, scratch
 
 pytest.importorskip("deepspeed")
 
-BY_MODULE = {"skip": ["zero3_gather_by_layer", "zero3_update_in_bulk"]}
+BY_MODULE = {"skip": ["zero3_gather_by_layer", "zero3_update_in_bulk", "fused_lora"]}
 
 
 def both(case, *args, world=2, **kwargs):
-    """Each rank's result when gathering by layer, and when gathering by module."""
+    """Each rank's result when gathering by layer, and when gathering by module. Only the first could fuse LoRA."""
     group = ranks(world=world)
-    return group.run(case, *args, **kwargs), group.run(case, *args, patches=BY_MODULE, **kwargs)
+    return group.run(case, *args, patches=UNFUSED, **kwargs), group.run(case, *args, patches=BY_MODULE, **kwargs)
 
 
 def require_by_module(checkpointing):
@@ -110,6 +112,30 @@ def test_the_next_layer_is_prefetched_while_one_computes():
     forward = samples[: 8 * 7]
     assert all(forward[7 * layer][layer + 1] == 1 for layer in range(7))
     assert all(samples[8 * 7 + 7 * step][6 - step] == 1 for step in range(7))
+
+
+def layers_beside_a_fused_loss(path):
+    def forward(self, input_ids, labels, **kwargs):
+        """Uses the head as Liger does. ZeRO-3 then keeps it gathered for the whole step."""
+        logits = self.model(input_ids).last_hidden_state @ self.lm_head.weight.t()
+        return CausalLMOutput(loss=self.loss_function(logits, labels, self.config.vocab_size))
+
+    limit = 100_000
+    with zero3.configured(**{**steps.AUTO, "stage3_max_reuse_distance": 0}) as config:
+        base = jobs.load(path, storage="uint8")
+        base.forward, base.config.vocab_size = types.MethodType(forward, base), limit // 64 + 1
+        base.lm_head = torch.nn.Linear(64, base.config.vocab_size, False, jobs.DEVICE, torch.bfloat16)
+        engine = zero3.initialize(jobs.add_lora(base, target_modules=steps.ALL_LINEAR), config)
+        zero3.train(engine, 3)
+        with traffic.present(steps.layers_of(engine)) as samples:
+            zero3.train(engine, 1)
+    return [sum(map(bool, sample)) for sample in samples], max(map(sum, samples)) / limit
+
+
+def test_a_head_that_stays_gathered_does_not_stop_the_prefetch():
+    for layers, of_limit in ranks().run(layers_beside_a_fused_loss, checkpoint("tall")):
+        forward, backward = layers[: 7 * 7], layers[8 * 7 : 15 * 7]  # The last layer of each pass has no next one.
+        assert min(forward) > 1 and min(backward) > 1 and of_limit <= 1, layers
 
 
 @parameterized.expand(
@@ -227,6 +253,9 @@ def test_scripts_that_reach_inside_a_layer(script, checkpointing):
         pytest.importorskip("trl")
     by_layer, by_module = both(follow, checkpoint(), script, checkpointing)
     assert by_layer == by_module
+    for fused, unfused in zip(ranks().run(follow, checkpoint(), script, checkpointing), by_layer, strict=True):
+        if "generating" not in script:  # There the last bits may choose another token, and so other data.
+            assert [loss for loss, _ in fused] == pytest.approx([loss for loss, _ in unfused], rel=0.005)
 
 
 def _from_inside_a_layer(model):
@@ -368,7 +397,7 @@ def resume(path, folder, saves):
         return steps.under_zero3(engine, 2)
 
 
-@cases("saving, loading", fast=[(None, BY_MODULE)], slow=[(BY_MODULE, None)])
+@cases("saving, loading", fast=[(UNFUSED, BY_MODULE)], slow=[(BY_MODULE, UNFUSED)])
 def test_a_checkpoint_resumes_with_the_other_way_of_gathering(saving, loading):
     folder = scratch()
     straight = ranks().run(resume, checkpoint(), folder, True, patches=saving)

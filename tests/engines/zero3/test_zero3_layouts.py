@@ -8,7 +8,7 @@ import torch
 from tests.support import jobs, nvme, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import assert_trains_alike, only_rank0_warns
-from tests.support.ranks import fresh_cpu_ranks, ranks, require, scratch
+from tests.support.ranks import UNFUSED, fresh_cpu_ranks, ranks, require, scratch
 
 deepspeed = pytest.importorskip("deepspeed")
 
@@ -55,7 +55,9 @@ def test_nvme_with_a_second_model(settings):
     nvme.require()
     zero, bits = nvme.settings(scratch()), settings.get("bits", 4)
     assert_trains_alike(
-        ranks().run(train_beside_a_reference, checkpoint("swapped"), zero, bits, seconds=600, **settings)
+        ranks().run(
+            train_beside_a_reference, checkpoint("swapped"), zero, bits, seconds=600, patches=UNFUSED, **settings
+        )
     )
 
 

@@ -14,6 +14,7 @@ from tests.support.cases import cases
 from tests.support.checkpoints import VOCABULARY, checkpoint, prequantized
 from tests.support.checks import assert_trains_alike
 from tests.support.ranks import (
+    UNFUSED,
     ranks,
     require,
     require_8bit,
@@ -154,7 +155,7 @@ def test_a_mixture_of_experts_trains_as_it_does_unpatched():
     expected, unsharded = ranks("stock").run(train, checkpoint("mixtral"))[0]
     # Routing magnifies how a bf16 update is rounded, so only the first loss is comparable without an engine.
     assert expected[0] == unsharded[0] > expected[1]
-    assert [losses for losses, _ in ranks().run(train, checkpoint("mixtral"))] == [expected] * 2
+    assert [losses for losses, _ in ranks().run(train, checkpoint("mixtral"), patches=UNFUSED)] == [expected] * 2
 
 
 def test_training_from_a_prequantized_checkpoint():
