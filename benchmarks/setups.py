@@ -14,6 +14,8 @@ _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 CONFIGS = {
     "llama2-7b": _dense("Llama", "llama", 32000, 4096, 11008, 32, 32, 32),
+    "llama2-70b": _dense("Llama", "llama", 32000, 8192, 28672, 80, 64, 8),
+    "codellama-34b-awq": _dense("Llama", "llama", 32000, 8192, 22016, 48, 64, 8, quantization_config=_AWQ),
     "llama3-8b": _dense("Llama", "llama", 128256, 4096, 14336, 32, 32, 8),
     "qwen2.5-32b-awq": _dense("Qwen2", "qwen2", 152064, 5120, 27648, 64, 40, 8, quantization_config=_AWQ),
     "qwen3-14b-fp8": _dense("Qwen3", "qwen3", 151936, 5120, 17408, 40, 40, 8, quantization_config=_FP8),
@@ -78,6 +80,9 @@ HELD_OUT = {
     "qwen3-30b-16-bit-experts": Setup("qwen3-30b", "--gpus 12 --engine fsdp2 --seq-len 512 --lora-rank 8"),
     "8b-offloaded": Setup("llama3-8b", "--gpus 2 --seq-len 1024 --deepspeed benchmarks/zero3_offload.json"),
     "gpt-oss-trainer": Setup("gpt-oss-20b", "--gpus 4 --seq-len 1024 --lora-targets attention --gather-experts", True),
+    # These two peak in a layer's backward pass, which keeps dequantized weights. Most others peak in the loss.
+    "llama2-70b": Setup("llama2-70b", "--gpus 16 --seq-len 2048 --storage uint8"),
+    "34b-dropout": Setup("codellama-34b-awq", "--gpus 8 --engine fsdp2 --seq-len 1024 --lora-dropout 0.05"),
 }
 """Nothing in the planner follows from their measurements."""
 USED = {

@@ -16,6 +16,7 @@ from quantshard.cli.plan.adapted_model import AdaptedModel
 from quantshard.cli.plan.experts import EvenExchange
 from quantshard.cli.plan.setup import Job
 from quantshard.errors import CommandError, one_line
+from quantshard.nn import reuse
 from quantshard.nn.moe import llama4
 from quantshard.patching import patcher
 
@@ -45,13 +46,18 @@ def stages(layers: int) -> list[Stage]:
     return [*(Stage(each, False) for each in places), *(Stage(each, True) for each in reversed(places[1:]))]
 
 
-def trace(adapted: AdaptedModel, job: Job, sends_tokens: bool) -> list[Usage]:
-    """The activations at each stage. Only the first layers are run, and the others copy one of their kind."""
+def trace(adapted: AdaptedModel, job: Job, sends_tokens: bool, reuses: bool) -> list[Usage]:
+    """The activations at each stage. Only the first layers are run, and the others copy one of their kind.
+
+    With `reuses`, the weights that are dequantized to recompute a layer are kept for its backward pass.
+    """
     kinds = _layer_kinds(adapted)
     # The first and the last layer differ from the others in what they keep and free, so no other is copied from them.
     count = min(len(kinds), 2 + max((kinds.index(kind, 1) for kind in kinds[1:]), default=0))
     try:
         with ExitStack() as stack:
+            stack.enter_context(adapted.fusing())
+            stack.enter_context(patcher.overriding(reuse, MOST_BYTES=reuse.MOST_BYTES if reuses else 0))
             # Llama 4 sends only the routed rows, which are few beside the zero rows that it has for every expert.
             for module in itertools.filterfalse(
                 llama4.takes_all_tokens, adapted.expert_modules if sends_tokens else ()

@@ -2,14 +2,17 @@
 
 import copy
 import functools
+import inspect
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from peft_ext import fused_lora
 from quantshard.architectures import fused_experts
 from quantshard.cli.plan.footprint import Footprint
 from quantshard.cli.plan.setup import Job
@@ -50,7 +53,7 @@ class AdaptedModel:
         if getattr(model.config, "pad_token_id", 0) is None:  # A classifier refuses a batch without one.
             model.config.pad_token_id = 0
         self.packed = {model.get_parameter(key): sizes for key, sizes in footprint.by_key.items()}
-        _imitate_quantized_layers(model, footprint)
+        self._twins = _imitate_quantized_layers(model, footprint)
         self.stacks = [each for each in self.packed if each.ndim == 3]
         self.expert_modules = rules.expert_modules(model)
         self.obstacle = functools.cache(functools.partial(rules.obstacle, model, self.expert_modules))
@@ -70,6 +73,22 @@ class AdaptedModel:
         other, empty = copy.copy(self), dict.fromkeys(self.stacks, 0)
         other.numel, other.nbytes = self.numel | empty, self.nbytes | empty
         return other
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        """Inside the block, the adapted linear layers run as the patch `fused_lora` has them run."""
+
+        def forward(layer: nn.Module, twin: PackedLinear, input: Tensor) -> Tensor:
+            with patcher.overriding(layer, _modules=layer._modules | {"base_layer": twin}):
+                return type(layer).forward(layer, input)
+
+        hooks = [hook for hook in fused_lora.PATCH.hooks if not hook.when]  # The others are for other libraries.
+        with ExitStack() as stack:
+            stack.callback(patcher.uninstall, patcher.install(hooks))
+            for layer in self.model.modules():
+                if type(layer).__name__ == "Linear" and (twin := self._twins.get(layer._modules.get("base_layer"))):
+                    stack.enter_context(patcher.overriding(layer, forward=functools.partial(forward, layer, twin)))
+            yield
 
     def bytes_of(self, parameters: Iterable[nn.Parameter]) -> float:
         return sum(self.nbytes[each] for each in parameters)
@@ -104,8 +123,12 @@ def _keep_input(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> N
         output.grad_fn.metadata["input"] = args[0].detach()
 
 
-def _imitate_quantized_layers(model: Any, footprint: Footprint) -> None:
-    """Give each quantized layer the forward pass of a packed one, so that it allocates the same."""
+def _imitate_quantized_layers(model: Any, footprint: Footprint) -> dict[nn.Module, PackedLinear]:
+    """Give each quantized layer the forward pass of a packed one, so that it allocates the same.
+
+    Returns the packed layer that stands for each linear layer which can be fused with its adapter.
+    """
+    twins = {}
     for key in footprint.by_key:
         path, _, name = key.rpartition(".")
         module, parameter = model.get_submodule(path), model.get_parameter(key)
@@ -116,9 +139,13 @@ def _imitate_quantized_layers(model: Any, footprint: Footprint) -> None:
                 wrap_forward(module)
             module.packings[name] = packing
         elif isinstance(module, nn.Linear):
-            module.forward = PackedLinear(module, packing).forward
+            twin = PackedLinear(module, packing)
             if footprint.quantization.bits == 8 and not footprint.format_name:
+                module.forward = functools.partial(inspect.unwrap(PackedLinear.forward), twin)  # It is never fused.
                 module.register_forward_hook(_keep_input)
+            else:
+                module.forward, twins[module] = twin.__call__, twin
+    return twins
 
 
 def _targets(model: Any, names: Sequence[str]) -> tuple[str | list[str], list[str]]:

@@ -12,10 +12,11 @@ from quantshard.cli.inputs.model_folder import ModelFolder
 from quantshard.cli.plan import DEFAULT_SEQ_LEN, activations, estimate, experts, footprint
 from quantshard.cli.plan.adapted_model import AdaptedModel
 from quantshard.cli.plan.footprint import Footprint
-from quantshard.cli.plan.setup import Job, Quantization, Setup, Zero3Config
+from quantshard.cli.plan.setup import GIB, Job, Quantization, Setup, Zero3Config
 from quantshard.cli.plan.step import CUDA_CONTEXT, MemoryBreakdown, Step
 from quantshard.errors import CommandError, UnsupportedSetupError, one_line
 from quantshard.formats import NotCoveredError
+from quantshard.nn import reuse
 
 _MOST_GPUS = 4096
 
@@ -70,8 +71,14 @@ class Planner:
         chosen = self.way_to_experts(setup) if way == "patched" else None
         sends_tokens = bool(chosen and chosen.sends_tokens)
         shard = load.shard + (experts.copied_bytes(adapted, model, gpus) if sends_tokens else 0)
-        when, parts = self._step(setup.quantization, setup.job, engine, sends_tokens).peak(shard, gpus)
+        step = functools.partial(self._step, setup.quantization, setup.job, engine, sends_tokens)
+        when, parts = step(reuses=False).peak(shard, gpus)
         if way == "patched":
+            # Backward reuses dequantized weights only as far as the step then stays below this.
+            limit = reuse.USABLE * (setup.cluster.gpu_memory * GIB - CUDA_CONTEXT) + CUDA_CONTEXT
+            if setup.job.checkpointing and parts.total < limit:
+                when, parts = step(reuses=True).peak(shard, gpus)
+                parts = replace(parts, activations=parts.activations - max(0, parts.total - limit))
             return when, parts
         # Stock ZeRO-3 never frees a 4-bit weight that it has gathered.
         kept = model.packed if engine == "zero3" and model.quantization.bits == 4 and not model.format_name else 0
@@ -130,12 +137,12 @@ class Planner:
         except (AttributeError, NotImplementedError, RuntimeError) as error:  # As for a model that takes no text.
             raise CommandError(f"cannot follow a step of {self.name}: {one_line(error)}") from error
 
-    def _make_step(self, quantization: Quantization, job: Job, engine: str, sends_tokens: bool) -> Step:
+    def _make_step(self, quantization: Quantization, job: Job, engine: str, sends_tokens: bool, reuses: bool) -> Step:
         """The step under an engine. Its activations are shared with other engines."""
         model = self._model_for(quantization, job)
         if engine == "fsdp1" and any(type(each).__name__ == "ParamWrapper" for each in model.model.modules()):
             raise CommandError(
                 "FSDP1 cannot train adapters on experts; use another --engine, or --lora-targets attention"
             )
-        usages = self._usages(model, replace(job, zero3=Zero3Config()), sends_tokens)
+        usages = self._usages(model, replace(job, zero3=Zero3Config()), sends_tokens, reuses)
         return Step(model.without_stacks() if sends_tokens else model, job, engine, usages)
