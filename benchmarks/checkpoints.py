@@ -6,12 +6,14 @@ It is a Llama, or one of `mixtures`. With a shape such as 7b+awq, its linear lay
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers as tf
 from safetensors.torch import _TYPES, save_file
 
 from benchmarks import formats, mixtures
+from quantshard.formats import Site, format_for
 
 SHAPES: dict[str, dict[str, int]] = {
     "tiny": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 1000},
@@ -35,6 +37,17 @@ SHAPES: dict[str, dict[str, int]] = {
     },
 }
 _SPARSE = {"70b", "405b", *mixtures.CONFIGS}
+_NF4 = {
+    name: {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_compute_dtype": "bfloat16",
+        "bnb_4bit_use_double_quant": name.endswith("double"),
+    }
+    for name in ("nf4", "nf4-double")
+}
+_NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
 
 
 def _write_random(path: Path, tensors: dict[str, torch.Tensor], format_name: str) -> list[str]:
@@ -67,11 +80,31 @@ def write_sparse(path: Path, tensors: dict[str, torch.Tensor]) -> list[str]:
     return list(tensors)
 
 
+def _as_nf4(tensors: dict[str, torch.Tensor], settings: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The entries of a sparse checkpoint that is stored in NF4. Only the tables and the settings have values."""
+    quant_format: Any = format_for(settings)
+    tables, entries = quant_format.encode(torch.randn(64, 64, dtype=torch.bfloat16), settings), {}
+    for key, tensor in tensors.items():
+        if not key.endswith("_proj.weight"):
+            entries[key] = tensor
+            continue
+        parts = quant_format.layout(Site([key], tensor.shape[0], tensor.shape[1], settings), None).parts
+        own = tables | {part.suffix: torch.empty(part.shape, dtype=part.dtype, device="meta") for part in parts}
+        state = json.loads(bytes(tables[_NF4_STATE].tolist())) | {"shape": tensor.shape}
+        text = json.dumps(state | {"nested_offset": 0} if "nested_offset" in state else state).encode()
+        own[_NF4_STATE] = torch.tensor(list(text + b" " * (-len(text) % 8)), dtype=torch.uint8)
+        entries |= {key.removesuffix("weight") + suffix: value for suffix, value in own.items()}
+    return entries
+
+
 def _llama(shape: str, format_name: str, folder: Path) -> dict[str, torch.Tensor]:
     config = tf.LlamaConfig(**SHAPES[shape], architectures=["LlamaForCausalLM"])
     with torch.device("meta"):
         tensors = tf.LlamaForCausalLM(config).bfloat16().state_dict()
-    if format_name:
+    if format_name in _NF4:
+        config.quantization_config = _NF4[format_name]
+        tensors = _as_nf4(tensors, _NF4[format_name])
+    elif format_name:
         config.quantization_config = formats.CONFIGS[format_name]
     config.save_pretrained(folder)
     return tensors
@@ -98,7 +131,8 @@ def write(shape: str, folder: Path) -> None:
     torch.manual_seed(0)
     for name, part in files.items():
         path = folder / name
-        keys = write_sparse(path, part) if shape in _SPARSE else _write_random(path, part, format_name)
+        is_sparse = shape in _SPARSE or format_name in _NF4
+        keys = write_sparse(path, part) if is_sparse else _write_random(path, part, format_name)
         index |= dict.fromkeys(keys, name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 

@@ -57,7 +57,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--load-only", action="store_true")
     parser.add_argument("--cold", action="store_true", help="evict the checkpoint from the page cache first")
     parser.add_argument("--simulate", type=int, metavar="WORLD", help="pose as rank 0 of a world of this size")
-    parser.add_argument("--link", type=float, default=400, metavar="GB/S", help="for benchmarks.dispatch")
+    parser.add_argument("--link", type=float, default=400, metavar="GB/S", help="for benchmarks.dispatch and race")
+    parser.add_argument("--liger", action="store_true", help="for benchmarks.race: with Liger's kernels")
     parser.add_argument("--long", action="store_true", help="for benchmarks.dispatch: also a longer batch")
     parser.add_argument("--variants", action="store_true", help="for benchmarks.dispatch: also skewed, and looped")
     parser.add_argument("--cap", type=float, metavar="GIB", help="limit this rank's GPU memory")
@@ -113,11 +114,10 @@ def load(options: argparse.Namespace) -> Any:
         bnb_4bit_use_double_quant=options.double_quant,
     )
     config = config_of(options)
-    if options.eetq or "quantization_config" in config:
-        quantization = tf.EetqConfig() if options.eetq else None
+    settings = {"quantization_config": tf.EetqConfig() if options.eetq else quantization}
     is_known = config["model_type"] in tf.CONFIG_MAPPING  # Kimi-K2 has a type of its own, and DeepSeek-V3's class.
     return (tf.AutoModelForCausalLM if is_known else getattr(tf, config["architectures"][0])).from_pretrained(
-        options.checkpoint, torch_dtype=torch.bfloat16, quantization_config=quantization
+        options.checkpoint, torch_dtype=torch.bfloat16, **{} if "quantization_config" in config else settings
     )
 
 

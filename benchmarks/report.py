@@ -31,7 +31,7 @@ _MIXTURES = ("deepseek-v3", "kimi-k2", "gpt-oss-120b", "qwen3-235b", "mixtral-8x
 _READY = ["load_s", "prepare_s", "host", "ready_peak", "ready_reserved", "engine_held"]
 TABLES = {
     "load": (("unsharded", "floor", "zero3/"), [*_READY[:2], "read", "load_peak", *_READY[2:], "first_loss"]),
-    "simulated": (("step-7b/", "step-70b/"), ["step_s", "step_ratio", "step_peak"]),
+    "simulated": (("step-7b/",), ["step_s", "step_ratio", "step_peak"]),
     "step": (("step-4-ranks/", "zero3-recompute/"), ["load_s", "prepare_s", "step_s", "step_peak", "first_loss"]),
     "fsdp": (("fsdp",), [*_READY, "first_loss"]),
     "alone": (("alone/",), ["load_s", "read", "load_peak"]),
@@ -68,6 +68,33 @@ def table(results: Results, name: str) -> str:
     for run, figures in runs.items():
         cells = [f"{figures[c]:.{4 if c == 'first_loss' else 2}f}" if c in figures else "" for c in columns]
         rows.append([f"`{run}`", *([f"fails: {figures['error']}", *cells[1:]] if "error" in figures else cells)])
+    return _table(rows)
+
+
+def race_table(results: Results) -> str:
+    """Each 70B step in tokens a second on one GPU, and as a multiple of the floor's time."""
+    stock, lengths = results.get("race/stock", {}), (2048, 4096)
+    floor = {f"{tokens}/step_s": stock.get(f"{tokens}/floor_s") for tokens in lengths}
+    names = ("stock", "unsloth", "zero3", "fsdp2", "zero3-liger", "fsdp2-liger")
+    runs = {"floor": floor} | {name: results.get(f"race/{name}", {}) for name in names}
+    rows = [["Run", *(f"{title}, {tokens:,} tokens" for tokens in lengths for title in ("Step", "Peak"))]]
+    for name, figures in runs.items() if all(floor.values()) else ():
+        cells = []
+        for tokens in lengths:
+            seconds, peak = (figures.get(f"{tokens}/{key}") for key in ("step_s", "step_peak"))
+            ratio = seconds and seconds / stock[f"{tokens}/floor_s"]
+            cells += [f"{seconds:.2f} s, {tokens / seconds:,.0f} tokens/s, {ratio:.2f}" if seconds else "not run"]
+            cells += [f"{peak:.1f} GiB" if peak else ""]
+        rows.append([f"`{name}`", *cells])
+    return _table(rows)
+
+
+def race_link_table(results: Results) -> str:
+    rows = [["Run", "Step, s", "The bytes alone, s", "Ratio"]]
+    for engine in ("zero3", "fsdp2"):
+        if "2048/20/step_s" in (figures := results.get(f"race/{engine}", {})):
+            step, floor = figures["2048/20/step_s"], figures["2048/20/bytes_s"]
+            rows.append([f"`{engine}`", f"{step:.2f}", f"{floor:.2f}", f"{step / floor:.2f}"])
     return _table(rows)
 
 
@@ -194,6 +221,8 @@ def merge_table(results: Results) -> str:
 _OTHER_TABLES: dict[str, Callable[[Results], str]] = {
     "plan": functools.partial(plan_table, setups.HELD_OUT),
     "plan-used": functools.partial(plan_table, setups.USED),
+    "race": race_table,
+    "race-link": race_link_table,
     "merge": merge_table,
     "formats": formats_table,
     "decoders": decoders_table,

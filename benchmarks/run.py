@@ -28,6 +28,8 @@ class Run:
     module: str = "benchmarks.job"
     diffs: tuple[str, ...] = ()
     """Projects or single diffs that the libraries get for this run."""
+    path_variable: str = "PYTHONPATH"
+    """The environment variable with this run's PYTHONPATH."""
 
 
 def _both(name: str, options: str = "", **settings: Any) -> Iterator[Run]:
@@ -35,19 +37,14 @@ def _both(name: str, options: str = "", **settings: Any) -> Iterator[Run]:
     yield Run(f"{name}/patched", f"{options} --patched", **settings)
 
 
-def _simulated(suite: str, shape: str, common: str, runs: dict[str, str]) -> list[Run]:
-    """Steps of one rank that poses as one of 8, and the unsharded step that they are compared with."""
-    posing = {name: f"{options} --simulate 8" for name, options in runs.items()}
-    return [
-        Run(f"{suite}/{name}", f"{common} {options}", 1, shape, "benchmarks.step")
-        for name, options in {"unsharded": "--engine none", **posing}.items()
-    ]
+def _step(name: str, options: str, **settings: Any) -> Run:
+    """A 7B step of one rank that poses as one of 8, or the unsharded step that those are compared with."""
+    common = "--storage uint8 --alternate --steps 7" + " --simulate 8" * (name != "unsharded")
+    return Run(f"step-7b/{name}", f"{common} {options}", 1, module="benchmarks.step", **settings)
 
 
-def _each_storage(engine: str, way: str, options: str) -> dict[str, str]:
-    return {
-        f"{engine}-{each}/{way}": f"--engine {engine} --storage {each} {options}" for each in ("uint8", "bfloat16")
-    }
+def _racing(name: str, options: str) -> Run:
+    return Run(f"race/{name}", f"--steps 3 {options}", 1, "70b+nf4", "benchmarks.race")
 
 
 def _each_format(suite: str, options: str, **settings: Any) -> list[Run]:
@@ -62,13 +59,13 @@ def _each_format(suite: str, options: str, **settings: Any) -> list[Run]:
 
 def _expert_lora(shape: str, options: str) -> list[Run]:
     """A step on a perfect network, with an adapter on the experts, which are gathered."""
-    common = f"--patched --storage uint8 --steps 1 --skip expert_parallel {options}"
+    common = f"--patched --storage uint8 --steps 1 --skip expert_parallel fused_lora {options}"
     return [Run(f"expert-lora/{shape}/{e}", f"{common} --engine {e}", 1, shape, "benchmarks.step") for e in _ENGINES]
 
 
 def _both_ways(shape: str, options: str, zero3: str = "") -> list[Run]:
     """A step on a network, with the experts gathered and with tokens sent to them. `zero3` has more options."""
-    common = f"--patched --storage uint8 --steps 3 --targets attention --cap 80 {options}"
+    common = f"--patched --skip fused_lora --storage uint8 --steps 3 --targets attention --cap 80 {options}"
     return [
         Run(f"{shape}/{e}", f"{common} --engine {e} {zero3 * (e == 'zero3')}", 1, shape, "benchmarks.dispatch")
         for e in _ENGINES
@@ -79,7 +76,7 @@ _ENGINES = ("zero3", "fsdp2")
 _ALL_DIFFS = tuple(diffs.SOURCE_ROOTS)
 _LOADER_DIFFS = {"zero3_partition_on_load": "zero3", "read_own_share": "zero3", "fsdp_shard_on_load": "fsdp2"}
 _MANY = "--patched --skip expert_parallel --quantize-experts --storage uint8 --simulate 8"
-_POSING = "--simulate 8 --alternate --steps 5"
+_POSING = "--skip fused_lora --simulate 8 --alternate --steps 5"
 _WHOLE_SCALES = "--patched --skip zero3_shard_scales"
 SUITES = {
     "zero3": [
@@ -99,31 +96,31 @@ SUITES = {
         *_both("fsdp2-uint8", "--engine fsdp2 --steps 1 --storage uint8"),
     ],
     "step": [
-        *_simulated(
-            "step-7b",
-            "7b",
-            "--alternate --steps 9",
-            _each_storage("zero3", "patched", "--patched")
-            | _each_storage("fsdp2", "patched", "--patched")
-            | _each_storage("fsdp1", "patched", "--patched")
-            | _each_storage("zero3", "stock", "--steps 5")
-            | {f"{engine}-bfloat16/stock": f"--engine {engine}" for engine in ("fsdp1", "fsdp2")},
+        _step("unsharded", "--engine none"),
+        *(_step(f"{e}-uint8/patched", f"--engine {e} --patched") for e in ("zero3", "fsdp1", "fsdp2")),
+        *(
+            _step(f"{e}-uint8/unfused", f"--engine {e} --patched --skip fused_lora")
+            for e in ("zero3", "fsdp1", "fsdp2")
         ),
-        Run(
-            "step-7b/zero3-uint8/gather-diff",
-            "--storage uint8 --simulate 8 --alternate --steps 5",
-            world=1,
-            module="benchmarks.step",
-            diffs=("deepspeed/zero3_gather_by_layer",),
-        ),
-        *_simulated(
-            "step-70b",
-            "70b",
-            "--steps 5",
-            _each_storage("zero3", "patched", "--patched") | _each_storage("fsdp2", "patched", "--patched"),
-        ),
+        _step("zero3-uint8/stock", "--steps 3"),
+        *(_step(f"{e}-bfloat16/stock", f"--engine {e} --storage bfloat16 --steps 3") for e in ("fsdp1", "fsdp2")),
+        _step("zero3-uint8/gather-diff", "--steps 3", diffs=("deepspeed/zero3_gather_by_layer",)),
         Run("step-4-ranks/start", "--patched"),
         *_both("step-4-ranks/zero3-uint8", "--storage uint8 --steps 3", module="benchmarks.step"),
+    ],
+    "race": [
+        _racing("stock", "--engine none"),
+        Run(
+            "race/unsloth",
+            "--engine none --steps 3",
+            1,
+            "70b+nf4-double",
+            "benchmarks.race_unsloth",
+            (),
+            "UNSLOTH_PATH",
+        ),
+        *(_racing(engine, f"--engine {engine} --patched --simulate 8 --link 20") for engine in _ENGINES),
+        *(_racing(f"{engine}-liger", f"--engine {engine} --patched --simulate 8 --liger") for engine in _ENGINES),
     ],
     "formats": [
         Run("decoders", world=1, shape="tiny", module="benchmarks.decode"),
@@ -184,7 +181,7 @@ class _Job:
     def __init__(self, run: Run, checkpoint: Path, stack: ExitStack) -> None:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.log, self.turn, self.is_late = self.folder / "log", 0, False
-        path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        path = os.environ.get(run.path_variable, "").split(os.pathsep)
         if run.diffs:
             path.insert(0, str(series.install(self.folder, diffs.named(run.diffs))))
         with self.log.open("wb") as log:
