@@ -15,7 +15,7 @@ from quantshard.patching import Hook, Patch, Proceed, patcher
 
 
 def _has_fused_loss(model: nn.Module) -> bool:
-    """Whether a model in here takes `skip_logits`, by which Trainer too knows Liger's forward pass."""
+    """Whether a model in here has Liger's forward pass, which is recognized by its `skip_logits` argument."""
     models = (each for each in model.modules() if hasattr(type(each), "get_output_embeddings"))
     return any("skip_logits" in inspect.signature(each.forward).parameters for each in models)
 

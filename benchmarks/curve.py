@@ -18,7 +18,7 @@ _WINDOW = 50
 
 
 def losses(steps: int, seed: int = 0) -> list[float]:
-    """The losses of a usual QLoRA job on Python's own help texts. Each step has text that it has not seen."""
+    """The losses of a usual QLoRA job on Python's own help texts. Each step takes the next 128 tokens."""
     ids = tf.AutoTokenizer.from_pretrained(MODEL)("".join(topics.values()), return_tensors="pt")["input_ids"][0]
     bits = tf.BitsAndBytesConfig(
         load_in_4bit=True,

@@ -11,7 +11,7 @@ from quantshard.distributed import as_bytes, full_tensor
 from quantshard.formats import FORMATS, Decoder, Format, Packing, Selection
 
 _PLAIN = Tensor.__torch_dispatch__
-"""That of a tensor with its values in its own memory, unlike a DTensor or a `ShardedParameter`."""
+"""An ordinary tensor's dispatch. A DTensor or a `ShardedParameter` overrides it, and is not read directly."""
 
 
 class QuantizedWeight(NamedTuple):

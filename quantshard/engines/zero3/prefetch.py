@@ -68,7 +68,8 @@ def fetching(
 ) -> AbstractContextManager[None]:
     """Inside the block the coordinator fetches a unit, and prefetches as far as `rules.prefetch_size` says.
 
-    `held` elements stay gathered for the whole pass, and are not counted as live, or none could be prefetched.
+    `held` is the number of elements that stay gathered for the whole pass. `stage3_max_live_parameters` is raised by
+    that much, since they could otherwise use it up and stop all prefetching.
     """
     coordinator = _coordinator(offload, unit.training)
     _wait_once(coordinator, parameters)
