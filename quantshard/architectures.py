@@ -1,15 +1,41 @@
 """Recognises the kinds of module that transformers' models are made of. It goes by class names, so imports none."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+
+_BUILTIN_TYPES = {
+    ("kimi_k2", "DeepseekV3ForCausalLM"): "deepseek_v3",
+    ("deepseek_ref", "DeepseekV4ForCausalLM"): "deepseek_v4",
+}
+
+
+def builtin_model_type(fields: Mapping[str, Any]) -> str | None:
+    """transformers' own `model_type` for a config that gives one of its architectures another. Otherwise None."""
+    names = fields.get("architectures")
+    return (
+        _BUILTIN_TYPES.get((str(fields.get("model_type")), str(names[0])))
+        if names and isinstance(names, list)
+        else None
+    )
 
 
 def is_plain_linear(module: Any) -> bool:
     """Whether it computes `x @ weight.T + bias`. Some subclasses of `nn.Linear`, such as routers, do not."""
     is_linear = isinstance(module, nn.Linear)
     return is_linear and (type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear")
+
+
+def is_grouped_linear(module: Any) -> bool:
+    """Whether it is DeepSeek-V4's `nn.Linear` in which each of `n_groups` inputs has its own rows of the weight."""
+    return isinstance(module, nn.Linear) and type(module).__name__.endswith("GroupedLinear")
+
+
+def is_packable_linear(module: Any) -> bool:
+    """Whether a packed layer can take its place."""
+    return is_plain_linear(module) or is_grouped_linear(module)
 
 
 def is_experts(module: object) -> bool:
@@ -26,3 +52,12 @@ def fused_experts(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
 def is_transposed(module: object) -> bool:
     """Whether the module keeps its matrices as (in, out), where `nn.Linear` has (out, in)."""
     return bool(getattr(module, "is_transposed", type(module).__name__ in ("Llama4TextExperts", "Conv1D")))
+
+
+def is_kept_in_float32(model: Any, key: str, in_float16: bool) -> bool:
+    """Whether transformers loads this parameter in float32, though the model is in bfloat16, or `in_float16`."""
+    patterns = [
+        *(getattr(model, "_keep_in_fp32_modules_strict", None) or ()),
+        *(model._keep_in_fp32_modules or () if in_float16 else ()),
+    ]
+    return any(re.search(pattern.replace("*", ".*"), key) for pattern in patterns)

@@ -1,4 +1,4 @@
-"""Under an engine, AWQ, GPTQ, FP8, compressed-tensors, EETQ and MXFP4 weights stay packed, and are sharded."""
+"""Under an engine, weights in AWQ, GPTQ, FP8, NVFP4 and other formats stay packed, and are sharded."""
 
 import functools
 from dataclasses import replace
@@ -16,7 +16,7 @@ from quantshard.loading import from_pretrained, stock_or_packed
 from quantshard.lora import experts, linears
 from quantshard.nn import quantized_weights
 from quantshard.patching import Hook, Patch, Proceed, before, requirements
-from quantshard.saving import upstream_keys
+from quantshard.saving import checkpoint_keys, upstream_keys
 from transformers_ext import _runtime_loader
 
 
@@ -97,7 +97,7 @@ def _except_for_bitsandbytes(hook: Hook) -> Hook:
 
 PATCH = Patch(
     module=__name__,
-    symptom="AWQ, GPTQ, FP8, compressed-tensors, EETQ and MXFP4 models are whole on every rank, or decoded to 16 bits",
+    symptom="Models in AWQ, GPTQ, FP8, NVFP4 and other formats are whole on every rank, decoded to 16 bits, or fail",
     links=("huggingface/transformers#30770", "huggingface/transformers#41516", "vllm-project/compressed-tensors#437"),
     needs=("transformers>=5", "accelerate"),
     uses=("transformers.core_model_loading:rename_source_key",),
@@ -108,6 +108,7 @@ PATCH = Patch(
         *map(_except_for_bitsandbytes, _runtime_loader.HOOKS),
         *stock_or_packed.HOOKS,
         *upstream_keys.HOOKS,
+        *checkpoint_keys.HOOKS,
         *linears.HOOKS,
         *experts.HOOKS,
         before(fsdp1.WRAPPER, _check_fsdp1),

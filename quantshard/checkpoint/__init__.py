@@ -10,4 +10,6 @@ from quantshard.checkpoint.stored_tensor import (
     fuse_experts,
     index_files,
     is_one_byte,
+    stack_tensors,
+    unstack,
 )

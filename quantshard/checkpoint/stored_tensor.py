@@ -60,12 +60,11 @@ class StoredTensor:
         return data
 
     def mapped(self) -> torch.Tensor:
-        """A memory-mapped view, for strided reads. Only for a tensor as `index_files` gives it."""
+        """A memory-mapped view, for strided reads. A tensor in several pieces is read instead."""
         import numpy
 
-        ((file, extent),) = self.extents
-        assert file is not None
-        if not extent:
+        file, extent = self.extents[0]
+        if file is None or not extent or self.extents[1:]:
             return self[...]
         data = numpy.memmap(file.path, numpy.uint8, "c", extent.start, len(extent))
         return torch.from_numpy(data).view(self.dtype).view(self.shape)
@@ -183,6 +182,23 @@ def bytes_of(tensor: StoredTensor | torch.Tensor, values: range | None = None) -
         return bytearray(as_bytes(tensor.reshape(-1)[ranges.within(values, 0)]).cpu().numpy())
     tensor.read_into(memoryview(data := bytearray(len(values) * tensor.dtype.itemsize)), values)
     return data
+
+
+def unstack(tensor: Any) -> list[Any]:
+    """The slices of a tensor along its first dimension. Those of an unread one, from one file, stay unread."""
+    if not isinstance(tensor, StoredTensor):
+        return list(tensor)
+    ((file, extent),), size = tensor.extents, tensor.nbytes // max(1, tensor.shape[0])
+    pieces = (extent[index * size : (index + 1) * size] for index in range(tensor.shape[0]))
+    return [StoredTensor(tensor.dtype, tensor.shape[1:], ((file, piece),)) for piece in pieces]
+
+
+def stack_tensors(tensors: Sequence[Any]) -> Any:
+    """The inverse of `unstack`."""
+    if not isinstance(first := tensors[0], StoredTensor):
+        return torch.stack(list(tensors))
+    extents = tuple(extent for tensor in tensors for extent in tensor.extents)
+    return StoredTensor(first.dtype, (len(tensors), *first.shape), extents)
 
 
 def fuse_experts(projections: Sequence[Sequence[StoredTensor]]) -> StoredTensor | None:

@@ -1,10 +1,26 @@
 """The quantized weight formats, one module each, and the lookup of a config's or a weight's format."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
-from quantshard.formats import awq, bnb_4bit, bnb_8bit, compressed_tensors, eetq, fp8, gptq, mxfp4
+from quantshard.formats import (
+    auto_round,
+    awq,
+    bnb_4bit,
+    bnb_8bit,
+    compressed_tensors,
+    deepseek_v4,
+    eetq,
+    fbgemm_fp8,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+    mxfp8,
+)
 from quantshard.formats.base import Decoder, Format, NotCoveredError, Selection, Settings, Site
-from quantshard.formats.packing import ALIGNMENT, FLOATS, Packing, Parts
+from quantshard.formats.packing import ALIGNMENT, FLOATS, REGROUPED_SCALES, Packing, Parts
 from quantshard.formats.scales import ScaleBuffer, Scales
 
 FORMATS: list[Format] = [
@@ -12,11 +28,27 @@ FORMATS: list[Format] = [
     bnb_8bit.Bnb8Bit(),
     awq.Awq(),
     gptq.Gptq(),
+    auto_round.AutoRound(),
+    deepseek_v4.DeepSeekV4(),  # Before FP8, whose `quant_method` it has.
     fp8.Fp8(),
+    fbgemm_fp8.FbgemmFp8(),
+    modelopt.ModelOpt(),
     compressed_tensors.CompressedTensors(),
     eetq.Eetq(),
     mxfp4.Mxfp4(),
+    mxfp8.Mxfp8(),
 ]
+MODELOPT_FILE = "hf_quant_config.json"
+"""Where ModelOpt keeps its settings. It counts if config.json has no quantization config."""
+
+
+def completed(settings: Settings, config: Settings) -> dict[str, Any]:
+    """A stored quantization config with what it implies, given the fields of the model's `config`."""
+    method = settings.get("quant_method") or settings.get("method")
+    result = {**settings, **({"quant_method": method.lower()} if isinstance(method, str) else {})}
+    for each in FORMATS if settings else ():
+        result |= each.implied_settings(result, config)
+    return result
 
 
 def format_for(settings: Settings) -> Format | None:

@@ -6,9 +6,9 @@ from quantshard.checkpoint import Stored
 from quantshard.formats.base import Format, NotCoveredError, Settings, Site
 from quantshard.formats.coding import Coding, Order, grid_of
 from quantshard.formats.packing import FLOATS, Parts
-from quantshard.formats.settings import ANY_FORMAT, GPTQ_AND_AWQ, require_known
+from quantshard.formats.settings import ANY_FORMAT, GPTQ_AND_AWQ, bits_and_group_size, require_known
 
-_KEYS = {*ANY_FORMAT, *GPTQ_AND_AWQ, "w_bit", "q_group_size", "zero_point"}
+_KEYS = {*ANY_FORMAT, *GPTQ_AND_AWQ}
 
 
 class Awq(Format):
@@ -16,7 +16,7 @@ class Awq(Format):
     marks = ("qweight", "qzeros", "scales")
 
     def bits(self, settings: Settings) -> int:
-        return settings.get("bits", settings.get("w_bit", 4))
+        return bits_and_group_size(settings)[0]
 
     def check(self, settings: Settings) -> None:
         require_known(self.name, settings, _KEYS, {"data_type": ["int"]})
@@ -36,7 +36,7 @@ class Awq(Format):
         return None if codes is None else (codes.shape[1] * 8, codes.shape[0])
 
     def describe(self, parts: Parts, site: Site) -> Coding:
-        size = site.settings.get("group_size", site.settings.get("q_group_size", 128))
+        size = bits_and_group_size(site.settings)[1]
         shape, block = (site.inputs, site.outputs), (size if size > 0 else site.inputs, 1)
         grid = grid_of(shape, block)
         codes = parts.take("qweight", [torch.int32], Order.AWQ.stored_shape(*shape, 4))

@@ -1,5 +1,7 @@
 """The `Format` protocol: how a quantized checkpoint is recognised, laid out, decoded and encoded."""
 
+import functools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from quantshard.architectures import is_plain_linear
+from quantshard.architectures import is_packable_linear
 from quantshard.checkpoint import Request, Stored, is_one_byte
 from quantshard.formats.packing import Packing, Parts
 from quantshard.formats.scales import Scales
@@ -33,6 +35,23 @@ class Site(NamedTuple):
     experts: int | None = None
     """For a fused stack, the leading dimension of each of its tensors."""
     module: Any = None
+
+
+def _skip_list(site: Site) -> Sequence[str]:
+    return site.settings.get("modules_to_not_convert") or site.settings.get("ignored_layers") or ()
+
+
+@functools.cache
+def _starts_of_paths(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(rf"(?:{'|'.join(patterns)})(?:\.|$|(?<=\.))")
+
+
+def _transformers_skips(site: Site) -> bool:
+    """transformers takes each entry of the list as a regex for the first parts of a path, or as the end of one."""
+    patterns = tuple(_skip_list(site))
+    return bool(patterns) and any(
+        name.endswith(patterns) or _starts_of_paths(patterns).match(name) for name in site.names
+    )
 
 
 class Decoder(Protocol):
@@ -92,6 +111,10 @@ class Format(ABC):
 
     # Recognising a checkpoint
 
+    def implied_settings(self, settings: Settings, config: Settings) -> Settings:
+        """Settings that a quantization config leaves unsaid, or that the model's `config` has beside it."""
+        return {}
+
     def handles(self, settings: Settings) -> bool:
         """Whether a quantization config asks for this format."""
         return bool(settings.get("quant_method") == self.method)
@@ -111,8 +134,7 @@ class Format(ABC):
 
     def is_excluded(self, site: Site) -> bool:
         """Whether the config says that this layer is not quantized."""
-        patterns = site.settings.get("modules_to_not_convert") or site.settings.get("ignored_layers") or ()
-        return any(each in name and f".{each}." in f".{name}." for name in site.names for each in patterns)
+        return any(each in name and f".{each}." in f".{name}." for name in site.names for each in _skip_list(site))
 
     def scheme_name(self, site: Site) -> Hashable:
         """A value that is equal for sites which the config treats alike."""
@@ -121,8 +143,10 @@ class Format(ABC):
     def select(self, model: nn.Module, sites: list[Site]) -> list[Site]:
         """The sites that are quantized, going by the config alone."""
         head = None if sites and sites[0].settings.get("lm_head") else model.get_output_embeddings()
-        usual = (site for site in sites if site.experts or (is_plain_linear(site.module) and site.module is not head))
-        return [site for site in usual if not self.is_excluded(site)]
+        usual = (
+            each for each in sites if each.experts or (is_packable_linear(each.module) and each.module is not head)
+        )
+        return [site for site in usual if not (self.is_excluded(site) or _transformers_skips(site))]
 
     def stock_fault_with_experts(self, settings: Settings) -> str | None:
         """What transformers' own quantizer is known to get wrong about experts, as the end of a sentence."""

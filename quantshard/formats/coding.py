@@ -20,8 +20,6 @@ from quantshard.ranges import ceil_div
 if TYPE_CHECKING:
     from quantshard.formats.kernels.coded import Kernel
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
 
 class Order(enum.IntEnum):
     """How a matrix of small integers is packed. In a 32-bit word, the lowest bits come first."""
@@ -29,7 +27,7 @@ class Order(enum.IntEnum):
     PLAIN = 0
     """One to an element."""
     ACROSS = 1
-    """A word has neighbouring columns."""
+    """A word has neighbouring columns. A 6-bit code may go on in the next word."""
     DOWN = 2
     """A word has neighbouring rows."""
     AWQ = 3
@@ -62,7 +60,7 @@ class Coding:
     transposed: bool = False
     """Whether the stored rows are the layer's inputs."""
     is_float: bool = False
-    """Whether the codes are e4m3 or e2m1."""
+    """Whether the codes are e4m3, e2m3 or e2m1."""
     offset: int = 0
     """A zero point for the whole matrix."""
     zeros: Part | None = None
@@ -71,8 +69,9 @@ class Coding:
     """Added to each packed word of zero points before it is unpacked."""
     groups: Part | None = None
     """Each input's block, as in GPTQ's `g_idx`, if the inputs of a block are not consecutive."""
-    divisor: Part | None = None
-    """One number that divides all scales."""
+    global_scale: Part | None = None
+    """One float32 that multiplies all scales, or divides them if `divides`."""
+    divides: bool = False
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -127,8 +126,8 @@ class Coding:
     def _decode(self, view: Callable[[Part], Tensor], spans: Sequence[range]) -> Tensor:
         """Decode the stored rows and columns in `spans`. `view` gives the tensor of a part."""
         values = _unpack(view(self.codes), self.order, self.bits, self.shape, spans)
-        if self.is_float and self.bits == 4:
-            table = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=values.device)
+        if self.is_float and self.bits < 8:
+            table = torch.tensor(_small_floats(self.bits), device=values.device)
             values = table.index_select(0, values.reshape(-1)).view(values.shape)
         values = values.float().sub_(self.offset)
 
@@ -150,8 +149,8 @@ class Coding:
             zeros = _unpack(view(self.zeros), self.zeros_order, self.bits, self.grid, blocks, self.zeros_correction)
             values -= spread(zeros.float())
         scales = _as_float(_cut(view(self.scales).view(self.grid), blocks))
-        if self.divisor:
-            scales = scales / view(self.divisor)
+        if self.global_scale:
+            scales = (torch.div if self.divides else torch.mul)(scales, view(self.global_scale))
         return values.mul_(spread(scales)).to(self.rounding)
 
     @functools.cached_property
@@ -193,12 +192,25 @@ def _unpack(
         pairs = stored.view(torch.uint8).view(shape[0] // 2, -1, 2, 4, 8, 2)
         rows = _cut(pairs, [ranges.covering(spans[0], 2)]).permute(0, 2, 1, 3, 5, 4).reshape(-1, shape[1])
         return rows.narrow(0, spans[0].start % 2, len(spans[0]))[:, ranges.within(spans[1], 0)]
+    if bits == 6:  # Four codes fill three bytes.
+        triples = _cut(stored.view(torch.uint8).view(shape[0], -1, 3), [spans[0], ranges.covering(spans[1], 4)]).int()
+        words = triples[..., 0] | triples[..., 1] << 8 | triples[..., 2] << 16
+        fields = torch.stack([(words >> 6 * place) & 63 for place in range(4)], -1)
+        return fields.flatten(1).narrow(1, spans[1].start % 4, len(spans[1]))
     places = [0, 4, 1, 5, 2, 6, 3, 7] if order is Order.AWQ else range(32 // bits)
     axis, in_words = 0 if order is Order.DOWN else 1, list(spans)
     in_words[axis] = ranges.covering(spans[axis], len(places))
     words = _cut(stored.flatten(1).view(torch.int32), in_words) + correction
     fields = torch.stack([(words >> bits * place) & (2**bits - 1) for place in places], axis + 1)
     return fields.flatten(axis, axis + 1).narrow(axis, spans[axis].start % len(places), len(spans[axis]))
+
+
+@functools.cache
+def _small_floats(bits: int) -> list[float]:
+    """The value of each code with a sign, two bits of exponent, and the rest as mantissa: e2m1 or e2m3."""
+    steps = 2 ** (bits - 3)
+    sizes = [(step / steps + bool(power)) * 2.0 ** max(power - 1, 0) for power in range(4) for step in range(steps)]
+    return [*sizes, *(-each for each in sizes)]
 
 
 def _as_float(scales: Tensor) -> Tensor:

@@ -1,25 +1,27 @@
-"""compressed-tensors: int4, int8, FP8 and NVFP4 weights. Each of a config's groups has a scheme, and its targets."""
+"""compressed-tensors: int4, int8, FP8, NVFP4 and MX weights. Each layer has the scheme of its group in the config."""
 
 import functools
-import itertools
-import re
 import sys
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import replace
 
 import torch
 
 from quantshard import errors
-from quantshard.architectures import is_plain_linear
+from quantshard.architectures import is_packable_linear
 from quantshard.checkpoint import Stored, is_one_byte
+from quantshard.formats import compressed_tensors_config as config, small_floats
 from quantshard.formats.base import Format, NotCoveredError, Settings, Site
 from quantshard.formats.coding import Coding, Order, grid_of, take_groups
+from quantshard.formats.compressed_tensors_config import Scheme
 from quantshard.formats.packing import FLOATS, Parts
 from quantshard.formats.settings import ANY_FORMAT, require_known
 from quantshard.patching import patcher
 
-_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
+_LAYOUTS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized", "mxfp8-quantized"),
+)
 _ACTIVATIONS = [f"{side}_{kind}" for side in ("input", "output") for kind in ("scale", "zero_point", "global_scale")]
 _KEYS = {
     *ANY_FORMAT,
@@ -33,60 +35,17 @@ _WEIGHT_KEYS = {
 }
 _WEIGHT_VALUES: dict[str, list[object]] = {
     "dynamic": [False],
-    "actorder": [False, True, "group", "dynamic", "weight", "static"],
+    "actorder": [False, True, "group", "dynamic", "weight", "static", "GROUP", "DYNAMIC", "WEIGHT", "STATIC"],
 }
 
-Scheme = dict[str, Any]
-
-
-def _groups(settings: Settings) -> list[dict[str, Any]]:
-    """The config's groups that quantize weights."""
-    groups = (settings.get("config_groups") or {}).values()
-    return [group for group in groups if isinstance(group, dict) and group.get("weights")]
-
-
-def _schemes(settings: Settings) -> list[Scheme]:
-    """Each group's settings for weights, with their defaults, its `targets` and its `format`."""
-    defaults = {"num_bits": 8, "type": "int", "symmetric": True}
-    return [
-        {**defaults, **group["weights"], "targets": group["targets"], "format": group.get("format") or layout}
-        for layout in [settings.get("format", "dense")]
-        for group in _groups(settings)
-    ]
+_FLOAT_KINDS = {("float4", "tensor_group"), ("float4", "mx"), ("float6", "mx"), ("float8", "mx")}
 
 
 def _strategy(scheme: Scheme) -> str:
-    size = scheme.get("group_size")
-    return scheme.get("strategy") or ("tensor" if size is None else "group" if size > 0 else "channel")
-
-
-def _is_nvfp4(scheme: Scheme) -> bool:
-    return (scheme["type"], scheme["num_bits"]) == ("float", 4)
-
-
-@functools.cache
-def _names_and_patterns(targets: tuple[str, ...]) -> tuple[frozenset[str], list[tuple[str, re.Pattern[str]]]]:
-    """The targets as a set, and the regular expressions among them, compiled."""
-    return frozenset(targets), [(each, re.compile(each[3:])) for each in sorted(targets) if each.startswith("re:")]
-
-
-def _best_target(targets: Iterable[str], site: Site) -> str | None:
-    """The target that matches the site: its exact name, or else a pattern, or else its class."""
-    names, patterns = _names_and_patterns(tuple(targets))
-    matches = (target for target, pattern in patterns if any(map(pattern.match, site.names)))
-    return next(itertools.chain(filter(names.__contains__, site.names), matches, names & {"Linear"}), None)
-
-
-def _target_of(site: Site) -> str | None:
-    """The target that decides the site's scheme. None if the config ignores the site."""
-    if _best_target(site.settings.get("ignore") or (), site):
-        return None
-    return _best_target([target for group in _groups(site.settings) for target in group["targets"]], site)
-
-
-def _scheme_for(site: Site) -> Scheme | None:
-    by_target = {target: scheme for scheme in _schemes(site.settings) for target in scheme["targets"]}
-    return by_target.get(_target_of(site))
+    """The scheme's own, or "mx" for groups of 32 with a power of two each."""
+    has_exponents = "uint8" in str(scheme.get("scale_dtype")) or scheme["format"].startswith("mx")
+    is_mx = scheme["type"] == "float" and scheme.get("group_size") == 32 and (has_exponents or scheme["num_bits"] < 8)
+    return "mx" if is_mx else scheme["strategy"]
 
 
 class CompressedTensors(Format):
@@ -94,12 +53,15 @@ class CompressedTensors(Format):
     marks = ("weight_packed", "weight_scale", "weight_global_scale", "weight_zero_point", "weight_shape")
     unused = tuple(f"{name}_{kind}" for name in "qkv" for kind in ("scale", "zero_point"))
 
+    def handles(self, settings: Settings) -> bool:
+        return settings.get("quant_method") in (self.method, "compressed_tensors")
+
     def bits(self, settings: Settings) -> int:
-        return min(scheme["num_bits"] for scheme in _schemes(settings))
+        return min(scheme["num_bits"] for scheme in config.schemes(settings))
 
     def check(self, settings: Settings) -> None:
         require_known(self.name, settings, _KEYS)
-        for group in _groups(settings):
+        for group in config.groups(settings):
             require_known(self.name, group, _GROUP_KEYS)
             require_known(self.name, group["weights"], _WEIGHT_KEYS, _WEIGHT_VALUES)
         transforms = ((settings.get("transform_config") or {}).get("config_groups") or {}).values()
@@ -110,26 +72,26 @@ class CompressedTensors(Format):
             )
         if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
             raise NotCoveredError(f"compressed-tensors' {sparsity} sparsity")
-        if not _schemes(settings):
+        if not config.schemes(settings):
             raise NotCoveredError("compressed-tensors without a scheme for weights")
-        for scheme in _schemes(settings):
+        for scheme in config.schemes(settings):
             kind, strategy = f"{scheme['type']}{scheme['num_bits']}", _strategy(scheme)
-            if scheme["format"] not in (*_LAYOUTS, "mixed-precision"):
+            if scheme["format"] not in _LAYOUTS:
                 raise NotCoveredError(f"compressed-tensors' {scheme['format']} layout")
-            strategies = ["tensor_group"] if _is_nvfp4(scheme) else ["tensor", "channel", "group", "block"]
-            if kind not in ("int4", "int8", "float8", "float4") or strategy not in strategies:
+            is_affine = kind in ("int4", "int8", "float8") and strategy in ("tensor", "channel", "group", "block")
+            if not (is_affine or (kind, strategy) in _FLOAT_KINDS):
                 raise NotCoveredError(f"compressed-tensors' {kind} by {strategy}")
             if scheme["type"] == "float" and not scheme["symmetric"]:
                 raise NotCoveredError(f"compressed-tensors' asymmetric {kind}")
             if scheme.get("sub_block_structure"):
                 raise NotCoveredError(f"compressed-tensors' {kind} in sub-blocks")
-            if "uint8" in str(scheme.get("scale_dtype")):
+            if is_affine and "uint8" in str(scheme.get("scale_dtype")):
                 raise NotCoveredError(f"compressed-tensors' {kind} with e8m0 scales")
 
     def stock_fault_with_experts(self, settings: Settings) -> str | None:
-        if any(map(_is_nvfp4, _schemes(settings))):
+        if "tensor_group" in map(_strategy, config.schemes(settings)):
             return "drops their global scale"
-        return None if all(scheme["symmetric"] for scheme in _schemes(settings)) else "drops their zero points"
+        return None if all(scheme["symmetric"] for scheme in config.schemes(settings)) else "drops their zero points"
 
     def around_stock(self) -> AbstractContextManager[None]:
         """Hide the process group. The library would broadcast the empty model, and fail on some ranks only."""
@@ -138,14 +100,14 @@ class CompressedTensors(Format):
         return patcher.wrapping(library, "is_distributed", lambda ask: False) if asks else nullcontext()
 
     def is_excluded(self, site: Site) -> bool:
-        return _scheme_for(site) is None
+        return config.scheme_for(site) is None
 
     def scheme_name(self, site: Site) -> str | None:
-        return _target_of(site)
+        return config.target_of(site)
 
     def select(self, model: torch.nn.Module, sites: list[Site]) -> list[Site]:
         return [
-            site for site in sites if (site.experts or is_plain_linear(site.module)) and not self.is_excluded(site)
+            site for site in sites if (site.experts or is_packable_linear(site.module)) and not self.is_excluded(site)
         ]
 
     def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
@@ -153,13 +115,15 @@ class CompressedTensors(Format):
             return super().stored_shape(stored, settings)
         if "weight_shape" in stored:  # Words may be padded.
             return codes.shape[0], int(stored["weight_shape"][...][-1])
+        if is_one_byte(codes) and (scales := stored.get("weight_scale")) is not None and scales.dtype == torch.uint8:
+            return codes.shape[0], scales.shape[-1] * small_floats.MX_BLOCK[1]
         bits = 4 if is_one_byte(codes) else self.bits(settings)
         return codes.shape[0], codes.shape[1] * codes.dtype.itemsize * 8 // bits
 
     def describe(self, parts: Parts, site: Site) -> Coding:
-        scheme, shape = _scheme_for(site), (site.outputs, site.inputs)
+        scheme, shape = config.scheme_for(site), (site.outputs, site.inputs)
         assert scheme is not None
-        coding = _describe_nvfp4(parts, shape, scheme) if _is_nvfp4(scheme) else _describe_affine(parts, shape, scheme)
+        coding = _describe(parts, shape, scheme)
         if scheme["symmetric"]:
             parts.carry_zeros("weight_zero_point", "its config says that the weights are symmetric")
         stated = parts.read("weight_shape", for_each_expert=False)
@@ -169,12 +133,14 @@ class CompressedTensors(Format):
         return coding
 
 
-def _describe_nvfp4(parts: Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
-    block = 1, scheme["group_size"]
-    codes = parts.take("weight_packed", [torch.uint8], (shape[0], 4 * Order.ACROSS.stored_shape(*shape, 4)[1]))
-    scales = parts.take("weight_scale", [torch.float8_e4m3fn], grid_of(shape, block))
-    divisor = parts.take("weight_global_scale", [torch.float32], (1,), ())
-    return Coding(shape, 4, codes, Order.ACROSS, scales, block, torch.bfloat16, is_float=True, divisor=divisor)
+def _describe(parts: Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
+    bits = scheme["num_bits"]
+    if _strategy(scheme) == "mx":
+        return small_floats.mx(parts, shape, bits, "weight" if bits == 8 else "weight_packed", "weight_scale")
+    if _strategy(scheme) == "tensor_group":
+        coding = small_floats.nvfp4(parts, shape, scheme["group_size"], "weight_packed", "weight_global_scale")
+        return replace(coding, divides=True, rounding=torch.bfloat16)
+    return _describe_affine(parts, shape, scheme)
 
 
 def _describe_affine(parts: Parts, shape: tuple[int, int], scheme: Scheme) -> Coding:
@@ -192,7 +158,7 @@ def _describe_affine(parts: Parts, shape: tuple[int, int], scheme: Scheme) -> Co
     codes = parts.take("weight_packed" if in_words else "weight", [dtype], order.stored_shape(*shape, bits))
     scales = parts.take("weight_scale", FLOATS, *grids)
     groups = None
-    if strategy == "group" and (scheme.get("actorder") in ("group", "dynamic", True) or parts.has("weight_g_idx")):
+    if strategy == "group" and (scheme["actorder"] in ("group", "dynamic", "true") or parts.has("weight_g_idx")):
         groups = take_groups(parts, "weight_g_idx", shape[1], columns)
 
     common = shape, bits, codes, order, scales, (rows, columns), scales.dtype

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 ALIGNMENT = 16
 """CUDA kernels read a packed weight this many bytes at a time, and crash unless it starts at a multiple."""
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+REGROUPED_SCALES = "regrouped_scales"
+"""The suffix of a part that no checkpoint has: stored scales, put in the order of a regular grid of blocks."""
 
 
 class Part(NamedTuple):
@@ -79,6 +81,11 @@ class Packing:
     def nbytes(self) -> int:
         return _end_of(self.parts)
 
+    @functools.cached_property
+    def stored_parts(self) -> tuple[Part, ...]:
+        """The parts that are tensors of the checkpoint."""
+        return tuple(part for part in self.parts if part.suffix != REGROUPED_SCALES)
+
     def dequantize(self, data: Tensor, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
         return self.coding.dequantize(data, dtype)
 
@@ -98,13 +105,13 @@ class Packing:
 
         Nothing is copied, but each gets a storage object of its own, or savers would take them for tied weights.
         """
-        shard = local_shard(weight)
+        shard, parts = local_shard(weight), self.stored_parts
         data = as_bytes(weight if shard and shard.group.size > 1 else full_tensor(weight))
         if is_shard(data):
-            return {part.suffix: part.view(data) for part in self.parts}
+            return {part.suffix: part.view(data) for part in parts}
         storage, origin = data.untyped_storage(), -data.storage_offset()
-        owns = [data.new_empty(0).set_(storage[ranges.within(part.span, origin)]) for part in self.parts]
-        return {part.suffix: part._replace(start=0).view(own) for part, own in zip(self.parts, owns, strict=True)}
+        owns = [data.new_empty(0).set_(storage[ranges.within(part.span, origin)]) for part in parts]
+        return {part.suffix: part._replace(start=0).view(own) for part, own in zip(parts, owns, strict=True)}
 
     def join(self, tensors: Stored) -> Tensor:
         """The packed bytes of these tensors. The inverse of `split`."""

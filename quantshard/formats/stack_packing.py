@@ -1,4 +1,4 @@
-"""The packing of a stack of experts, from a checkpoint with tensors for each expert, or with fused tensors."""
+"""The packing of a parameter that consists of several stored matrices: a stack of experts, or joined linear layers."""
 
 import bisect
 from collections.abc import Mapping, Sequence
@@ -73,6 +73,16 @@ class StackPacking(Packing):
         return Selection(replace(self, projections=projections), [range(start, stop)])
 
 
+@dataclass(frozen=True, kw_only=True)
+class _JoinedPacking(Packing):
+    """A linear layer whose outputs are those of several stored layers. It is decoded as a stack of one expert."""
+
+    stack: StackPacking
+
+    def dequantize(self, data: Tensor, dtype: torch.dtype, experts: Sequence[int | None] | None = None) -> Tensor:
+        return self.stack.dequantize(data, dtype)[0]
+
+
 @dataclass(frozen=True)
 class _Unquantized:
     """The coding of an expert that a quantizer has left in 16 bits."""
@@ -87,7 +97,7 @@ class _Unquantized:
 
 def unquantized(quant_format: Format, site: Site, stored: Stored) -> Packing:
     """The packing of one 16-bit expert among quantized ones."""
-    parts, shape = Parts(site.names[0], stored), (site.outputs, site.inputs)
+    parts, shape = Parts(site.names[0], stored, site.experts), (site.outputs, site.inputs)
     coding = _Unquantized(parts.take("weight", FLOATS, shape))
     return Packing(quant_format, parts.finish(), shape, coding)
 
@@ -106,6 +116,13 @@ def of_experts(experts: Sequence[Mapping[str, Packing]], shape: Sequence[int], t
                 own.append(_Run(range(index, index + 1), packing.coding, end, stride))
             end += packing.nbytes
     return _stack(packing.format, parts, shape, list(runs.values()), transposed)
+
+
+def of_projections(projections: Mapping[str, Packing], shape: Sequence[int]) -> Packing:
+    """Lay the packings of equally large linear layers end to end, for one layer that has all of their outputs."""
+    stack = of_experts([projections], (1, *shape), transposed=False)
+    parts = tuple(part._replace(suffix=part.suffix.removeprefix("0.")) for part in stack.parts)
+    return _JoinedPacking(stack.format, parts, tuple(shape), stack.coding, stack=stack)
 
 
 def _continues(run: _Run, coding: object, start: int) -> bool:

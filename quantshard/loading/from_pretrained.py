@@ -24,6 +24,15 @@ PREPROCESS = "transformers.quantizers.base:HfQuantizer.preprocess_model"
 POSTPROCESS = "transformers.quantizers.base:HfQuantizer.postprocess_model"
 
 _DISTRIBUTING = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
+_LOCATING = (
+    "pretrained_model_name_or_path",
+    "revision",
+    "subfolder",
+    "cache_dir",
+    "token",
+    "proxies",
+    "local_files_only",
+)
 
 _taking_turns = ContextVar("quantshard_taking_turns", default=False)
 """Set inside `main_process_first`, where the ranks load one after another."""
@@ -39,6 +48,7 @@ def _new_load(kwargs: dict[str, object]) -> Load:
     configured = access.is_any_configured() and not self_distributed
     chosen = fsdp.chosen_group.get()
     load = Load(configured and not _taking_turns.get(), bool(kwargs.get("ignore_mismatched_sizes")))
+    load.source = {key: kwargs[key] for key in _LOCATING if kwargs.get(key) is not None}
     load.rendezvous, load.self_distributed = Rendezvous(load_group=chosen and chosen.load_group), self_distributed
     load.is_tensor_parallel = any(map(_asks_for_tensor_parallelism, (kwargs, kwargs.get("distributed_config"))))
     if _taking_turns.get():

@@ -39,11 +39,15 @@ class Load:
     together: bool
     """Whether all ranks make this call at the same time."""
     ignore_mismatched_sizes: bool = False
+    source: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments of `from_pretrained` that say where the checkpoint's files are."""
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
     cleanup: ExitStack = field(default_factory=ExitStack)
     started_at: float = field(default_factory=time.perf_counter)
     is_quantized: bool = False
     """Set as soon as it is known that the other ranks will come to a barrier."""
+    is_in_modelopt_file: bool = False
+    """Whether only hf_quant_config.json says that the checkpoint is quantized. A 16-bit copy may still have that."""
     not_covered: NotCoveredError | None = None
     """Why the format leaves this load to transformers."""
     quant_format: Format | None = None

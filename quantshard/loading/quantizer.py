@@ -4,20 +4,33 @@ Its own quantizers for those formats each need a package of kernels. `register_q
 would replace them for unsharded loads too, so `stock_or_packed` passes this one in for one load.
 """
 
+import copy
+from typing import Any
+
 from torch import nn
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from quantshard.checkpoint import is_one_byte
 from quantshard.distributed import own_device
-from quantshard.formats import NotCoveredError
+from quantshard.formats import NotCoveredError, Settings
 from quantshard.loading.load import current_load
 
 
 class StoredConfig(QuantizationConfigMixin):
-    """A checkpoint's quantization settings, unchanged, so that saving writes the same."""
+    """A checkpoint's quantization settings. Its attributes include the `implied` ones, which saving leaves out."""
 
-    def __init__(self, **settings: object) -> None:
-        self.__dict__.update(settings)
+    __slots__ = ("_as_stored", "modelopt_file")  # Not among the settings.
+
+    def __init__(self, stored: Settings, implied: Settings, modelopt_file: bytes | None = None) -> None:
+        self.__dict__.update(copy.deepcopy({**stored, **implied}))
+        self._as_stored = {key: stored.get(key) for key in implied if implied[key] != stored.get(key)}
+        self._as_stored.pop("quant_method", None)  # transformers refuses a config without it.
+        self.modelopt_file = modelopt_file
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict() | self._as_stored
+        return {key: value for key, value in fields.items() if value is not None or key not in self._as_stored}
 
 
 class PackingQuantizer(HfQuantizer):
@@ -40,3 +53,5 @@ class PackingQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: nn.Module, **options: object) -> None:
         if (load := current_load.get()) and not load.engine:
             raise NotCoveredError()  # The stock load reports why the engine could not take this one.
+        if load and load.is_in_modelopt_file and load.stored and not any(map(is_one_byte, load.stored.values())):
+            raise NotCoveredError()  # A 16-bit copy, which has kept that file.

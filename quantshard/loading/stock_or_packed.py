@@ -1,25 +1,30 @@
 """Decides whether a checkpoint in AWQ, GPTQ, FP8 and so on gets packed layers, or the stock load and a warning."""
 
-import copy
+import json
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from quantshard import errors
 from quantshard.engines import access
-from quantshard.formats import Format, NotCoveredError, Settings, format_for
+from quantshard.formats import MODELOPT_FILE, Format, NotCoveredError, Settings, completed, format_for
 from quantshard.loading.from_pretrained import PREPROCESS
-from quantshard.loading.load import current_load
+from quantshard.loading.load import Load, current_load
 from quantshard.loading.whole_loads import first_to_load
 from quantshard.mapping.completeness import required_among
+from quantshard.mapping.head_blocks import regrouped_scales
+from quantshard.mapping.key_map import key_map_for
 from quantshard.mapping.packings import refuse_dequantizing
 from quantshard.mapping.undecoded import NOT_FOR_DECODING
 from quantshard.patching import Hook, Proceed, after, fallback, patcher, scope
 
+_LOOKUP_ERRORS = ("gated_repo", "missing_entries", "connection_errors")
+
 
 def _format_of(config: Any) -> Format | None:
     """The format of a quantization config, if its layers would be `PackedLinear`s."""
-    quant_format = config and format_for(config if isinstance(config, dict) else vars(config))
+    quant_format = config and format_for(completed(config, {}) if isinstance(config, dict) else vars(config))
     return quant_format if quant_format and not quant_format.has_own_layers else None
 
 
@@ -37,13 +42,17 @@ def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, devi
         return proceed()
     holders = config, config.get_text_config(decoder=True)
     own = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
-    quant_format = _format_of(own or quantization_config)
-    # transformers itself refuses two different formats.
-    if quant_format is None or quant_format is not _format_of(quantization_config or own):
-        return proceed()
     stored, asked = _as_settings(own), _as_settings(quantization_config)
+    modelopt_file = getattr(own, "modelopt_file", None) or _read_modelopt_file(load, stored, asked)
+    if modelopt_file and not stored:
+        stored, load.is_in_modelopt_file = _parsed(modelopt_file), True
+    settings = completed(stored or asked, {**vars(config), "model_type": config.model_type})
+    quant_format, asked_format = _format_of(settings), _format_of(asked or settings)
+    # transformers itself refuses two different formats. It has one config class for FP8 and its subclasses.
+    if quant_format is None or not isinstance(quant_format, type(asked_format)):
+        return proceed()
     load.is_quantized = True
-    if cause := load.not_covered or _cause_for_stock(quant_format, stored, asked):
+    if cause := load.not_covered or _cause_for_stock(quant_format, stored and settings, asked):
         if cause.args:
             load.unsupported_reason = f"{cause.args[0]} is not covered, so transformers loads it."
             # Reported now, as the stock load may fail for want of a package.
@@ -53,9 +62,29 @@ def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, devi
 
     from quantshard.loading.quantizer import PackingQuantizer, StoredConfig
 
-    config.quantization_config = StoredConfig(**copy.deepcopy(stored or asked))
+    config.quantization_config = StoredConfig(stored or asked, settings, modelopt_file)
     quantizer = PackingQuantizer(config.quantization_config, pre_quantized=bool(stored))
     return quantizer, config, quantizer.update_device_map(device_map)
+
+
+def _read_modelopt_file(load: Load, stored: Settings, asked: Settings) -> bytes | None:
+    """The content of the checkpoint's hf_quant_config.json, if it has one and ModelOpt may have quantized it."""
+    from transformers.utils import cached_file
+
+    options = dict(load.source)
+    name = options.pop("pretrained_model_name_or_path", None)
+    if name is None or not ({"quant_algo", "quantization"} & stored.keys() if stored else not asked):
+        return None
+    quiet = dict.fromkeys((f"_raise_exceptions_for_{each}" for each in _LOOKUP_ERRORS), False)
+    path = None if Path(name).is_file() else cached_file(name, MODELOPT_FILE, **options, **quiet)
+    return Path(path).read_bytes() if path else None
+
+
+def _parsed(modelopt_file: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(modelopt_file))
+    except (ValueError, TypeError) as error:
+        raise OSError(f"The checkpoint's {MODELOPT_FILE} is not a JSON object: {error}") from error
 
 
 def _cause_for_stock(quant_format: Format, stored: Settings, asked: Settings) -> NotCoveredError | None:
@@ -80,11 +109,23 @@ def _keep_stored_config(proceed: Proceed, config_dict: dict[str, Any], **options
     return proceed(quantization_config=patcher.OMITTED) if is_ours else proceed()
 
 
-def _preprocess_model(proceed: Proceed, self: Any) -> object:
-    if not (current_load.get() and (quant_format := _format_of(self.quantization_config))):
+def _preprocess_model(proceed: Proceed, self: Any, model: nn.Module) -> object:
+    if not ((load := current_load.get()) and (quant_format := _format_of(self.quantization_config))):
         return proceed()
     with quant_format.around_stock():
-        return proceed()
+        result = proceed()
+    if self.pre_quantized and not hasattr(self, "packs_layers"):
+        _refuse_blocks_by_head(model, load, vars(self.quantization_config))
+    return result
+
+
+def _refuse_blocks_by_head(model: nn.Module, load: Load, settings: Settings) -> None:
+    """transformers would spread such scales evenly over the rows, and so give wrong weights."""
+    for path, _ in regrouped_scales(key_map_for(model, ()), load.stored, settings):
+        raise errors.UnsupportedSetupError(
+            f"The FP8 scales of {path} go by attention head, which transformers cannot decode. Load this model under "
+            "ZeRO-3 or FSDP, without dequantize=True."
+        )
 
 
 def _refuse_random_weights(model: nn.Module, loading_info: Any) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantshard import errors
+from quantshard.architectures import is_grouped_linear
 from quantshard.engines.zero3.engine import PARTITIONING
 from quantshard.nn import PackedLinear, packed_behind, quantized_weights, show_packed
 from quantshard.patching import Hook, Proceed, patcher, scope
@@ -26,6 +27,11 @@ def _adapt_layer(create: Proceed, config: Any, name: str, target: Any, *args: ob
     """Wraps peft's `_create_and_replace`, to check each layer before it gets its adapter."""
     layer = target.get_base_layer() if hasattr(target, "get_base_layer") else target
     if isinstance(layer, PackedLinear):
+        if is_grouped_linear(layer):
+            raise errors.UnsupportedSetupError(
+                f"peft cannot adapt a grouped linear layer, such as {kwargs.get('current_key')}. Leave it out of "
+                'target_modules, as "all-linear" does.'
+            )
         is_wrapped = kwargs.get("parameter_name") == "weight"
         if setting := "target_parameters" if is_wrapped else setting_that_rewrites_weights(config):
             raise errors.UnsupportedSetupError(

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -43,6 +44,7 @@ class KeyMap:
         # A converter that has matched a key is reversed in `save_pretrained`, so copies do the matching.
         self._converters = {copy.deepcopy(each): each for each in conversions if hasattr(each, "operations")}
         self.expert_place = functools.cache(self._expert_place)
+        self._ways_back: dict[str, list[Sequence[Any]]] = {}
 
     @functools.cached_property
     def empty(self) -> dict[str, Any]:
@@ -58,12 +60,26 @@ class KeyMap:
         converter = next(each for each in converters if pattern in each.source_patterns)
         return Target(renamed, self._converters[converter], converter.source_patterns.index(pattern))
 
-    def source(self, key: str) -> str:
-        """From a model's key to the one that a published checkpoint has. If several go into it, the first."""
-        converters = [each for each in self._reversed if hasattr(each, "operations")]
-        renamings = [each for each in self._reversed if not hasattr(each, "operations")]
-        guess = _rename(_rename(key, [], converters)[0], renamings, [])[0].replace("*", "0") if self._reversed else key
-        return guess if guess == key or self.target(guess).key == key else key
+    def sources(self, key: str) -> list[str]:
+        """From a model's key to those that a published checkpoint may have. If several go into it, the first's."""
+        if not self._reversed:
+            return [key]
+        unconverted = _rename(key, [], [each for each in self._reversed if hasattr(each, "operations")])[0]
+        if (kind := re.sub(r"layers\.\d+", "layers", key)) not in self._ways_back:
+            self._ways_back[kind] = self._find_ways_back(key, unconverted)
+        return [_rename(unconverted, way, [])[0].replace("*", "0") for way in self._ways_back[kind]] or [key]
+
+    def _find_ways_back(self, key: str, unconverted: str) -> list[Sequence[Any]]:
+        """The combinations of reversed renamings that give a source of `key`, the longest first.
+
+        One may match without being meant for this layer, as that of `blocks` does outside Kimi-K2.5's vision tower.
+        """
+        matching, guess = [], unconverted
+        for renaming in (each for each in self._reversed if not hasattr(each, "operations")):
+            guess, before = renaming.rename_source_key(guess)[0], guess
+            matching += [renaming] if guess != before else []
+        ways = (way for count in range(len(matching), -1, -1) for way in itertools.combinations(matching, count))
+        return [way for way in ways if self.target(_rename(unconverted, way, [])[0].replace("*", "0")).key == key]
 
     @functools.cached_property
     def _reversed(self) -> list[Any]:
@@ -142,6 +158,15 @@ def is_fusing(operations: Sequence[object], projections: int) -> bool:
     """Whether a converter's operations only stack the experts, and then join the projections along the outputs."""
     steps = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in operations]
     return steps == [("MergeModulelist", 0), ("Concatenate", 1)][: min(projections, 2)]
+
+
+def is_joining(converter: Any) -> bool:
+    """Whether a converter only joins the gate and up projections along their outputs, of a layer or of a stack."""
+    names = [type(operation).__name__ for operation in getattr(converter, "operations", ())]
+    if names != ["Concatenate"] or len(converter.source_patterns) != 2:
+        return False
+    target = converter.target_patterns[0]
+    return target.endswith({0: "gate_up_proj.weight", 1: "experts.gate_up_proj"}.get(converter.operations[0].dim, ()))
 
 
 def is_transposing(operations: Sequence[Any]) -> bool:

@@ -6,8 +6,8 @@ A checkpoint may have hundreds of thousands of keys, so transformers' patterns s
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,9 @@ from torch import nn
 
 from quantshard.architectures import fused_experts, is_transposed
 from quantshard.checkpoint import StoredTensor, fuse_experts
-from quantshard.formats import Format, Settings, Site
-from quantshard.mapping.key_map import PER_EXPERT, KeyMap, is_transposing, module_of
+from quantshard.formats import REGROUPED_SCALES, Format, Settings, Site
+from quantshard.mapping.head_blocks import regrouped_scales
+from quantshard.mapping.key_map import PER_EXPERT, KeyMap, is_joining, is_transposing, module_of
 
 
 class StoredMatrix(NamedTuple):
@@ -44,10 +45,11 @@ class StoredWeight:
     transposed: bool
     """Whether the parameter's matrices are the transposes of the stored ones, once those are decoded."""
     matrices: list[StoredMatrix]
-    """One, or for a stack that is stored per expert, each expert's projections in turn."""
+    """One, or one for each of its `projections`. In a stack that is stored per expert, each expert's in turn."""
     is_stack: bool = False
     projections: list[str] = field(default_factory=list)
-    """The model's names for the projections of a stack that is stored per expert, in the order of its outputs."""
+    """The names of the projections that the checkpoint keeps apart, in the order of the parameter's outputs."""
+    is_per_expert: bool = False
     module_keys: dict[str, str] = field(default_factory=dict)
     """For a fused stack, the key that each suffix has within the module, such as `down_proj_blocks`."""
     converted: bool = False
@@ -66,7 +68,7 @@ class StoredWeight:
     def site(self, matrix: StoredMatrix, settings: Settings) -> Site:
         """One of its matrices, as a format sees it."""
         outputs, inputs = self.shape[-2:][:: -1 if self.transposed else 1]
-        experts = self.shape[0] if self.is_stack and not self.projections else None
+        experts = self.shape[0] if self.is_stack and not self.is_per_expert else None
         return Site(matrix.names, outputs // (len(self.projections) or 1), inputs, settings, experts, self.module)
 
     def require_all(self) -> None:
@@ -84,7 +86,9 @@ class StoredWeight:
         return fuse_experts(rows) if rows else tensors[0]
 
 
-def stored_weights(key_map: KeyMap, tensors: Mapping[str, Any], quant_format: Format) -> Iterator[StoredWeight]:
+def stored_weights(
+    key_map: KeyMap, tensors: Mapping[str, Any], quant_format: Format, settings: Settings
+) -> Iterator[StoredWeight]:
     """From the checkpoint to the model: the stacks of experts, then all other tensors, grouped by module."""
     rest, layers = dict(tensors), defaultdict[str, dict[str, str]](dict)
     for find in (per_expert_stacks, functools.partial(_fused_stacks, quant_format)):
@@ -94,23 +98,28 @@ def stored_weights(key_map: KeyMap, tensors: Mapping[str, Any], quant_format: Fo
                 del rest[key]
     for key in rest:
         layers[module_of(key)][key.removeprefix(f"{module_of(key)}.")] = key
-    yield from (_layer(key_map, path, keys, tensors) for path, keys in layers.items())
+    weights = {path: _layer(key_map, path, keys, tensors) for path, keys in layers.items()}
+    for path, scales in regrouped_scales(key_map, rest, settings):
+        weights[path].matrices[0].tensors[REGROUPED_SCALES] = scales
+    yield from _with_projections_joined(key_map, weights.values())
 
 
 def expected_weights(key_map: KeyMap) -> Iterator[StoredWeight]:
     """From the model to the checkpoint: each stack and linear layer under its published name, without tensors."""
     for path, module, name in fused_experts(key_map.model):
-        source = key_map.source(key := f"{path}.{name}")
+        source, *others = key_map.sources(key := f"{path}.{name}")
         converter, per_expert = key_map.target(source).converter, PER_EXPERT.fullmatch(source)
         is_followed = key_map.expert_place(per_expert[1], per_expert[3]) if per_expert else _is_followed(converter)
-        names = (*_stack_names(path, name), source.removesuffix(".weight"))
+        is_followed = is_followed or is_joining(converter)
+        names = (*_stack_names(path, name), *(each.removesuffix(".weight") for each in (source, *others)))
         shape, matrix = tuple(module.get_parameter(name).shape), StoredMatrix(source, names, {}, {})
         yield StoredWeight(key, module, shape, is_transposed(module), [matrix], True, converted=not is_followed)
     for path, module in key_map.modules.items():
         if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
-            source = key_map.source(key := f"{path}.weight")
-            matrix = StoredMatrix(source, (source.rpartition(".")[0], path), {}, {})
-            shape, converted = tuple(module.weight.shape), key_map.target(source).converter is not None
+            source, *others = key_map.sources(key := f"{path}.weight")
+            matrix = StoredMatrix(source, (*(each.rpartition(".")[0] for each in (source, *others)), path), {}, {})
+            shape, converter = tuple(module.weight.shape), key_map.target(source).converter
+            converted = converter is not None and not is_joining(converter)
             yield StoredWeight(key, module, shape, is_transposed(module), [matrix], converted=converted)
 
 
@@ -125,6 +134,22 @@ def _layer(key_map: KeyMap, path: str, keys: dict[str, str], tensors: Mapping[st
     module, shape = key_map.modules.get(own_path), tuple(getattr(key_map.empty.get(key), "shape", ()))
     transposed = len(shape) == 2 and converter is None and is_transposed(module)
     return StoredWeight(key, module, shape, transposed, [matrix], converted=converter is not None)
+
+
+def _with_projections_joined(key_map: KeyMap, weights: Iterable[StoredWeight]) -> Iterator[StoredWeight]:
+    """Make one weight of each gate and up projection that the model joins, as MiniMax-M3 and Step-3.7 do."""
+    halves = defaultdict[str, dict[int, StoredWeight]](dict)
+    for weight in weights:
+        if weight.converted and weight.shape and is_joining((to := key_map.target(weight.matrices[0].key)).converter):
+            halves[weight.key][to.source] = weight
+        else:
+            yield weight
+    for key, found in halves.items():
+        first, matrices = found[min(found)], [found[position].matrices[0] for position in sorted(found)]
+        names = [matrix.key.split(".")[-2] for matrix in matrices]
+        problem = "" if names[1:] else f"the checkpoint has only {matrices[0].names[0]} of {key}"
+        is_stack = len(first.shape) == 3
+        yield replace(first, matrices=matrices, is_stack=is_stack, projections=names, converted=False, problem=problem)
 
 
 def _stacks(key_map: KeyMap) -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
@@ -163,7 +188,8 @@ def _per_expert(
     tensors: Mapping[str, Any],
 ) -> StoredWeight:
     """`groups` has the checkpoint's keys by (path, projection), expert and suffix. There must be `count` groups."""
-    weight, own_path = StoredWeight(key, module, shape, is_transposed(module), [], True), key.rpartition(".")[0]
+    weight = StoredWeight(key, module, shape, is_transposed(module), [], is_stack=True, is_per_expert=True)
+    own_path = key.rpartition(".")[0]
     for (path, projection), experts in groups.items():
         weight.projections.append(own := key_map.renamed(f"{path}.0.{projection}.weight").split(".")[-2])
         for index, keys in experts.items():
@@ -212,7 +238,8 @@ def _fused(
     module_keys = {_suffix(quant_format, each.removeprefix(name)): each for each in stored_keys}
     keys = {suffix: stored_keys[each] for suffix, each in module_keys.items()}
     values, (first, stored) = {suffix: tensors[each] for suffix, each in keys.items()}, next(iter(stored_keys.items()))
-    matrix = StoredMatrix(stored.removesuffix(first) + name, _stack_names(path, name), keys, values)
+    plain_key = stored_keys.get(name) or stored.removesuffix(first) + name
+    matrix = StoredMatrix(plain_key, (plain_key.removesuffix(".weight"), *_stack_names(path, name)), keys, values)
     # A tensor under the stack's own name is oriented as the 16-bit one. Other codes, and those of a format that
     # reorders them, are (out, in) like a linear layer's.
     keeps_order = name in stored_keys and not (quant_format.quantizes_on_load and quant_format.is_quantized(values))

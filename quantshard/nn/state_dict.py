@@ -12,6 +12,8 @@ show_packed = ContextVar("quantshard_show_packed", default=False)
 loaded may lack it. Engines and loaders need that, since they manage the parameter itself."""
 UNUSED_TENSORS = "_unused_tensors"
 """A module's attribute for its tensors among `Format.unused`, which are kept to be saved again."""
+CHECKPOINT_KEYS = "_checkpoint_keys"
+"""A model's attribute that gives the state dict's key for each of its checkpoint's, or a list with one per expert."""
 
 
 def save_to_state_dict(module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

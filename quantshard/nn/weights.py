@@ -99,7 +99,7 @@ class QuantizedWeight(NamedTuple):
     @property
     def stored_keys(self) -> list[str]:
         """The checkpoint's keys for the tensors inside a packing."""
-        return [self.prefix + part.suffix for part in self.packing.parts] if self.packing else []
+        return [self.prefix + part.suffix for part in self.packing.stored_parts] if self.packing else []
 
     def split_entry(self, state_dict: MutableMapping[str, Any]) -> None:
         """Replace a full packed weight in `state_dict` with the checkpoint's own tensors."""
@@ -112,6 +112,8 @@ class QuantizedWeight(NamedTuple):
     def join_entries(self, state_dict: MutableMapping[str, Any]) -> None:
         """Replace the checkpoint's own tensors in `state_dict` with the packed weight."""
         if self.packing and any(key in state_dict for key in self.stored_keys if key != self.key):
+            if self.packing.stored_parts != self.packing.parts:
+                raise ValueError(f"{self.key} needs another layer's scales, so only from_pretrained can load it.")
             parts = dict(zip(self.stored_keys, self.packing.parts, strict=True))
             for key, part in parts.items():
                 if key not in state_dict or (state_dict[key].dtype, state_dict[key].shape) != (part.dtype, part.shape):

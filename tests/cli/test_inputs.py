@@ -139,8 +139,9 @@ def test_code_outside_the_base_is_not_run(base, adapter, how):
         ({"num_labels": 10**9}, "the limit is 1,048,576"),
         ({"vocab_size": 10**30}, "the limit is 4,294,967,296"),
         ({"quantization_config": {"bits": 8, "group_size": 64}}, "a format that its config does not name"),
-        ({"quantization_config": {"quant_method": "modelopt"}}, "is in modelopt"),
-        ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}, "experts are in FP4"),
+        ({"quantization_config": {"quant_method": "quark"}}, "is in quark"),
+        ({"quantization_config": {"quant_method": "modelopt"}}, "ModelOpt without a quant_algo"),
+        ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp6"}, "expert_dtype='fp6'"),
         ({"quantization_config": "awq"}, "not a JSON object"),
     ],
 )
@@ -149,10 +150,10 @@ def test_a_config_that_both_commands_refuse(base, adapter, fields, message):
     assert all(message in each for each in refusals(base, adapter))
 
 
-def test_a_checkpoint_that_only_modelopts_file_describes_is_refused(publish, base, adapter):
-    (base / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+def test_modelopts_file_is_read_from_a_folder_and_from_the_hub(publish, base, adapter):
+    (base / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     publish(base)
-    assert all("ModelOpt" in each for name in (base, "us/model") for each in refusals(name, adapter))
+    assert all("ModelOpt's W4A8_AWQ" in each for name in (base, "us/model") for each in refusals(name, adapter))
 
 
 def test_revisions(publish, base, adapter, capsys):

@@ -41,7 +41,13 @@ def variants_of(*methods):
 @pytest.fixture(scope="module")
 def gptqmodel(tmp_path_factory):
     layers = {name: (packers.VARIANTS[name][0], layer(name)[2]) for name in variants_of("awq", "gptq")}
-    return oracles.from_gptqmodel(layers, tmp_path_factory.mktemp("oracle"))
+    return oracles.from_makers("decode_with_gptqmodel", layers, tmp_path_factory.mktemp("oracle"))
+
+
+@pytest.fixture(scope="module")
+def modelopt(tmp_path_factory):
+    layers = {name: (packers.VARIANTS[name][0], layer(name)[2]) for name in variants_of("modelopt")}
+    return oracles.from_makers("decode_with_modelopt", layers, tmp_path_factory.mktemp("oracle"))
 
 
 # gptqmodel takes ten seconds to import.
@@ -53,6 +59,14 @@ def test_a_weight_decodes_as_the_oracle_has_it(name, request):
     expected = decode(config, tensors) if decode else request.getfixturevalue("gptqmodel")[name]
     for dtype in DTYPES:
         assert_same_bits(packing.dequantize(data, dtype), expected.to(dtype))
+
+
+@cases("name", fast=[], slow=variants_of("modelopt", "mxfp8", "fbgemm_fp8"))
+def test_a_weight_decodes_as_modelopt_or_transformers_has_it(name, request):
+    config, (packing, data, tensors, _) = packers.VARIANTS[name][0], layer(name)
+    is_modelopt = config["quant_method"] == "modelopt"
+    expected = request.getfixturevalue("modelopt")[name] if is_modelopt else oracles.from_transformers_fp8(tensors)
+    assert packing.dequantize(data, torch.float32).equal(expected)  # ModelOpt's table has no negative zero.
 
 
 def shapes_for(name):
@@ -138,5 +152,6 @@ def test_eetq_quantizes_by_its_formula(dtype, device):
 def test_the_order_of_a_packed_weights_bytes_stays():
     """A script may have saved shards of it through torch.distributed.checkpoint."""
     layouts = [[(part.suffix, part.start) for part in layer(name)[0].parts] for name in packers.VARIANTS]
+    del layouts[list(packers.VARIANTS).index("mxfp4") + 1 :]  # The released ones.
     assert layouts.pop() == [("blocks", 0), ("scales", 110592)]
     assert hashlib.sha1(repr(layouts).encode()).hexdigest() == "30f6710a6f4756ac2e46063bc63dde04c52759c4", layouts

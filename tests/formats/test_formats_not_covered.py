@@ -51,7 +51,7 @@ THREE_BITS = {"config_groups": {"g": {"targets": ["Linear"], "weights": {"num_bi
         ("gptq", {"bits": 3}, "3-bit GPTQ"),
         ("gptq", {"checkpoint_format": "marlin"}, "GPTQ's marlin layout"),
         ("gptq", {"is_marlin_format": True}, "GPTQ's marlin layout"),
-        ("gptq", {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "`dynamic` bits"),
+        ("gptq", {"dynamic": {"+:.*mlp.*": {"bits": 3}}}, "3-bit GPTQ"),
         ("awq", {"version": "GEMV"}, "AWQ's gemv layout"),
         ("int4", {"format": "marlin-24"}, "marlin-24 layout"),
         ("int4", THREE_BITS, "int3 by group"),

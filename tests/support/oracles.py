@@ -1,48 +1,33 @@
-"""Each format's independent decoder. gptqmodel patches other libraries, so it runs in a process of its own.
-
-python -m tests.support.oracles FILE replaces a file of (config, tensors) pairs with the matrices that gptqmodel makes.
-"""
+"""Each format's independent decoder. Those of `makers` run in a process of their own."""
 
 import os
-import re
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-GPTQMODEL = Path(sys.prefix, "oracles")
+MAKERS = Path(sys.prefix, "oracles")
 
 
-def from_gptqmodel(layers, folder):
-    if not GPTQMODEL.is_dir():
+def from_makers(function, argument, folder):
+    """The result of a function of `tests.support.makers`."""
+    if not MAKERS.is_dir():
         pytest.skip("needs requirements/oracles.txt, installed as the Makefile does")
-    torch.save(layers, file := folder / "layers.pt")
-    environment = {**os.environ, "PYTHONPATH": str(GPTQMODEL), "TORCHDYNAMO_DISABLE": "1"}
-    subprocess.run([sys.executable, "-m", __name__, file], check=True, env=environment, cwd=Path(__file__).parents[2])
+    torch.save(argument, file := Path(folder, "exchange.pt"))
+    environment = {**os.environ, "PYTHONPATH": str(MAKERS), "TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.support.makers", function, file]
+    subprocess.run(command, check=True, env=environment, cwd=Path(__file__).parents[2])
     return torch.load(file)
 
 
-def _gptqmodel(config, tensors):
-    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
-    from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
-    from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
-
-    if config["quant_method"] == "awq":
-        size = config["group_size"] if config["group_size"] > 0 else len(tensors["qweight"])
-        return dequantize_gemm(tensors["qweight"], tensors["qzeros"], tensors["scales"], 4, size).T
-    # It takes only the usual group sizes, but decodes by g_idx alone.
-    shape = len(tensors["g_idx"]), tensors["scales"].shape[1]
-    layer = TorchLinear(config["bits"], 32, config["sym"], config["desc_act"], *shape)
-    for name, tensor in tensors.items():
-        setattr(layer, name, tensor.contiguous())
-    if config["checkpoint_format"] == "gptq":
-        convert_gptq_v1_to_v2_format_module(layer, config["bits"], torch.int32)
-    layer.post_init()
-    return layer.dequantize_weight().T
+def from_transformers_fp8(tensors):
+    """It takes the size of a block from the shape of the scales."""
+    decoder = pytest.importorskip("transformers.integrations.finegrained_fp8").Fp8Dequantize(None)
+    scales = tensors.get("weight_scale_inv", tensors.get("weight_scale"))
+    return decoder._dequantize_one(tensors["weight"], scales, torch.float32)
 
 
 def from_ml_dtypes(config, tensors):
@@ -78,10 +63,3 @@ def from_compressed_tensors(config, tensors):
         tensors, order = {**tensors, "weight_packed": pack_to_int32(codes[:, by_group], 4)}, by_group.argsort()
     compressor = BaseCompressor.get_value_from_registry(config["format"])
     return compressor.decompress(tensors, QuantizationScheme(targets=["Linear"], weights=weights))["weight"][:, order]
-
-
-if __name__ == "__main__":
-    # gptqmodel's binding of PCRE has no wheels. It serves only for the names of modules.
-    flags = types.SimpleNamespace(CASELESS=re.IGNORECASE, DOTALL=re.DOTALL, MULTILINE=re.MULTILINE)
-    sys.modules["pcre"] = types.SimpleNamespace(**vars(re), Flag=flags)
-    torch.save({name: _gptqmodel(*layer) for name, layer in torch.load(sys.argv[1]).items()}, sys.argv[1])

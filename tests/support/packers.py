@@ -11,6 +11,13 @@ import torch
 
 E4M3 = torch.float8_e4m3fn
 _E2M1 = torch.tensor([sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+_E2M3_SIZES = [
+    *(step / 8 for step in range(16)),
+    *(step / 4 for step in range(8, 16)),
+    *(step / 2 for step in range(8, 16)),
+]
+_E2M3 = torch.tensor([sign * value for sign in (1.0, -1.0) for value in _E2M3_SIZES])
+E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)
 
 
 def _words(codes, bits):
@@ -83,7 +90,7 @@ def fp8(outputs, inputs, std, block=(128, 128), scale="float32"):
     if scale.startswith("e8m0"):
         exponents = scales.log2().round()
         scales, stored = exponents.exp2(), (exponents + 127).to(torch.uint8)
-        stored = stored if scale == "e8m0_bytes" else stored.view(getattr(torch, "float8_e8m0fnu", torch.uint8))
+        stored = stored if scale == "e8m0_bytes" else stored.view(E8M0)
     return {"weight": codes, "weight_scale_inv": stored}, codes.float() * _spread(scales.float(), block, shape)
 
 
@@ -123,6 +130,44 @@ def mxfp4(outputs, inputs, std):
     blocks = _words(codes, 4).view(torch.uint8).view(outputs, -1, 16)
     matrix = _E2M1[codes] * _spread(exponents.exp2(), (1, 32), codes.shape)
     return {"blocks": blocks, "scales": (exponents + 127).to(torch.uint8)}, matrix
+
+
+def mx(outputs, inputs, std, bits, keys=("weight", "weight_scale"), dtypes=(torch.uint8, torch.uint8)):
+    """MXFP4, MXFP6 or MXFP8 as one matrix of bytes. `dtypes` are those of packed codes and of the scales."""
+    shape = outputs, inputs
+    exponents = _scales(std / (100 if bits == 8 else 3), (outputs, inputs // 32), torch.float32).log2().round()
+    if bits == 8:
+        stored = _fp8_codes(shape)
+        values = stored.float()
+    else:
+        codes = torch.randint(2**bits, shape)
+        stream = np.unpackbits(codes.byte().numpy()[..., None], axis=-1, count=bits, bitorder="little")
+        stored = torch.from_numpy(np.packbits(stream.reshape(outputs, -1), axis=-1, bitorder="little")).view(dtypes[0])
+        values = (_E2M1 if bits == 4 else _E2M3)[codes]
+    tensors = dict(zip(keys, (stored, (exponents + 127).byte().view(dtypes[1])), strict=True))
+    return tensors, values * _spread(exponents.exp2(), (1, 32), shape)
+
+
+def fp8_scaled(outputs, inputs, std, block, scale_shape):
+    """FP8 with a float32 `weight_scale`. None in `block` is a whole side, and `scale_shape` reshapes the grid."""
+    shape = outputs, inputs
+    codes, block = _fp8_codes(shape), [size or length for size, length in zip(block, shape, strict=True)]
+    scales = _scales(std / 100, _grid(shape, block), torch.float32)
+    tensors = {"weight": codes, "weight_scale": scales.view(scale_shape(*scales.shape))}
+    return tensors, codes.float() * _spread(scales, block, shape)
+
+
+def modelopt_fp8(outputs, inputs, std):
+    tensors, matrix = fp8_scaled(outputs, inputs, std, (None, None), lambda *grid: ())
+    return tensors | {"input_scale": torch.rand(())}, matrix
+
+
+def modelopt_nvfp4(outputs, inputs, std):
+    codes, scales = torch.randint(16, (outputs, inputs)), _scales(100, (outputs, inputs // 16), E4M3)
+    global_scale = _scales(std / 300, (), torch.float32)
+    tensors = {"weight": _words(codes, 4).view(torch.uint8), "weight_scale": scales, "weight_scale_2": global_scale}
+    matrix = _E2M1[codes] * _spread(scales.float() * global_scale, (1, 16), codes.shape)
+    return tensors | {"input_scale": torch.rand(())}, matrix
 
 
 def eetq_from(matrix):
@@ -181,6 +226,22 @@ def _compressed(layout, num_bits, strategy, **scheme):
     return config, functools.partial(compressed, layout=layout, **scheme)
 
 
+def _compressed_mx(bits):
+    layout = "mxfp8-quantized" if bits == 8 else f"mxfp{bits}-pack-quantized"
+    config, _ = _compressed(layout, bits, "group", type="float", group_size=32, scale_dtype="torch.uint8")
+    return config, functools.partial(mx, bits=bits, keys=("weight" if bits == 8 else "weight_packed", "weight_scale"))
+
+
+def _modelopt(algorithm, packer, **options):
+    config = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}
+    return config, functools.partial(packer, **options)
+
+
+def _auto_round(packing, packer, **options):
+    config = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 32, "sym": False}
+    return config, functools.partial(packer, **options)
+
+
 VARIANTS = {
     "awq": _awq(32),
     "awq-128": _awq(128),
@@ -211,5 +272,29 @@ VARIANTS = {
     "nvfp4": _compressed("nvfp4-pack-quantized", 4, "tensor_group", type="float", group_size=16),
     "eetq-saved": ({"quant_method": "eetq", "weights": "int8"}, eetq),
     "mxfp4": ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}, mxfp4),
+    "mxfp4-compressed": _compressed_mx(4),
+    "mxfp6-compressed": _compressed_mx(6),
+    "mxfp8-compressed": _compressed_mx(8),
+    "mxfp8": (
+        {"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]},
+        functools.partial(mx, bits=8, keys=("weight", "weight_scale_inv")),
+    ),
+    "fp8-fbgemm": (
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
+        functools.partial(fp8_scaled, block=(1, None), scale_shape=lambda *grid: grid),
+    ),
+    "fp8-modelopt": _modelopt("FP8", modelopt_fp8),
+    "fp8-modelopt-channel": _modelopt(
+        "FP8_PER_CHANNEL_PER_TOKEN", fp8_scaled, block=(1, None), scale_shape=lambda rows, _: (rows,)
+    ),
+    "fp8-modelopt-block": _modelopt(
+        "fp8_pb_wo", fp8_scaled, block=(128, 128), scale_shape=lambda rows, columns: (rows, 1, columns, 1)
+    ),
+    "nvfp4-modelopt": _modelopt("NVFP4", modelopt_nvfp4),
+    "mxfp4-modelopt": _modelopt("MXFP4", mx, bits=4),
+    "mxfp8-modelopt": _modelopt("MXFP8", mx, bits=8),
+    "gptq-auto-round": _auto_round("auto_round:auto_gptq", gptq),
+    "gptq-auto-round-v2": _auto_round("auto_round", gptq, v2=True),
+    "awq-auto-round": _auto_round("auto_round:auto_awq", awq),
 }
 """Each name's config and packer."""

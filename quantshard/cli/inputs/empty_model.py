@@ -51,7 +51,7 @@ def _default_class(config: Any) -> Any:
         classes = {auto: own for auto, own in config.auto_map.items() if auto.startswith("AutoModel")}
         is_named = {auto: own.rpartition(".")[2] in (config.architectures or ()) for auto, own in classes.items()}
         return getattr(transformers, max(classes, key=lambda auto: (is_named[auto], "LM" in auto, len(auto))))
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return known_class(config.architectures) or (
-        transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-    )
+    # Kimi-K2.5 and Step-3.7 name a class that transformers has under another name.
+    autos = (getattr(transformers, name, None) for name in ("AutoModelForCausalLM", "AutoModelForImageTextToText"))
+    fitting = (auto for auto in autos if auto and type(config) in auto._model_mapping)
+    return known_class(config.architectures) or next(fitting, transformers.AutoModel)

@@ -3,14 +3,14 @@
 import re
 from typing import Any
 
+from quantshard.architectures import builtin_model_type
 from quantshard.cli import limits
 from quantshard.cli.inputs import model_code
 from quantshard.cli.inputs.empty_model import known_class
 from quantshard.cli.inputs.model_folder import ModelFolder, objects_in
 from quantshard.errors import CommandError, one_line
-from quantshard.formats import NotCoveredError, format_for, format_names
+from quantshard.formats import MODELOPT_FILE, NotCoveredError, completed, format_for, format_names
 
-MODELOPT_FILE = "hf_quant_config.json"
 FILES = ("config.json", MODELOPT_FILE)
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
@@ -67,10 +67,11 @@ def load(folder: ModelFolder, fields: dict[str, Any], trust_remote_code: bool) -
         model_code.files_of(folder, classes)  # Fetches and checks what transformers is about to import.
     transformers.logging.set_verbosity_error()
     try:
+        if not has_own_code and (model_type := builtin_model_type(fields)) in transformers.CONFIG_MAPPING:
+            return transformers.CONFIG_MAPPING[model_type].from_pretrained(folder.path, model_type=model_type)
         if not (has_own_code or fields.get("model_type") in transformers.CONFIG_MAPPING) and (
             known := known_class(fields.get("architectures"))
         ):
-            # Kimi-K2 has a type of its own, and DeepSeek-V3's class.
             return known.config_class.from_pretrained(folder.path)
         return transformers.AutoConfig.from_pretrained(str(folder.path), trust_remote_code=trust_remote_code)
     except Exception as error:
@@ -84,7 +85,7 @@ def holders(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def quantization_config(folder: ModelFolder, fields: dict[str, Any], way_out: str) -> dict[str, Any]:
-    """The quantization config among the `fields` of config.json. It is empty for a 16-bit checkpoint.
+    """The quantization config among the `fields` of config.json, or else in ModelOpt's file. Empty if there is none.
 
     One that no format can decode is refused, with the advice `way_out`.
     """
@@ -93,20 +94,15 @@ def quantization_config(folder: ModelFolder, fields: dict[str, Any], way_out: st
         return CommandError(f"{folder.name}: {str(reason).rstrip('.')}. {way_out}")
 
     found = (each.get(key) for each in holders(fields) for key in QUANTIZATION_KEYS)
-    settings: Any = next(filter(None, found), {})
+    settings: Any = next(filter(None, found), None) or folder.fields(MODELOPT_FILE)
     if not isinstance(settings, dict):
         raise refusal("its quantization_config is not a JSON object")
-    quant_format, covered = format_for(settings), f"only {format_names()} can be decoded"
-    if quant_format is None and folder.has(MODELOPT_FILE):
-        raise refusal(f"its {MODELOPT_FILE} says that NVIDIA's ModelOpt quantized it, and {covered}")
     if not settings:
         return {}
-    if quant_format is None:
-        method = settings.get("quant_method") or "a format that its config does not name"
-        raise refusal(f"it is in {method}, and {covered}")
-    if fields.get("expert_dtype") == "fp4":  # DeepSeek-V4's quantization config speaks only of its other layers.
-        raise refusal(f"its experts are in FP4 beside layers in {quant_format.name}, which cannot be decoded")
     try:
+        if (quant_format := format_for(settings := completed(settings, fields))) is None:
+            method = settings.get("quant_method") or "a format that its config does not name"
+            raise ValueError(f"it is in {method}, and only {format_names()} can be decoded")
         quant_format.check(settings)
     except NotCoveredError as error:
         raise refusal(f"{error} cannot be decoded") from error

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from quantshard import ranges
 from quantshard.checkpoint import is_one_byte
 from quantshard.cli.merge import lazy
 from quantshard.errors import CommandError
-from quantshard.mapping.key_map import KeyMap, is_transposing
+from quantshard.mapping.key_map import KeyMap, is_joining, is_transposing
 from quantshard.mapping.stored_weights import StoredWeight, per_expert_stacks
 
 Tensors = dict[str, lazy.AnyTensor]
@@ -58,7 +59,9 @@ def groups(key_map: KeyMap, tensors: Tensors) -> Iterator[TensorGroup]:
             yield single(key, model_key, tensor, key_map.transposes(key, tensor.shape))
         else:
             converted[model_key][key] = tensor
-    yield from (_converted(key_map, model_key, stored) for model_key, stored in converted.items())
+    for model_key, stored in converted.items():
+        is_joined = len(stored) == 2 and is_joining(key_map.target(next(iter(stored))).converter)
+        yield (_joined if is_joined else _converted)(key_map, model_key, stored)
 
 
 def _per_expert(key_map: KeyMap, stack: StoredWeight, remaining: Tensors) -> TensorGroup:
@@ -81,6 +84,19 @@ def _per_expert(key_map: KeyMap, stack: StoredWeight, remaining: Tensors) -> Ten
         return dict(zip(stored, matrices, strict=True))
 
     return TensorGroup(stored, {stack.key: parameter}, to_stored)
+
+
+def _joined(key_map: KeyMap, model_key: str, stored: Tensors) -> TensorGroup:
+    """The group of a gate and an up projection, of a layer or of a stack, that the model has as one parameter."""
+    gate, up = sorted(stored, key=lambda key: key_map.target(key).source)
+    if (shape := tuple(stored[gate].shape)) != tuple(stored[up].shape) or len(shape) not in (2, 3):
+        raise CommandError(f"the base's {gate} has shape {shape}, which does not go with that of {up}")
+
+    def to_stored(merged: Tensors) -> Tensors:
+        halves = ranges.pieces(range(2 * shape[-2]), shape[-2])
+        return {key: lazy.rows_of(merged[model_key], half) for key, half in zip((gate, up), halves, strict=True)}
+
+    return TensorGroup(stored, {model_key: lazy.cat([lazy.of(stored[gate]), lazy.of(stored[up])])}, to_stored)
 
 
 def _converted(key_map: KeyMap, model_key: str, stored: Tensors) -> TensorGroup:

@@ -31,7 +31,7 @@ def dequantized(key_map: KeyMap, tensors: Stored, settings: Settings, dtype: tor
     quant_format: Any = format_for(settings)
     result: dict[str, lazy.AnyTensor] = dict(tensors)
     try:
-        for weight in stored_weights(key_map, tensors, quant_format) if settings else ():
+        for weight in stored_weights(key_map, tensors, quant_format, settings) if settings else ():
             for matrix in weight.matrices:
                 if (decoded := _decode(quant_format, settings, weight, matrix, dtype)) is None:
                     unused = (key for suffix, key in matrix.keys.items() if suffix in quant_format.unused)
@@ -52,7 +52,7 @@ def _decode(
     quant_format: Format, settings: Settings, weight: StoredWeight, matrix: StoredMatrix, dtype: torch.dtype
 ) -> lazy.LazyTensor | None:
     """The values of a matrix or a fused stack, in the stored orientation. None if it is not quantized."""
-    if weight.is_stack and not weight.projections:
+    if weight.is_stack and not weight.is_per_expert:
         site = weight.site(matrix, settings) if quant_format.is_quantized(matrix.tensors) else None
     else:  # The shape comes from the codes, since the model may lack this layer or convert it.
         shape = quant_format.stored_shape(matrix.tensors, settings)

@@ -120,19 +120,29 @@ def narrow(stack: LazyTensor, expert: int, span: range) -> LazyTensor:
     return LazyTensor((len(span), stack.shape[-1]), stack.dtype, read)
 
 
-def cat(matrices: Sequence[LazyTensor]) -> LazyTensor:
-    """Like `torch.cat`: the matrices, one below the other."""
-    starts = list(itertools.accumulate((matrix.shape[0] for matrix in matrices), initial=0))
+def rows_of(tensor: AnyTensor, span: range) -> LazyTensor:
+    """`tensor[..., span, :]`: some rows of a matrix, or of each matrix of a stack."""
+    source = of(tensor)
 
-    def read(_: int, rows: range, columns: range) -> torch.Tensor:
+    def read(expert: int, rows: range, columns: range) -> torch.Tensor:
+        return source.read(expert, span[ranges.within(rows, 0)], columns)
+
+    return LazyTensor((*source.shape[:-2], len(span), source.shape[-1]), source.dtype, read)
+
+
+def cat(tensors: Sequence[LazyTensor]) -> LazyTensor:
+    """Like `torch.cat` along the rows, of matrices or of stacks."""
+    starts, first = list(itertools.accumulate((each.shape[-2] for each in tensors), initial=0)), tensors[0]
+
+    def read(expert: int, rows: range, columns: range) -> torch.Tensor:
         pieces = [
-            matrix.read(0, range(overlap.start - start, overlap.stop - start), columns)
-            for matrix, start in zip(matrices, starts, strict=False)
-            if (overlap := ranges.overlap(rows, range(start, start + matrix.shape[0])))
+            each.read(expert, range(overlap.start - start, overlap.stop - start), columns)
+            for each, start in zip(tensors, starts, strict=False)
+            if (overlap := ranges.overlap(rows, range(start, start + each.shape[-2])))
         ]
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
-    return LazyTensor((starts[-1], matrices[0].shape[1]), matrices[0].dtype, read)
+    return LazyTensor((*first.shape[:-2], starts[-1], first.shape[-1]), first.dtype, read)
 
 
 def split_experts(stack: AnyTensor, projections: int) -> list[LazyTensor]:

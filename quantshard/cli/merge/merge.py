@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from quantshard import log
+from quantshard.architectures import builtin_model_type
 from quantshard.checkpoint import Stored
 from quantshard.cli.inputs import checkpoint_files, model_config
 from quantshard.cli.inputs.model_folder import ModelFolder, is_commit, is_folder
@@ -42,6 +43,8 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
     fields = model_config.read_fields(base)
     quant_config = dequantize.pop_quantization_config(base, fields)
     base_config = model_config.load(base, fields, options.trust_remote_code)
+    if builtin_model_type(fields) == type(base_config).model_type and not options.trust_remote_code:
+        fields["model_type"] = base_config.model_type  # Under its own, transformers would leave the experts random.
     files = side_files.collect(base, adapter, fields)
     adapter_weights, adapter_files = checkpoint_files.weights_of(adapter, checkpoint_files.ADAPTER_FILES)
     adapter_weights = {key: each for key, each in adapter_weights.items() if not _is_packed_head(key, each)}

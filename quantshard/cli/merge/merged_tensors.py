@@ -1,12 +1,12 @@
 """Applies an adapter's updates to the base's tensors, lazily. It also handles weights that were resized or untied."""
 
 import itertools
-import re
 from collections import defaultdict
 
 import torch
 import transformers
 
+from quantshard.architectures import is_kept_in_float32
 from quantshard.cli.inputs import model_config
 from quantshard.cli.merge import base_tensors, dequantize, lazy, safetensors_writer, trained_model, weight_updates
 from quantshard.errors import CommandError
@@ -19,10 +19,7 @@ class MergedTensors:
         self._trained, self._model, self._empty = trained, trained.key_map.model, trained.key_map.empty
         self._groups = list(base_tensors.groups(trained.key_map, tensors))
         self._base = {key: tensor for group in self._groups for key, tensor in group.parameters.items()}
-        self._float32_patterns = [
-            *(getattr(self._model, "_keep_in_fp32_modules_strict", None) or ()),
-            *(self._model._keep_in_fp32_modules or () if dtype == torch.float16 else ()),
-        ]
+        self._in_float16 = dtype == torch.float16
         self._changed: base_tensors.Tensors = {}
         self._check_base()
         aliases = defaultdict(list)  # Each parameter's keys. It has several if it is tied.
@@ -62,7 +59,7 @@ class MergedTensors:
 
     def _dtype(self, key: str) -> torch.dtype:
         """The dtype in which transformers would load this parameter."""
-        is_kept = any(re.search(pattern.replace("*", ".*"), key) for pattern in self._float32_patterns)
+        is_kept = is_kept_in_float32(self._model, key, self._in_float16)
         return torch.float32 if is_kept and self._empty[key].is_floating_point() else self._empty[key].dtype
 
     def _is_resized(self, key: str) -> bool:

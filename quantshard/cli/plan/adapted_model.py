@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peft_ext import fused_lora
+from peft_ext import all_linear_adaptable_only, fused_lora
 from quantshard.architectures import fused_experts
 from quantshard.cli.plan.footprint import Footprint
 from quantshard.cli.plan.setup import Job
@@ -20,7 +20,7 @@ from quantshard.engines.experts import rules
 from quantshard.errors import CommandError, one_line
 from quantshard.formats import Packing
 from quantshard.lora import experts as expert_lora
-from quantshard.nn import PackedLinear
+from quantshard.nn import PackedLinear, packed_layer
 from quantshard.nn.moe.experts import wrap_forward
 from quantshard.patching import patcher, requirements
 
@@ -104,8 +104,12 @@ def _add_adapter(model: Any, job: Job) -> None:
     modules, parameters = _targets(model, job.lora_targets.replace(",", " ").split())
     settings: dict[str, Any] = {"r": job.lora_rank, "target_modules": modules, "lora_dropout": job.lora_dropout}
     settings |= {"target_parameters": parameters} if parameters else {}
-    hooks = [hook for hook in expert_lora.HOOKS if hook.target.startswith("peft")]
-    installed = patcher.install(hook for hook in hooks if requirements.is_installed(hook.when))
+    hooks = [
+        each for each in expert_lora.HOOKS if each.target.startswith("peft") and requirements.is_installed(each.when)
+    ]
+    if all(map(requirements.is_installed, all_linear_adaptable_only.PATCH.needs)):
+        hooks += all_linear_adaptable_only.PATCH.hooks
+    installed = patcher.install(hooks)
     no_init = patcher.overriding(nn.Linear, reset_parameters=lambda layer: None)  # It is slow even on the meta device.
     try:
         with warnings.catch_warnings(), torch.device("meta"), no_init:
@@ -139,7 +143,7 @@ def _imitate_quantized_layers(model: Any, footprint: Footprint) -> dict[nn.Modul
                 wrap_forward(module)
             module.packings[name] = packing
         elif isinstance(module, nn.Linear):
-            twin = PackedLinear(module, packing)
+            twin = packed_layer(module, packing)
             if footprint.quantization.bits == 8 and not footprint.format_name:
                 module.forward = functools.partial(inspect.unwrap(PackedLinear.forward), twin)  # It is never fused.
                 module.register_forward_hook(_keep_input)

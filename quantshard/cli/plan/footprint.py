@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from quantshard.architectures import fused_experts
+from quantshard.architectures import fused_experts, is_kept_in_float32
 from quantshard.checkpoint import Stored
 from quantshard.cli.plan.setup import Quantization
 from quantshard.errors import CommandError
@@ -77,7 +77,7 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
         refuse_undecoded(key_map, headers, has_decoder=False)
     if is_packed := bool(saved) and not quant_format.has_own_layers:
         refuse_dequantizing(quant_format, saved)
-    weights = list(stored_weights(key_map, headers, quant_format)) if is_packed or not saved else []
+    weights = list(stored_weights(key_map, headers, quant_format, settings)) if is_packed or not saved else []
     if is_packed and headers:
         found = list(packer.from_quantized(weights))
     else:
@@ -89,7 +89,8 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
     parameters = dict(model.named_parameters())
     if not parameters:
         raise CommandError("the config describes a model with no weights")
-    unquantized = {key: parameter.numel() * itemsize for key, parameter in parameters.items()}
+    widened = {key for key in parameters if is_kept_in_float32(model, key, quantization.dtype == "float16")}
+    unquantized = {key: each.numel() * (4 if key in widened else itemsize) for key, each in parameters.items()}
     stacks = {module.get_parameter(name) for _, module, name in fused_experts(model)}
     experts = {key for key, parameter in parameters.items() if parameter in stacks}
     # Stock bitsandbytes leaves experts in 16 bits, even where quantize_experts does not.
@@ -120,7 +121,7 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
 
 def _is_fused(weight: StoredWeight, packing: Packing) -> bool:
     """Whether the weight is a stack whose packing has tensors that cover all experts."""
-    is_by_expert = weight.projections or PER_EXPERT.fullmatch(weight.matrices[0].key)
+    is_by_expert = weight.projections or PER_EXPERT.fullmatch(key := weight.matrices[0].key) or ".gate_proj." in key
     return weight.is_stack and not (is_by_expert or packing.format.has_own_layers)
 
 

@@ -15,7 +15,7 @@ from quantshard.cli.plan.footprint import Footprint
 from quantshard.cli.plan.setup import GIB, Job, Quantization, Setup, Zero3Config
 from quantshard.cli.plan.step import CUDA_CONTEXT, MemoryBreakdown, Step
 from quantshard.errors import CommandError, UnsupportedSetupError, one_line
-from quantshard.formats import NotCoveredError
+from quantshard.formats import MODELOPT_FILE, NotCoveredError
 from quantshard.nn import reuse
 
 _MOST_GPUS = 4096
@@ -31,7 +31,7 @@ class Planner:
         self._config = model_config.load(folder, fields, trust_remote_code)
         self._text_config = getattr(self._config, "text_config", None) or self._config
         visible = [getattr(each, "quantization_config", None) for each in (self._config, self._text_config)]
-        if self._saved and not any(visible):
+        if self._saved and not (any(visible) or folder.has(MODELOPT_FILE)):
             raise CommandError(
                 f"{name} is quantized, but its config says so where transformers does not look. {way_out}"
             )

@@ -160,7 +160,7 @@ def render(plan: dict[str, Any]) -> str:
     kind = f"{plan['bits']}-bit {plan.get('format', '')}".strip()
     absent = "none" if "step" in plan else "unknown"
     lines = [
-        f"{plan['model']}: {plan['parameters'] / 1e9:.3g}B parameters, {kind}, {plan['engine']} on "
+        f"{plan['model']}: {_count(plan['parameters'])} parameters, {kind}, {plan['engine']} on "
         f"{plan['gpus']} GPUs of {plan['gpu_memory']:g} GiB",
         "",
         f"{'':<36}{'stock':>12}{'patched':>12}",
@@ -172,3 +172,7 @@ def render(plan: dict[str, Any]) -> str:
         *(_render_step(plan) if "step" in plan else ()),
     ]
     return "\n".join([*lines, *(textwrap.fill(note, 80) for note in plan["notes"])])
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.3g}B" if parameters < 999.5e9 else f"{parameters / 1e12:.3g}T"

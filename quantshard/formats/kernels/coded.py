@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _PLAIN, _ACROSS, _DOWN, _AWQ, _EETQ = (tl.constexpr(order.value) for order in Order)
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
-_PARTS = ("CODES", "SCALES", "ZEROS", "GROUPS", "DIVISOR")
+_PARTS = ("CODES", "SCALES", "ZEROS", "GROUPS", "GLOBAL_SCALE")
 
 
 class Kernel:
@@ -52,7 +52,8 @@ class Kernel:
             "CORRECTION": coding.zeros_correction,
             "ROW_GROUPS": _start(coding.groups if coding.transposed else None),
             "COLUMN_GROUPS": _start(None if coding.transposed else coding.groups),
-            "DIVISOR": _start(coding.divisor),
+            "GLOBAL_SCALE": _start(coding.global_scale),
+            "DIVIDES": coding.divides,
             "TO_FLOAT16": coding.rounding == torch.float16,
             "TO_BFLOAT16": coding.rounding == torch.bfloat16,
             "HAS_BF16": True,
@@ -112,8 +113,9 @@ def _e4m3(signed_byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e2m1(code: tl.tensor) -> tl.tensor:
-    return (((code << 28) >> 6) & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
+def _small_float(code: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """An e2m1 or e2m3 code. The mask keeps its sign, and the other bits from bit 24 down."""
+    return (((code << (32 - BITS)) >> 6) & -0x7E000001).to(tl.float32, bitcast=True) * 2.0**126
 
 
 @triton.jit
@@ -150,6 +152,12 @@ def _across(
     if BITS == 4:
         words = _at(data, tl.int32, row * WORDS + run, mask & (run < WORDS))
         shifts = 4 * (place // 2) + 16 * (place % 2) if ORDER == _AWQ else 4 * place
+    elif BITS == 6:  # The eight codes fill three halves of a word.
+        at, present = 2 * row * WORDS + 3 * run, mask & (3 * run < 2 * WORDS)
+        low = _at(data, tl.uint16, at, present).to(tl.int32)
+        middle = _at(data, tl.uint16, at + 1, present).to(tl.int32)
+        high = _at(data, tl.uint16, at + 2, present).to(tl.int32)
+        words, shifts = tl.where(place < 4, low | middle << 16, middle >> 8 | high << 8), 6 * (place % 4)
     else:
         first = _at(data, tl.int32, row * WORDS + 2 * run, mask & (2 * run < WORDS))
         second = _at(data, tl.int32, row * WORDS + 2 * run + 1, mask & (2 * run + 1 < WORDS))
@@ -166,7 +174,7 @@ def _decode(
     SCALES_STEP: tl.constexpr,
     ZEROS_STEP: tl.constexpr,
     GROUPS_STEP: tl.constexpr,
-    DIVISOR_STEP: tl.constexpr,
+    GLOBAL_SCALE_STEP: tl.constexpr,
     MATRIX_STEP: tl.constexpr,
     ROW_STEP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -184,7 +192,8 @@ def _decode(
     CORRECTION: tl.constexpr,
     ROW_GROUPS: tl.constexpr,
     COLUMN_GROUPS: tl.constexpr,
-    DIVISOR: tl.constexpr,
+    GLOBAL_SCALE: tl.constexpr,
+    DIVIDES: tl.constexpr,
     TO_FLOAT16: tl.constexpr,
     TO_BFLOAT16: tl.constexpr,
     HAS_BF16: tl.constexpr,
@@ -214,8 +223,8 @@ def _decode(
         block_column, has_column = run // (BLOCK_COLUMNS // 8), 8 * run < COLUMNS
     else:
         block_column, has_column = column // BLOCK_COLUMNS, in_columns
-    if DIVISOR != 0:
-        divisor = tl.load((data + DIVISOR + expert * DIVISOR_STEP).to(tl.pointer_type(tl.float32)))
+    if GLOBAL_SCALE != 0:
+        global_scale = tl.load((data + GLOBAL_SCALE + expert * GLOBAL_SCALE_STEP).to(tl.pointer_type(tl.float32)))
 
     for turn in tl.static_range(TILE_ROWS):
         row = top + turn
@@ -237,8 +246,8 @@ def _decode(
             block_row = _group(groups_at, row, has_row, GRID_ROWS) if ROW_GROUPS != 0 else row // BLOCK_ROWS
             block, has_block = block_row * GRID_COLUMNS + block_column, has_row & has_column
             scale = _scale(_at(scales_at, SCALE_TYPE, block, has_block), HAS_BF16)
-            if DIVISOR != 0:
-                scale = tl.math.div_rn(scale, divisor)
+            if GLOBAL_SCALE != 0:
+                scale = tl.math.div_rn(scale, global_scale) if DIVIDES else scale * global_scale
 
             if ZEROS == 0:
                 zero = 2.0**23 + OFFSET
@@ -253,7 +262,7 @@ def _decode(
                 zero = _plus_2_to_23(zeros)
 
         if IS_FLOAT:
-            value = _e4m3(code) if BITS == 8 else _e2m1(code)
+            value = _e4m3(code) if BITS == 8 else _small_float(code, BITS)
         elif ORDER == _PLAIN:
             value = _plus_2_to_23(code + 128) - (zero + 128)
         else:

@@ -1,0 +1,153 @@
+"""Published models with damaged or unusual files, and unusual ways to use them."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.formats.test_releases import load
+from tests.mapping.test_plan_agrees import planned_bytes
+from tests.support import formats, fsdp, jobs, merging, packers, zero3
+from tests.support.checkpoints import checkpoint
+from tests.support.checks import our_warnings
+from tests.support.families.writing import released
+from tests.support.ranks import ranks, require, require_engine, scratch
+
+
+def sharded_load(path):
+    with zero3.configured(), our_warnings() as warnings:
+        model = load(path)
+    return sum(type(module).__name__.startswith("Packed") for module in model.modules()), warnings
+
+
+def drop(tensors, key):
+    del tensors[key]
+
+
+def halve(tensors, key):
+    tensors[key] = tensors[key][..., ::2]
+
+
+def as_fp8(tensors, key):
+    tensors[key] = tensors[key].view(packers.E4M3)
+
+
+def add(tensors, key):
+    tensors[key] = torch.ones(256)
+
+
+EXPERT = "model.layers.1.mlp.experts.2.up_proj"
+DAMAGE = [
+    ("Qwen3-MoE-NVFP4", drop, f"{EXPERT}.weight_scale_2", "is missing"),
+    ("Qwen3-MoE-NVFP4", as_fp8, f"{EXPERT}.weight", "is torch.float8_e4m3fn in the checkpoint"),
+    ("Llama-3.1-ModelOpt-FP8", add, "model.layers.0.mlp.up_proj.pre_quant_scale", "does not account"),
+    ("DeepSeek-V4", halve, "layers.1.ffn.experts.3.w3.scale", "has shape"),
+    ("DeepSeek-V4", halve, "layers.1.attn.wo_a.weight", "has shape"),
+    ("Llama-3.1-405B-FP8", drop, "model.layers.1.mlp.up_proj.weight_scale", "is missing"),
+    ("MiniMax-M3-MXFP8", halve, "language_model.model.layers.0.mlp.up_proj.weight_scale_inv", "has shape"),
+    ("Step-3.7-Flash-FP8", halve, "model.layers.1.moe.up_proj.weight_scale_inv", "has shape"),
+    ("MiMo-V2-Flash", drop, "model.layers.0.self_attn.k_proj.weight_scale_inv", "is missing"),
+]
+
+
+@pytest.mark.parametrize(("name", "damage", "key", "problem"), DAMAGE)
+def test_a_tensor_that_contradicts_the_config_is_named_by_the_load_and_by_plan(name, damage, key, problem):
+    require_engine("zero3")
+    path = formats.edited(released(name), lambda tensors: damage(tensors, key))
+    for error in (*ranks().errors(sharded_load, path), planned_bytes(path)):
+        assert re.search(f"{key}.* {problem}", error), error
+
+
+def test_half_of_a_joined_layer_is_named():
+    require_engine("zero3")
+    half = "language_model.model.layers.0.mlp.gate_proj"
+    path = formats.edited(
+        released("MiniMax-M3-MXFP8"), lambda tensors: [tensors.pop(key) for key in list(tensors) if half in key]
+    )
+    for error in ranks().errors(sharded_load, path):
+        assert "has only language_model.model.layers.0.mlp.up_proj of" in error
+
+
+def test_fp4_experts_under_a_config_that_says_fp8_are_named():
+    require_engine("zero3")
+    merging.edit_json(Path(path := formats.edited(released("DeepSeek-V4")), "config.json"), expert_dtype="fp8")
+    for error in ranks().errors(sharded_load, path):
+        assert re.search(r"layers\.0\.ffn\.experts\.0\.w\d\.weight has shape", error), error
+
+
+def test_deepseek_v4s_first_config_has_no_expert_dtype():
+    require_engine("zero3")
+    file = Path(path := formats.edited(released("DeepSeek-V4")), "config.json")
+    file.write_text(
+        json.dumps({key: each for key, each in json.loads(file.read_text()).items() if key != "expert_dtype"})
+    )
+    assert ranks().run(sharded_load, path) == ranks().run(sharded_load, released("DeepSeek-V4")) == [(25, [])] * 2
+
+
+def with_modelopt_file(path, content):
+    Path(folder := shutil.copytree(path, Path(scratch(), "copy")), "hf_quant_config.json").write_bytes(content)
+    return str(folder)
+
+
+def test_a_16_bit_copy_that_has_kept_modelopts_file_loads_as_it_does_unpatched():
+    require("transformers>=5", "deepspeed")
+    path = with_modelopt_file(checkpoint("plain"), b'{"quantization": {"quant_algo": "NVFP4"}}')
+    assert ranks().run(sharded_load, path) == [(0, [])] * 2
+
+
+def test_modelopts_file_may_come_from_windows_and_is_named_if_it_is_cut_off():
+    require_engine("zero3")
+    path = released("Llama-3.1-ModelOpt-FP8")
+    text = json.dumps(json.loads(Path(path, "hf_quant_config.json").read_text()), indent=2).replace("\n", "\r\n")
+    assert ranks().run(sharded_load, with_modelopt_file(path, text.encode("utf-8-sig"))) == [(14, [])] * 2
+    for error in ranks().errors(sharded_load, with_modelopt_file(path, text[:40].encode())):
+        assert "hf_quant_config.json is not a JSON object" in error
+
+
+def test_an_algorithm_of_modelopts_that_is_not_covered_is_refused():
+    require_engine("zero3")
+    path = with_modelopt_file(released("Qwen3-MoE-NVFP4"), b'{"quantization": {"quant_algo": "NVFP4_AWQ"}}')
+    assert all("is quantized" in error for error in ranks().errors(sharded_load, path))
+    assert "ModelOpt's NVFP4_AWQ cannot be decoded" in planned_bytes(path)
+
+
+def test_transformers_may_not_decode_scales_that_go_by_head():
+    for error in ranks().errors(load, released("MiMo-V2-Flash")):
+        assert "self_attn.k_proj go by attention head" in error
+
+
+def adapt(path, **options):
+    with zero3.configured():
+        jobs.add_lora(load(path), **options)
+
+
+def test_an_adapter_on_the_grouped_layer_is_refused():
+    require_engine("zero3")
+    for error in ranks().errors(adapt, released("DeepSeek-V4"), target_modules=["o_a_proj"]):
+        assert "cannot adapt a grouped linear layer, such as model.layers.0.self_attn.o_a_proj" in error
+
+
+def train(path, engine, auto, targets):
+    def build():
+        return jobs.add_lora(jobs.load(path, dtype="float32", auto=auto), "float32", target_modules=targets)
+
+    return zero3.train_both(build, "float32") if engine == "zero3" else fsdp.train_both(build, int(engine[-1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "auto", "targets"),
+    [
+        ("DeepSeek-V4", "fsdp1", "AutoModelForCausalLM", ["q_a_proj", "o_b_proj"]),
+        ("MiniMax-M3-MXFP8", "fsdp1", "AutoModelForImageTextToText", ["gate_up_proj", "o_proj"]),
+        ("Qwen3.6-MoE-NVFP4", "zero3", "AutoModelForCausalLM", ["in_proj_qkv", "lm_head"]),
+        ("Qwen3.6-NVFP4", "fsdp2", "AutoModelForCausalLM", "all-linear"),
+        ("Kimi-K2", "zero3", "DeepseekV3ForCausalLM", ["gate_proj", "up_proj", "down_proj"]),
+    ],
+)
+def test_under_fsdp1_or_as_another_class(name, engine, auto, targets):
+    require_engine(engine)
+    for losses, expected in ranks().run(train, released(name), engine, auto, targets):
+        assert losses == pytest.approx(expected, abs=2e-4)
