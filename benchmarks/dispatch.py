@@ -62,8 +62,10 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     link, choices = Link(), list[tuple[Any, Any, Any]]()
     meters.wait_for_turn(options.reports)
 
-    def keep_gathering(choose: Proceed, model: Any, modules: Any, shards: Any, tokens: int) -> None:
+    def note_choice(choose: Proceed, model: Any, modules: Any, shards: Any, tokens: int) -> None:
         choices.append((model, modules, shards))
+        if options.send_only:  # Otherwise the experts go on being gathered.
+            choose(model, modules, shards, tokens)
 
     with ExitStack() as stack:
         link.install(stack)
@@ -73,13 +75,14 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         model, update = job.prepare(step.adapted(base, options.targets), options.engine, holder)
         figures |= meters.gpu_memory("engine")
         steps = _Steps(lambda tokens: job.take_step(model, update, tokens)[0], link, options)
-        with patcher.wrapping(choice, "choose_way", keep_gathering):
-            steps.record_way("gathering")
+        with patcher.wrapping(choice, "choose_way", note_choice):
+            steps.record_way("sending" if options.send_only else "gathering")
         [arguments] = choices
-        with patcher.overriding(rules.Traffic, favours_dispatch=True):
-            choice.choose_way(*arguments, step.TOKENS)
-        torch.cuda.empty_cache()
-        steps.record_way("sending")
+        if not options.send_only:
+            with patcher.overriding(rules.Traffic, favours_dispatch=True):
+                choice.choose_way(*arguments, step.TOKENS)
+            torch.cuda.empty_cache()
+            steps.record_way("sending")
     for tokens in (step.TOKENS, _LONG):
         figures[f"{tokens}/sends_by_default"] = choice.traffic_at(*arguments, tokens).favours_dispatch
     return figures | steps.figures

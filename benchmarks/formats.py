@@ -14,6 +14,7 @@ def _compressed(layout: str, **weights: object) -> dict[str, Any]:
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, "ignore": ["lm_head"]}
 
 
+_MX = {4: "mxfp4-pack-quantized", 6: "mxfp6-pack-quantized", 8: "mxfp8-quantized"}
 CONFIGS: dict[str, dict[str, Any]] = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False},
@@ -26,6 +27,10 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "float8": _compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
     "nvfp4": _compressed("nvfp4-pack-quantized", num_bits=4, type="float", strategy="tensor_group", group_size=16),
     "eetq": {"quant_method": "eetq"},
+    **{f"mxfp{bits}": _compressed(layout, num_bits=bits, type="float", group_size=32) for bits, layout in _MX.items()},
+    "fp8-fbgemm": {"quant_method": "fbgemm_fp8"},
+    "fp8-modelopt": {"quant_method": "modelopt", "quant_algo": "FP8"},
+    "nvfp4-modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 
 
@@ -44,8 +49,10 @@ def random_layer(name: str, outputs: int, inputs: int, device: str) -> dict[str,
         if part.suffix.endswith("g_idx"):
             order = torch.randperm if name.endswith("act-order") else torch.arange
             value = order(inputs, device=device) // 128
-        elif part is coding.divisor or (part is coding.scales and coding.divisor):
-            value = torch.full(part.shape, 128 if part is coding.divisor else 1, device=device)
+        elif part is coding.global_scale:
+            value = torch.full(part.shape, 128 if coding.divides else 1 / 128, device=device)
+        elif part is coding.scales and part.dtype.itemsize == 1:  # 1 in e4m3, or a small power of two.
+            value = torch.full(part.shape, 1 if coding.global_scale else 123 - coding.bits, device=device)
         elif part is coding.scales:
             value = (torch.rand(part.shape, device=device) + 0.5) * 0.05 / 2**coding.bits
         elif part.dtype == torch.float8_e4m3fn:

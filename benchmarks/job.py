@@ -61,6 +61,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--liger", action="store_true", help="for benchmarks.race: with Liger's kernels")
     parser.add_argument("--long", action="store_true", help="for benchmarks.dispatch: also a longer batch")
     parser.add_argument("--variants", action="store_true", help="for benchmarks.dispatch: also skewed, and looped")
+    parser.add_argument("--send-only", action="store_true", help="for benchmarks.dispatch: do not gather experts")
     parser.add_argument("--cap", type=float, metavar="GIB", help="limit this rank's GPU memory")
     return parser.parse_args()
 
@@ -115,8 +116,7 @@ def load(options: argparse.Namespace) -> Any:
     )
     config = config_of(options)
     settings = {"quantization_config": tf.EetqConfig() if options.eetq else quantization}
-    is_known = config["model_type"] in tf.CONFIG_MAPPING  # Kimi-K2 has a type of its own, and DeepSeek-V3's class.
-    return (tf.AutoModelForCausalLM if is_known else getattr(tf, config["architectures"][0])).from_pretrained(
+    return tf.AutoModelForCausalLM.from_pretrained(
         options.checkpoint, torch_dtype=torch.bfloat16, **{} if "quantization_config" in config else settings
     )
 

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 from benchmarks import setups
-from quantshard.formats import format_for
+from quantshard.formats import completed, format_for
 from quantshard.formats.base import Format, Settings, Site
 
 _QWEN = {
@@ -29,6 +29,15 @@ _DEEPSEEK = {
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "num_experts_per_tok": 8,
+}
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_DEEPSEEK_V4 = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "vocab_size": 129280,
+    "num_experts_per_tok": 6,
+    "expert_dtype": "fp4",
+    "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
 }
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -74,12 +83,31 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 128,
         "n_routed_experts": 256,
         "first_k_dense_replace": 3,
-        "quantization_config": {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [128, 128],
-        },
+        "quantization_config": _FP8,
+    },
+    "deepseek-v4-flash": {
+        **_DEEPSEEK_V4,
+        "hidden_size": 4096,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 256,
+        "num_hidden_layers": 43,
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+        "num_attention_heads": 64,
+        "q_lora_rank": 1024,
+        "o_groups": 8,
+        "index_topk": 512,
+    },
+    "deepseek-v4-pro": {
+        **_DEEPSEEK_V4,
+        "hidden_size": 7168,
+        "moe_intermediate_size": 3072,
+        "n_routed_experts": 384,
+        "num_hidden_layers": 61,
+        "compress_ratios": [128, 128, *[4, 128] * 29, 4],
+        "num_attention_heads": 128,
+        "q_lora_rank": 1536,
+        "o_groups": 16,
+        "index_topk": 1024,
     },
     "kimi-k2": {
         **_DEEPSEEK,
@@ -106,13 +134,16 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
 }
 
+_V4_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+
 Entries = Iterator[tuple[str, torch.Tensor]]
 """Tensors on the meta device, but for those whose values a load checks."""
 
 
 def entries(name: str) -> Entries:
     config = CONFIGS[name]
-    settings, architecture = config.get("quantization_config"), getattr(tf, config["architectures"][0])
+    settings = completed(config.get("quantization_config", {}), config)
+    architecture, is_v4 = getattr(tf, config["architectures"][0]), config["model_type"] == "deepseek_v4"
     with torch.device("meta"):
         model = architecture(architecture.config_class.from_dict(dict(config))).bfloat16()
     for key, tensor in model.state_dict().items():
@@ -124,9 +155,11 @@ def entries(name: str) -> Entries:
             yield from ((f"{key}_{suffix}", part) for suffix, part in _parts(site))
         elif tensor.ndim == 3:
             projections = ["gate_proj", "up_proj"] if own == "gate_up_proj" else [own]
-            for projection in projections:
+            for projection in [_V4_NAMES[each] for each in projections] if is_v4 else projections:
                 parts = list(_layer(f"{path}.0.{projection}", tensor[0].chunk(len(projections))[0], settings))
                 yield from ((f"{path}.{e}.{projection}.{s}", part) for e in range(len(tensor)) for s, part in parts)
+        elif is_v4 and path.endswith(tuple(model._keep_in_fp32_modules)):
+            yield key, tensor
         elif own == "weight" and "_proj" in path and not name.startswith("gpt-oss"):
             yield from ((f"{path}.{suffix}", part) for suffix, part in _layer(path, tensor, settings))
         else:

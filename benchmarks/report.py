@@ -27,7 +27,15 @@ _TITLES = {
     "step_ratio": "Relative to unsharded",
     "first_loss": "First loss",
 }
-_MIXTURES = ("deepseek-v3", "kimi-k2", "gpt-oss-120b", "qwen3-235b", "mixtral-8x7b")
+_MIXTURES = (
+    "deepseek-v4-pro",
+    "deepseek-v4-flash",
+    "deepseek-v3",
+    "kimi-k2",
+    "gpt-oss-120b",
+    "qwen3-235b",
+    "mixtral-8x7b",
+)
 _READY = ["load_s", "prepare_s", "host", "ready_peak", "ready_reserved", "engine_held"]
 TABLES = {
     "load": (("unsharded", "floor", "zero3/"), [*_READY[:2], "read", "load_peak", *_READY[2:], "first_loss"]),
@@ -156,13 +164,14 @@ def dispatch_table(results: Results) -> str:
     """Sending tokens against gathering experts, for each length of a batch and each link."""
     rows = [["Run", "Tokens", "Link, GB/s", "Gathering", "Sending", "Sending / gathering", "Default"]]
     for run, figures in _mixtures(results):
-        cases = {tuple(key.split("/")[1:3]) for key in figures if key.startswith("gathering/")}
+        cases = {tuple(key.split("/")[1:3]) for key in figures if key.startswith("sending/")}
         for tokens, link in sorted(cases, key=lambda case: [float(each) for each in case]):
             ways = [f"{way}/{tokens}/{link}" for way in ("gathering", "sending")]
-            gathered, sent = (figures[f"{each}/step_s"] for each in ways)
+            gathered, sent = (figures.get(f"{each}/step_s") for each in ways)
             default = "sends" if figures[f"{tokens}/sends_by_default"] else "gathers"
-            steps = [_step_and_peak(figures, each) for each in ways]
-            rows.append([run, f"{int(tokens):,}", link, *steps, f"{sent / gathered:.3f}", default])
+            steps = [_step_and_peak(figures, each) if f"{each}/step_s" in figures else "not run" for each in ways]
+            ratio = f"{sent / gathered:.3f}" if gathered and sent else ""
+            rows.append([run, f"{int(tokens):,}", link, *steps, ratio, default])
     return _table(rows)
 
 

@@ -136,6 +136,8 @@ SUITES = {
     ],
     "dispatch": [
         *_both_ways("deepseek-v3", "--simulate 16 --link 50", zero3="--variants"),
+        *_both_ways("deepseek-v4-flash", "--simulate 4"),
+        *_both_ways("deepseek-v4-pro", "--simulate 16 --link 50 --send-only"),
         *_both_ways("kimi-k2", "--simulate 16 --link 50"),
         *_both_ways("gpt-oss-120b", "--simulate 8 --link 20"),
         *_both_ways("qwen3-235b", "--simulate 8 --quantize-experts --long"),

@@ -11,7 +11,7 @@ UNTIMED_STEPS = 2
 """ZeRO-3 learns its prefetch order in these."""
 TARGETS: dict[str, dict[str, Any]] = {
     "all-linear": {"target_modules": "all-linear"},
-    "attention": {"target_modules": r".*self_attn\.\w*proj\w*"},
+    "attention": {"target_modules": r".*self_attn\.(?!o_a_)\w*proj\w*"},  # peft cannot adapt DeepSeek-V4's o_a.
     "stacks": {"target_modules": "all-linear", "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
 }
 
