@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from peft_ext import all_linear_adaptable_only, fused_lora
-from quantshard.architectures import fused_experts
+from quantshard.architectures import fused_experts, is_kept_in_float32
 from quantshard.cli.plan.footprint import Footprint
 from quantshard.cli.plan.setup import Job
 from quantshard.engines.experts import rules
@@ -52,6 +52,9 @@ class AdaptedModel:
         self.model, self.itemsize = model.to(dtype).train(), dtype.itemsize
         if getattr(model.config, "pad_token_id", 0) is None:  # A classifier refuses a batch without one.
             model.config.pad_token_id = 0
+        widened = [
+            each for key, each in model.named_parameters() if is_kept_in_float32(model, key, dtype == torch.float16)
+        ]
         self.packed = {model.get_parameter(key): sizes for key, sizes in footprint.by_key.items()}
         self._twins = _imitate_quantized_layers(model, footprint)
         self.stacks = [each for each in self.packed if each.ndim == 3]
@@ -60,7 +63,9 @@ class AdaptedModel:
         self.top_k = rules.top_k(model) if self.stacks else 0
         _add_adapter(model, job)
         self.numel = {each: each.numel() for each in model.to(dtype).parameters()}
-        self.nbytes: dict[Tensor, float] = {each: count * self.itemsize for each, count in self.numel.items()}
+        for parameter in widened:  # DeepSeek-V4's attention sinks make all of its scores float32.
+            parameter.data = parameter.data.float()
+        self.nbytes: dict[Tensor, float] = {each: each.nbytes for each in self.numel}
         storage_itemsize = getattr(torch, settings.storage).itemsize if settings.bits == 4 else 1
         for parameter, (weight, scales) in self.packed.items():
             self.numel[parameter], self.nbytes[parameter] = int(weight) // storage_itemsize, weight + scales

@@ -96,6 +96,8 @@ def test_the_text_says_which_way_and_why(plan, options, line):
 
 MEASURED = {
     "deepseek-v3": "--gpus 16",
+    "deepseek-v4-flash": "--gpus 4",
+    "deepseek-v4-pro": "--gpus 16",
     "kimi-k2": "--gpus 16",
     "gpt-oss-120b": "--gpus 8",
     "qwen3-235b": "--gpus 8 --quantize-experts --storage uint8",
@@ -106,7 +108,7 @@ MEASURED = {
 @cases(
     "model, engine",
     fast=[("mixtral-8x7b", "zero3")],
-    slow=[("deepseek-v3", "fsdp2"), ("gpt-oss-120b", "zero3")],
+    slow=[("deepseek-v3", "fsdp2"), ("gpt-oss-120b", "zero3"), ("deepseek-v4-flash", "fsdp2")],
     among=itertools.product(MEASURED, ["zero3", "fsdp2"]),
 )
 def test_each_way_is_within_a_tenth_of_the_published_peak(tmp_path, model, engine):
@@ -114,5 +116,7 @@ def test_each_way_is_within_a_tenth_of_the_published_peak(tmp_path, model, engin
     figures = json.loads(Path(setups.__file__).with_name("results.json").read_text())[f"{model}/{engine}"]
     checkpoints.write(model, tmp_path)
     for way, option in {"sending": "", "gathering": "--gather-experts"}.items():
+        if (model, way) == ("deepseek-v4-pro", "gathering"):  # That does not fit.
+            continue
         setup = setups.Setup(model, f"{MEASURED[model]} --engine {engine} --lora-targets attention {option}")
         assert planned(tmp_path, setup) == pytest.approx(figures[f"{way}/2048/400/step_peak"], rel=0.1)
