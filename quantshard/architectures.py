@@ -1,7 +1,7 @@
 """Recognises the kinds of module that transformers' models are made of. It goes by class names, so imports none."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -10,16 +10,19 @@ _BUILTIN_TYPES = {
     ("kimi_k2", "DeepseekV3ForCausalLM"): "deepseek_v3",
     ("deepseek_ref", "DeepseekV4ForCausalLM"): "deepseek_v4",
 }
+_OUTER_FIELD = re.compile(r"model_type|architectures|auto_map|\w+_config")
 
 
-def builtin_model_type(fields: Mapping[str, Any]) -> str | None:
-    """transformers' own `model_type` for a config that gives one of its architectures another. Otherwise None."""
-    names = fields.get("architectures")
-    return (
-        _BUILTIN_TYPES.get((str(fields.get("model_type")), str(names[0])))
-        if names and isinstance(names, list)
-        else None
-    )
+def builtin_fields(fields: Mapping[str, Any], known_types: Container[str]) -> dict[str, Any]:
+    """The fields to replace in a config.json so that transformers, which has the `known_types`, builds its model.
+
+    That is the `model_type` of an architecture that goes by another, or the `text_config` of a flat Step-3.7.
+    """
+    own_type, names = str(fields.get("model_type")), fields.get("architectures")
+    if own_type == "step3p7" and "hidden_size" in fields and not fields.get("text_config"):
+        return {"text_config": {key: each for key, each in fields.items() if not _OUTER_FIELD.fullmatch(key)}}
+    builtin = _BUILTIN_TYPES.get((own_type, str(names[0]))) if names and isinstance(names, list) else None
+    return {"model_type": builtin} if builtin and builtin in known_types and own_type not in known_types else {}
 
 
 def is_plain_linear(module: Any) -> bool:

@@ -1,13 +1,14 @@
 """A checkpoint that gives one of transformers' architectures a `model_type` of its own loads as that architecture.
 
 Kimi-K2 is DeepSeek-V3 under the type `kimi_k2`. The Auto classes refuse it, or ask to run its code. Loaded by class
-name, it misses the conversions that go with the type, so its experts keep their random values.
+name, it misses the conversions that go with the type, so its experts keep their random values. A flat
+Step-3.7 config likewise gets its `text_config`, for which transformers would take the defaults.
 """
 
 from contextvars import ContextVar
 from typing import Any
 
-from quantshard.architectures import builtin_model_type
+from quantshard.architectures import builtin_fields
 from quantshard.patching import Hook, Patch, Proceed, scope
 
 _is_for_tokenizer = ContextVar("quantshard_is_for_tokenizer", default=False)
@@ -18,9 +19,8 @@ def _get_config_dict(proceed: Proceed, cls: type) -> tuple[dict[str, Any], dict[
 
     fields, options = proceed()
     is_left_alone = _is_for_tokenizer.get() or not cls.__module__.startswith("transformers.")  # The model's own code.
-    model_type = builtin_model_type(fields or {})
-    if model_type in CONFIG_MAPPING and fields["model_type"] not in CONFIG_MAPPING and not is_left_alone:
-        fields["model_type"] = model_type
+    if fields and not is_left_alone:
+        fields.update(builtin_fields(fields, CONFIG_MAPPING))
     return fields, options
 
 

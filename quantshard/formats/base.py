@@ -41,9 +41,17 @@ def _skip_list(site: Site) -> Sequence[str]:
     return site.settings.get("modules_to_not_convert") or site.settings.get("ignored_layers") or ()
 
 
+def _as_regex(pattern: str) -> str:
+    """The entry itself, or if it is no regex, what it means as a wildcard such as `*.mlp.gate`."""
+    try:
+        return re.compile(pattern).pattern
+    except re.error:
+        return ".*".join(map(re.escape, pattern.split("*")))
+
+
 @functools.cache
 def _starts_of_paths(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile(rf"(?:{'|'.join(patterns)})(?:\.|$|(?<=\.))")
+    return re.compile(rf"(?:{'|'.join(map(_as_regex, patterns))})(?:\.|$|(?<=\.))")
 
 
 def _transformers_skips(site: Site) -> bool:

@@ -6,7 +6,7 @@ The settings are flat in config.json, and under `quantization` in hf_quant_confi
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 
@@ -27,6 +27,8 @@ KEYS = {
 }
 _OFF = {"has_zero_point": [False], "pre_quant_scale": [False]}
 _CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "output_scale", "k_bias", "v_bias")
+_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "backbone.", "")
+_PREFIX = re.compile(f"^(?:{'|'.join(map(re.escape, _PREFIXES))})")
 _VISION_TOWERS = re.compile("vision_tower|vision_model|vit_large_projector")
 
 
@@ -105,10 +107,15 @@ def _recipe_for(site: Site) -> Settings | None:
         return None
     if _algorithm(flat) != "MIXED_PRECISION":
         return flat
-    # An entry may name the module that holds all experts, and may leave out what precedes `layers` or `lm_head`.
-    entries, paths = flat["quantized_layers"], [name.split(".") for name in site.names]
-    names = (".".join(path[start:stop]) for path in paths for stop in range(len(path), 0, -1) for start in (0, 1))
-    return next((entries[name] for name in names if name in entries), None)
+    entries = flat["quantized_layers"]
+    return next((entries[each] for name in site.names for each in _entry_names(name) if each in entries), None)
+
+
+def _entry_names(name: str) -> Iterator[str]:
+    """The names that a layer's entry may have: its own or a parent's, such as all experts', under any usual prefix."""
+    parts = _PREFIX.sub("", name).split(".")
+    for stop in range(len(parts), 0, -1):
+        yield from (prefix + ".".join(parts[:stop]) for prefix in _PREFIXES)
 
 
 class ModelOpt(Format):

@@ -53,7 +53,7 @@ def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, devi
         return proceed()
     load.is_quantized = True
     if cause := load.not_covered or _cause_for_stock(quant_format, stored and settings, asked):
-        if cause.args:
+        if cause.args and not load.is_in_modelopt_file:  # transformers ignores that file, and any codes are refused.
             load.unsupported_reason = f"{cause.args[0]} is not covered, so transformers loads it."
             # Reported now, as the stock load may fail for want of a package.
             fallback.report(load.unsupported_reason, first_to_load())
@@ -85,6 +85,14 @@ def _parsed(modelopt_file: bytes) -> dict[str, Any]:
         return dict(json.loads(modelopt_file))
     except (ValueError, TypeError) as error:
         raise OSError(f"The checkpoint's {MODELOPT_FILE} is not a JSON object: {error}") from error
+
+
+def _follow_adapter(proceed: Proceed) -> object:
+    """Given an adapter's folder, transformers loads the base that it names."""
+    result = proceed()
+    if (load := current_load.get()) and result[0] is not None:
+        load.source = {**load.source, "pretrained_model_name_or_path": result[1]}
+    return result
 
 
 def _cause_for_stock(quant_format: Format, stored: Settings, asked: Settings) -> NotCoveredError | None:
@@ -146,6 +154,7 @@ def _refuse_random_weights(model: nn.Module, loading_info: Any) -> None:
 HOOKS = (
     Hook("transformers.configuration_utils:PreTrainedConfig.from_dict", _keep_stored_config),
     Hook("transformers.modeling_utils:get_hf_quantizer", _get_quantizer),
+    Hook("transformers.modeling_utils:maybe_load_adapters", _follow_adapter),
     Hook(PREPROCESS, _preprocess_model),
     after("transformers.modeling_utils:PreTrainedModel._finalize_model_loading", _refuse_random_weights),
 )

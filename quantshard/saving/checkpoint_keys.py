@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantshard.errors import UnsupportedSetupError
 from quantshard.formats import MODELOPT_FILE
-from quantshard.nn import CHECKPOINT_KEYS
-from quantshard.patching import Hook, Proceed, after, for_saving
+from quantshard.nn import CHECKPOINT_KEYS, quantized_weights
+from quantshard.patching import Hook, Proceed, after, before, for_saving
 
 
 def _revert_conversion(proceed: Proceed, model: nn.Module, state_dict: Mapping[str, Tensor]) -> object:
@@ -28,6 +29,17 @@ def _revert_conversion(proceed: Proceed, model: nn.Module, state_dict: Mapping[s
     return restored | proceed(state_dict=remaining)
 
 
+def _refuse_own_keys(self: nn.Module, save_original_format: bool = True) -> None:
+    """Layers that transformers joins have no keys of the model's own under which they could be loaded again."""
+    if not save_original_format and any(
+        "gate_up_proj.up_proj." in key for weight in quantized_weights(self) for key in weight.stored_keys
+    ):
+        raise UnsupportedSetupError(
+            "This model's gate and up projections are quantized apart, and can only be saved so. Leave out "
+            "save_original_format=False."
+        )
+
+
 def _save_modelopt_file(self: Any, save_directory: str) -> None:
     """Write ModelOpt's own file again beside config.json, since some servers read only that."""
     if content := getattr(getattr(self, "quantization_config", None), "modelopt_file", None):
@@ -36,5 +48,6 @@ def _save_modelopt_file(self: Any, save_directory: str) -> None:
 
 HOOKS = for_saving(
     Hook("transformers.modeling_utils:revert_weight_conversion", _revert_conversion),
+    before("transformers.modeling_utils:PreTrainedModel.save_pretrained", _refuse_own_keys),
     after("transformers.configuration_utils:PreTrainedConfig.save_pretrained", _save_modelopt_file),
 )

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import huggingface_hub as hub
 import pytest
+import torch
 
 from quantshard.cli import main
 from tests.support.checkpoints import checkpoint
-from tests.support.merging import copy_of, edit_json, lora, merged, refusal, tensors_in, trained
+from tests.support.merging import copy_of, edit_json, edit_tensors, lora, merged, refusal, tensors_in, trained
 from tests.support.ranks import scratch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -151,6 +152,8 @@ def test_a_config_that_both_commands_refuse(base, adapter, fields, message):
 
 
 def test_modelopts_file_is_read_from_a_folder_and_from_the_hub(publish, base, adapter):
+    codes = {"codes": torch.zeros(2, 2, dtype=torch.uint8)}
+    edit_tensors(base, lambda tensors: tensors | codes, "model.safetensors")
     (base / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     publish(base)
     assert all("ModelOpt's W4A8_AWQ" in each for name in (base, "us/model") for each in refusals(name, adapter))

@@ -47,7 +47,8 @@ def decoded(path, source):
     for key, tensor in stored.items():  # On a CPU, AutoRound writes the unquantized tensors in float32.
         is_cast = key.endswith(".weight") and tensor.dtype == torch.float32
         assert written[key] == jobs.digest(tensor.bfloat16() if is_cast else tensor), key
-    assert planned_bytes(path) == pytest.approx(planned_bytes(without_weights(path)), rel=0.01)
+    # A config cannot say that AutoRound leaves out GPTQ's `g_idx`, which is 3% of matrices this small.
+    assert planned_bytes(path) == pytest.approx(planned_bytes(without_weights(path)), rel=0.04)
     adapter = merging.trained(source, merging.lora(lora_alpha=0))
     return merging.tensors_in(merging.merged(path, adapter, "--dtype", "float32"))
 

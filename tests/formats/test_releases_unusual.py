@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as tf
 
 from tests.formats.test_releases import load
-from tests.mapping.test_plan_agrees import planned_bytes
+from tests.mapping.test_plan_agrees import planned_bytes, without_weights
 from tests.support import formats, fsdp, jobs, merging, packers, zero3
 from tests.support.checkpoints import checkpoint
 from tests.support.checks import our_warnings
-from tests.support.families.writing import released
+from tests.support.families.writing import auto_class, released
 from tests.support.ranks import ranks, require, require_engine, scratch
 
 
@@ -92,10 +93,82 @@ def with_modelopt_file(path, content):
     return str(folder)
 
 
-def test_a_16_bit_copy_that_has_kept_modelopts_file_loads_as_it_does_unpatched():
+@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A16_AWQ", None])
+def test_a_16_bit_copy_that_has_kept_modelopts_file_is_taken_for_what_it_is(algorithm):
     require("transformers>=5", "deepspeed")
-    path = with_modelopt_file(checkpoint("plain"), b'{"quantization": {"quant_algo": "NVFP4"}}')
-    assert ranks().run(sharded_load, path) == [(0, [])] * 2
+    path = with_modelopt_file(checkpoint("plain"), json.dumps({"quantization": {"quant_algo": algorithm}}).encode())
+    assert ranks().run(sharded_load, path, patches={"strict": True}) == [(0, [])] * 2
+    assert planned_bytes(path) == planned_bytes(checkpoint("plain"))
+
+
+def load_as(path, name, folder=None, **saving):
+    with zero3.configured():
+        model = getattr(tf, name).from_pretrained(path, dtype=torch.bfloat16)
+        if folder:
+            model.save_pretrained(folder, **saving)
+    return sum(type(module).__name__ == "PackedLinear" for module in model.modules())
+
+
+def test_modelopts_file_is_found_beside_the_base_that_an_adapter_names():
+    require_engine("zero3")
+    path = released("Llama-3.1-ModelOpt-FP8")
+    adapter = merging.trained(f"{path}/twin", merging.lora())
+    merging.edit_json(Path(adapter, "adapter_config.json"), base_model_name_or_path=path)
+    assert ranks().run(load_as, adapter, "LlamaForCausalLM") == [14] * 2
+
+
+def test_a_mixed_model_that_was_saved_without_its_head_loads_again():
+    require_engine("zero3")
+    counts = ranks().run(load_as, released("Qwen3.6-NVFP4"), "AutoModel", folder := scratch())
+    assert ranks().run(load_as, folder, "AutoModel") == counts == [13] * 2
+
+
+def test_joined_layers_are_not_saved_under_keys_that_would_not_load():
+    require_engine("zero3")
+    arguments = released("MiniMax-M3-MXFP8"), "AutoModelForImageTextToText", scratch()
+    assert all("quantized apart" in each for each in ranks().errors(load_as, *arguments, save_original_format=False))
+
+
+def test_plan_takes_a_wildcard_among_the_layers_to_skip():
+    sizes = [
+        planned_bytes(without_weights(formats.edited(released("Qwen3-FP8"), modules_to_not_convert=skipped)))
+        for skipped in (["lm_head"], ["*.mlp.up_proj"], ["up_proj"])
+    ]
+    assert sizes[0] < sizes[1] == sizes[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "extra"),
+    [("Step-3.7-Flash-FP8", "model.layers.1.", "model.layers.2."), ("DeepSeek-V4", "layers.2.", "mtp.0.")],
+)
+def test_layers_for_multi_token_prediction_are_not_loaded_but_are_merged(name, source, extra):
+    require_engine("zero3")
+
+    def add_layer(tensors):
+        tensors |= {extra + key.removeprefix(source): each for key, each in tensors.items() if key.startswith(source)}
+
+    path = formats.edited(released(name), add_layer)
+    assert ranks().run(sharded_load, path) == ranks().run(sharded_load, released(name))
+    assert planned_bytes(path) == planned_bytes(released(name))
+    lora = merging.lora(r".*layers\.0\.self_attn\.(q_a|o)_proj")
+    adapter = merging.trained(f"{path}/twin", lora, auto=auto_class(path))
+    merged = merging.tensors_in(merging.merged(path, adapter))
+    copies = {key: each for key, each in merged.items() if key.startswith(extra)}
+    assert len(copies) > 10 and all(
+        each.equal(merged[source + key.removeprefix(extra)]) for key, each in copies.items()
+    )
+
+
+def test_a_flat_config_of_step_3_7_describes_its_text_model():
+    require_engine("zero3")
+    file = Path(path := formats.edited(released("Step-3.7-Flash-FP8")), "config.json")
+    fields = json.loads(file.read_text())
+    file.write_text(json.dumps(fields.pop("text_config") | fields))
+    assert planned_bytes(path) == planned_bytes(released("Step-3.7-Flash-FP8"))
+    for losses, expected in ranks().run(train, path, "zero3", auto_class(path), "all-linear"):
+        assert losses == pytest.approx(expected, abs=2e-4)
+    adapter = merging.trained(f"{path}/twin", merging.lora(), auto=auto_class(path))
+    assert merging.load(merging.merged(path, adapter), auto_class(path)).config.text_config.hidden_size == 256
 
 
 def test_modelopts_file_may_come_from_windows_and_is_named_if_it_is_cut_off():

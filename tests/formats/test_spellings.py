@@ -49,6 +49,13 @@ SPELLINGS = [
         "nvfp4-modelopt",
         modelopt_file(quant_algo="MIXED_PRECISION", quantized_layers={"layers.0.mlp": {"quant_algo": "W4A16_NVFP4"}}),
     ),
+    (
+        "fp8-modelopt",
+        modelopt_file(
+            quant_algo="MIXED_PRECISION",
+            quantized_layers={"language_model.model.layers.0.mlp.up_proj": {"quant_algo": "FP8"}},
+        ),
+    ),
 ]
 
 

@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
-from quantshard.architectures import builtin_model_type
+from quantshard.architectures import builtin_fields
+from quantshard.checkpoint import is_one_byte
 from quantshard.cli import limits
-from quantshard.cli.inputs import model_code
+from quantshard.cli.inputs import checkpoint_files, model_code
 from quantshard.cli.inputs.empty_model import known_class
 from quantshard.cli.inputs.model_folder import ModelFolder, objects_in
 from quantshard.errors import CommandError, one_line
@@ -67,8 +68,9 @@ def load(folder: ModelFolder, fields: dict[str, Any], trust_remote_code: bool) -
         model_code.files_of(folder, classes)  # Fetches and checks what transformers is about to import.
     transformers.logging.set_verbosity_error()
     try:
-        if not has_own_code and (model_type := builtin_model_type(fields)) in transformers.CONFIG_MAPPING:
-            return transformers.CONFIG_MAPPING[model_type].from_pretrained(folder.path, model_type=model_type)
+        if not has_own_code and (changes := builtin_fields(fields, transformers.CONFIG_MAPPING)):
+            as_read = transformers.PretrainedConfig.get_config_dict(folder.path)[0] | changes
+            return transformers.CONFIG_MAPPING[as_read["model_type"]].from_dict(as_read)
         if not (has_own_code or fields.get("model_type") in transformers.CONFIG_MAPPING) and (
             known := known_class(fields.get("architectures"))
         ):
@@ -84,6 +86,13 @@ def holders(fields: dict[str, Any]) -> list[dict[str, Any]]:
     return [fields, *(each for each in nested if each and isinstance(each, dict))]
 
 
+def _modelopt_settings(folder: ModelFolder) -> dict[str, Any]:
+    """The fields of ModelOpt's file, unless the folder is seen to be a 16-bit copy that has kept it."""
+    settings = folder.fields(MODELOPT_FILE)
+    tensors = checkpoint_files.headers_in(folder) if settings and not folder.is_on_hub else {}
+    return {} if tensors and not any(map(is_one_byte, tensors.values())) else settings
+
+
 def quantization_config(folder: ModelFolder, fields: dict[str, Any], way_out: str) -> dict[str, Any]:
     """The quantization config among the `fields` of config.json, or else in ModelOpt's file. Empty if there is none.
 
@@ -94,7 +103,7 @@ def quantization_config(folder: ModelFolder, fields: dict[str, Any], way_out: st
         return CommandError(f"{folder.name}: {str(reason).rstrip('.')}. {way_out}")
 
     found = (each.get(key) for each in holders(fields) for key in QUANTIZATION_KEYS)
-    settings: Any = next(filter(None, found), None) or folder.fields(MODELOPT_FILE)
+    settings: Any = next(filter(None, found), None) or _modelopt_settings(folder)
     if not isinstance(settings, dict):
         raise refusal("its quantization_config is not a JSON object")
     if not settings:

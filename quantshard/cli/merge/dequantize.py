@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from quantshard.checkpoint import Stored, is_one_byte
+from quantshard.checkpoint import Stored, is_one_byte, unstack
 from quantshard.cli.inputs import model_config, model_folder
 from quantshard.cli.merge import lazy
 from quantshard.errors import CommandError
@@ -21,7 +21,7 @@ def pop_quantization_config(base: model_folder.ModelFolder, fields: dict[str, An
     """Remove the quantization config from config.json's `fields`, and return it. It is empty for a 16-bit base."""
     settings = model_config.quantization_config(base, fields, _ADVICE)
     for part in model_config.holders(fields):
-        for name in (*model_config.QUANTIZATION_KEYS, "_pre_quantization_dtype"):
+        for name in (*model_config.QUANTIZATION_KEYS, "_pre_quantization_dtype", "expert_dtype"):
             part.pop(name, None)
     return settings
 
@@ -55,8 +55,10 @@ def _decode(
     if weight.is_stack and not weight.is_per_expert:
         site = weight.site(matrix, settings) if quant_format.is_quantized(matrix.tensors) else None
     else:  # The shape comes from the codes, since the model may lack this layer or convert it.
-        shape = quant_format.stored_shape(matrix.tensors, settings)
-        site = shape and Site(matrix.names, *shape, settings)
+        codes = matrix.tensors.get("weight")
+        count = codes.shape[0] if codes is not None and len(codes.shape) == 3 and is_one_byte(codes) else None
+        shape = quant_format.stored_shape({"weight": unstack(codes)[0]} if count else matrix.tensors, settings)
+        site = shape and Site(matrix.names, *shape, settings, count)
     if site is None:
         return None
     packing, experts = quant_format.layout(site, matrix.tensors), (site.experts,) if site.experts else ()

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from quantshard import log
-from quantshard.architectures import builtin_model_type
+from quantshard.architectures import builtin_fields
 from quantshard.checkpoint import Stored
 from quantshard.cli.inputs import checkpoint_files, model_config
 from quantshard.cli.inputs.model_folder import ModelFolder, is_commit, is_folder
@@ -43,8 +44,7 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
     fields = model_config.read_fields(base)
     quant_config = dequantize.pop_quantization_config(base, fields)
     base_config = model_config.load(base, fields, options.trust_remote_code)
-    if builtin_model_type(fields) == type(base_config).model_type and not options.trust_remote_code:
-        fields["model_type"] = base_config.model_type  # Under its own, transformers would leave the experts random.
+    fields |= builtin_fields(fields, transformers.CONFIG_MAPPING)  # Unpatched, it would leave Kimi's experts random.
     files = side_files.collect(base, adapter, fields)
     adapter_weights, adapter_files = checkpoint_files.weights_of(adapter, checkpoint_files.ADAPTER_FILES)
     adapter_weights = {key: each for key, each in adapter_weights.items() if not _is_packed_head(key, each)}
@@ -55,8 +55,9 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
         base, [str(named)] if named else checkpoint_files.MODEL_FILES
     )
 
+    is_quantized = bool(quant_config) and any(map(dequantize.has_quantized_dtype, base_weights.values()))
     try:
-        dtype = _set_dtype(fields, options.dtype, base_weights, is_quantized=bool(quant_config))
+        dtype = _set_dtype(fields, options.dtype, base_weights, is_quantized)
         base_model = trained_model.BaseModel(base.name, base_config, fields, dtype)
         candidates = trained_model.candidates(base_model, config, adapter_weights)
         trained = adapter_checks.first_if_complete(candidates, base_weights)
