@@ -145,5 +145,6 @@ def test_it_is_held_at_a_third_as_planned_and_saved_as_it_was(name, capsys):
     assert merging.contents(saved).get("hf_quant_config.json") == merging.contents(path).get("hf_quant_config.json")
     assert planned_bytes(saved) == planned_bytes(path)
 
-    main(["plan", configs, "--gpus", "2", "--seq-len", "256"])
-    assert "A step of 1 x 256 tokens peaks" in capsys.readouterr().out
+    for targets in ("all-linear", "attention"):
+        main(["plan", configs, "--gpus", "2", "--seq-len", "256", "--lora-targets", targets])
+        assert "A step of 1 x 256 tokens peaks" in capsys.readouterr().out

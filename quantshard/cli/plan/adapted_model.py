@@ -179,5 +179,11 @@ def _targets(model: Any, names: Sequence[str]) -> tuple[str | list[str], list[st
         return "all-linear", parameters
     if "attention" in modules:
         linear = (path for path, each in model.named_modules() if type(each).__name__ in ("Linear", "Conv1D"))
-        modules += [path for path in linear if re.search("attn|attention", path.rpartition(".")[0].lower())]
+        modules += [path for path in linear if _is_in_attention(model, path)]
     return modules, parameters
+
+
+def _is_in_attention(model: nn.Module, path: str) -> bool:
+    """Goes by the parent's path and by its class, since Nemotron calls every kind of block `mixer`."""
+    parent = path.rpartition(".")[0]
+    return bool(re.search("attn|attention", f"{parent} {type(model.get_submodule(parent)).__name__}".lower()))
