@@ -224,3 +224,35 @@ def test_under_fsdp1_or_as_another_class(name, engine, auto, targets):
     require_engine(engine)
     for losses, expected in ranks().run(train, released(name), engine, auto, targets):
         assert losses == pytest.approx(expected, abs=2e-4)
+
+
+def add_rotary_tables(tensors):
+    tensors |= {f"model.layers.{layer}.self_attn.rotary_emb.inv_freq": torch.ones(56).bfloat16() for layer in "01"}
+
+
+def widen_routers(tensors):
+    tensors |= {key: each.float() for key, each in tensors.items() if key.endswith(".gate.weight")}
+
+
+@pytest.mark.parametrize(("name", "edit"), [("Kimi-K2", add_rotary_tables), ("MiniMax-M2", widen_routers)])
+def test_the_unquantized_tensors_that_the_real_files_have_do_no_harm(name, edit):
+    require_engine("zero3")
+    path, targets = formats.edited(released(name), edit), ["o_proj"]
+    assert ranks().run(sharded_load, path) == ranks().run(sharded_load, released(name))
+    losses = [ranks().run(train, each, "zero3", "AutoModelForCausalLM", targets) for each in (path, released(name))]
+    assert losses[0] == losses[1]
+    adapter = merging.trained(f"{path}/twin", merging.lora(targets))
+    models = [merging.load(merging.merged(each, adapter)).state_dict() for each in (path, released(name))]
+    torch.testing.assert_close(*models, rtol=0, atol=0)
+
+
+def test_modelopts_fused_experts_are_refused():
+    require_engine("zero3")
+
+    def quantize(tensors):
+        for key in [key for key, each in tensors.items() if each.ndim == 3 and ".experts." in key]:
+            tensors |= {key: tensors[key].to(packers.E4M3), f"{key}_weight_scale": torch.tensor(0.5)}
+
+    path = formats.edited(f"{released('Llama-4-FP8')}/twin", quantize)
+    path = with_modelopt_file(path, b'{"quantization": {"quant_algo": "FP8"}}')
+    assert all("feed_forward.experts." in error for error in ranks().errors(sharded_load, path))
