@@ -7,13 +7,16 @@ import torch
 import transformers as tf
 from parameterized import parameterized
 
-from tests.support import jobs, merging
-from tests.support.families.writing import released
+from tests.support import jobs
 from tests.support.ranks import each_way, ranks, shows_fault
 
 
 def kimi_in_16_bits():
     """The folder, and the same checkpoint under DeepSeek-V3's type."""
+    # These import quantshard, which the ranks that test the diffs must not.
+    from tests.support import merging
+    from tests.support.families.writing import released
+
     twin = f"{released('Kimi-K2')}/twin"
     merging.edit_json(Path(folder := merging.copy_of(twin), "config.json"), model_type="kimi_k2")
     return str(folder), twin
