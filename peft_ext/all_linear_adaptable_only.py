@@ -32,7 +32,7 @@ def _all_linear(proceed: Proceed, peft_config: Any, model: nn.Module) -> object:
 PATCH = Patch(
     module=__name__,
     symptom='target_modules="all-linear" fails on DeepSeek-V4, and on models with Mamba layers such as Nemotron',
-    needs=("peft>=0.16",),
+    fixed_in="peft<0.16",  # Those releases accept Mamba's layers, and cannot load DeepSeek-V4.
     uses=("peft.tuners.tuners_utils:_check_lora_target_modules_mamba",),
     landed=("peft.tuners.tuners_utils:_is_adaptable_linear",),
     hooks=(Hook("peft.tuners.tuners_utils:_maybe_include_all_linear_layers", _all_linear),),

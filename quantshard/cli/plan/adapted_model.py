@@ -112,7 +112,7 @@ def _add_adapter(model: Any, job: Job) -> None:
     hooks = [
         each for each in expert_lora.HOOKS if each.target.startswith("peft") and requirements.is_installed(each.when)
     ]
-    if all(map(requirements.is_installed, all_linear_adaptable_only.PATCH.needs)):
+    if not requirements.is_installed(all_linear_adaptable_only.PATCH.fixed_in):
         hooks += all_linear_adaptable_only.PATCH.hooks
     installed = patcher.install(hooks)
     no_init = patcher.overriding(nn.Linear, reset_parameters=lambda layer: None)  # It is slow even on the meta device.
