@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers as tf
 
+from quantshard.nn import quantized_weights
 from tests.formats.test_releases import load
 from tests.mapping.test_plan_agrees import planned_bytes, without_weights
 from tests.support import formats, fsdp, jobs, merging, packers, zero3
@@ -21,7 +22,7 @@ from tests.support.ranks import ranks, require, require_engine, scratch
 def sharded_load(path):
     with zero3.configured(), our_warnings() as warnings:
         model = load(path)
-    return sum(type(module).__name__.startswith("Packed") for module in model.modules()), warnings
+    return len(list(quantized_weights(model))), warnings
 
 
 def drop(tensors, key):
@@ -85,7 +86,8 @@ def test_deepseek_v4s_first_config_has_no_expert_dtype():
     file.write_text(
         json.dumps({key: each for key, each in json.loads(file.read_text()).items() if key != "expert_dtype"})
     )
-    assert ranks().run(sharded_load, path) == ranks().run(sharded_load, released("DeepSeek-V4")) == [(25, [])] * 2
+    expected = [(25 + 3 * 2, [])] * 2  # The linear layers, and two stacks of experts in each of three layers.
+    assert ranks().run(sharded_load, path) == ranks().run(sharded_load, released("DeepSeek-V4")) == expected
 
 
 def with_modelopt_file(path, content):
@@ -149,6 +151,7 @@ def test_layers_for_multi_token_prediction_are_not_loaded_but_are_merged(name, s
 
     path = formats.edited(released(name), add_layer)
     assert ranks().run(sharded_load, path) == ranks().run(sharded_load, released(name))
+    assert all(packed and not warnings for packed, warnings in ranks().run(sharded_load, path))
     assert planned_bytes(path) == planned_bytes(released(name))
     lora = merging.lora(r".*layers\.0\.self_attn\.(q_a|o)_proj")
     adapter = merging.trained(f"{path}/twin", lora, auto=auto_class(path))
@@ -239,6 +242,7 @@ def test_the_unquantized_tensors_that_the_real_files_have_do_no_harm(name, edit)
     require_engine("zero3")
     path, targets = formats.edited(released(name), edit), ["o_proj"]
     assert ranks().run(sharded_load, path) == ranks().run(sharded_load, released(name))
+    assert all(packed and not warnings for packed, warnings in ranks().run(sharded_load, path))
     losses = [ranks().run(train, each, "zero3", "AutoModelForCausalLM", targets) for each in (path, released(name))]
     assert losses[0] == losses[1]
     adapter = merging.trained(f"{path}/twin", merging.lora(targets))
