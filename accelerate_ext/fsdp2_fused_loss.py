@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.fsdp import common as fsdp, fsdp2
 from quantshard.formats import has_packed
 from quantshard.patching import Hook, Patch, Proceed, patcher
 
@@ -23,9 +23,9 @@ def _has_fused_loss(model: nn.Module) -> bool:
 def _prepare_model(proceed: Proceed, model: Any) -> object:
     if not (has_packed(model) and _has_fused_loss(model)):
         return proceed()
-    head, embedding = (getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("output", "input"))
+    layers = fsdp.embeddings(model)
     # A tied head is in the embedding's unit, and so is gathered.
-    if head is None or embedding is None or not {*head.parameters()}.isdisjoint(embedding.parameters()):
+    if len(layers) < 2 or not {*layers[0].parameters()}.isdisjoint(layers[1].parameters()):
         return proceed()
     with patcher.wrapping(model, "get_output_embeddings", lambda get: None):
         return proceed()

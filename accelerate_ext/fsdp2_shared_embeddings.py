@@ -12,16 +12,6 @@ from quantshard.engines.fsdp import common as fsdp, fsdp2
 from quantshard.formats import has_packed
 from quantshard.patching import Hook, Patch, Proceed, patcher
 
-_GETTERS = ("get_input_embeddings", "get_output_embeddings")
-
-
-def _embeddings(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The model's input and output embeddings, if it has them."""
-    try:
-        return [layer for name in _GETTERS if (layer := getattr(model, name)()) is not None]
-    except (AttributeError, NotImplementedError):
-        return []
-
 
 def _can_be_own_unit(model: torch.nn.Module, layers: list[torch.nn.Module], is_unit: Proceed) -> bool:
     """Whether the embedding `layers` lie outside every other unit, and no other module uses their parameters."""
@@ -50,7 +40,7 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
 
     if not has_packed(model):
         return proceed()
-    plugin, layers = accelerator.state.fsdp_plugin, _embeddings(model)
+    plugin, layers = accelerator.state.fsdp_plugin, fsdp.embeddings(model)
     plugin.set_auto_wrap_policy(model)
     is_unit = fsdp_utils.fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)
     if _can_be_own_unit(model, layers, is_unit):
@@ -62,7 +52,7 @@ def _prepare_model(proceed: Proceed, accelerator: Any, model: torch.nn.Module) -
 
     with (
         patcher.wrapping(fsdp_utils, "fsdp2_prepare_auto_wrap_policy", lambda *args: keeps_ties),
-        patcher.wrapping_each((model, name, lambda get: None) for name in _GETTERS),
+        patcher.wrapping_each((model, name, lambda get: None) for name in fsdp.EMBEDDING_GETTERS),
     ):
         return proceed()
 

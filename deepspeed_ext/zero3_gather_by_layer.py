@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from quantshard.engines.zero3 import byte_gather, engine as zero3, prefetch, unit_hooks
 from quantshard.formats import has_packed
+from quantshard.nn.fused import saved_tensor_hooks
 from quantshard.patching import Hook, Patch, Proceed, after
-
-_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # Not in older torch.
 
 
 def _configure_model(proceed: Proceed, self: Any, model: nn.Module) -> None:
@@ -75,7 +74,7 @@ def _saves_no_weight(weight: Tensor) -> bool:
         return not (torch.is_grad_enabled() or isinstance(weight, nn.Parameter))
     if torch._C._is_any_autocast_enabled() and weight.dtype != torch.get_autocast_dtype(weight.device.type):
         return False
-    hooks = _saved_tensor_hooks and _saved_tensor_hooks(True)
+    hooks = saved_tensor_hooks()
     return getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" if hooks else not torch.is_grad_enabled()
 
 

@@ -37,6 +37,11 @@ class Site(NamedTuple):
     module: Any = None
 
 
+def packable(sites: list[Site], head: nn.Module | None = None) -> list[Site]:
+    """The experts, and the linear layers that a packed layer can replace, other than `head`."""
+    return [site for site in sites if site.experts or (is_packable_linear(site.module) and site.module is not head)]
+
+
 def _skip_list(site: Site) -> Sequence[str]:
     return site.settings.get("modules_to_not_convert") or site.settings.get("ignored_layers") or ()
 
@@ -151,10 +156,7 @@ class Format(ABC):
     def select(self, model: nn.Module, sites: list[Site]) -> list[Site]:
         """The sites that are quantized, going by the config alone."""
         head = None if sites and sites[0].settings.get("lm_head") else model.get_output_embeddings()
-        usual = (
-            each for each in sites if each.experts or (is_packable_linear(each.module) and each.module is not head)
-        )
-        return [site for site in usual if not (self.is_excluded(site) or _transformers_skips(site))]
+        return [site for site in packable(sites, head) if not (self.is_excluded(site) or _transformers_skips(site))]
 
     def stock_fault_with_experts(self, settings: Settings) -> str | None:
         """What transformers' own quantizer is known to get wrong about experts, as the end of a sentence."""

@@ -8,10 +8,9 @@ from dataclasses import replace
 import torch
 
 from quantshard import errors
-from quantshard.architectures import is_packable_linear
 from quantshard.checkpoint import Stored, is_one_byte
 from quantshard.formats import compressed_tensors_config as config, small_floats
-from quantshard.formats.base import Format, NotCoveredError, Settings, Site
+from quantshard.formats.base import Format, NotCoveredError, Settings, Site, packable
 from quantshard.formats.coding import Coding, Order, grid_of, take_groups
 from quantshard.formats.compressed_tensors_config import Scheme
 from quantshard.formats.packing import FLOATS, Parts
@@ -106,9 +105,7 @@ class CompressedTensors(Format):
         return config.target_of(site)
 
     def select(self, model: torch.nn.Module, sites: list[Site]) -> list[Site]:
-        return [
-            site for site in sites if (site.experts or is_packable_linear(site.module)) and not self.is_excluded(site)
-        ]
+        return [site for site in packable(sites) if not self.is_excluded(site)]
 
     def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
         if (codes := stored.get("weight_packed")) is None:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Iterator
 
 import torch
 
-from quantshard.architectures import is_packable_linear
 from quantshard.checkpoint import Stored, is_one_byte
 from quantshard.formats import small_floats
-from quantshard.formats.base import Format, NotCoveredError, Settings, Site
+from quantshard.formats.base import Format, NotCoveredError, Settings, Site, packable
 from quantshard.formats.coding import Coding, grid_of
+from quantshard.formats.fp8 import Fp8
 from quantshard.formats.packing import Parts
 from quantshard.formats.settings import ANY_FORMAT, require_known
 from quantshard.formats.small_floats import Shape
@@ -26,7 +26,7 @@ KEYS = {
     *("kv_cache_deployment_supported", "modelopt_quant_config"),
 }
 _OFF = {"has_zero_point": [False], "pre_quant_scale": [False]}
-_CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "output_scale", "k_bias", "v_bias")
+_CACHE_SCALES = (*Fp8.unused, "k_bias", "v_bias")
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "backbone.", "")
 _PREFIX = re.compile(f"^(?:{'|'.join(map(re.escape, _PREFIXES))})")
 _VISION_TOWERS = re.compile("vision_tower|vision_model|vit_large_projector")
@@ -153,10 +153,8 @@ class ModelOpt(Format):
         """Only a mixed config quantizes the head, and none quantizes a vision tower, as in vLLM."""
         is_mixed = bool(sites) and _algorithm(_flat(sites[0].settings)) == "MIXED_PRECISION"
         head = None if is_mixed else model.get_output_embeddings()
-        usual = (
-            each for each in sites if each.experts or (is_packable_linear(each.module) and each.module is not head)
-        )
-        return [site for site in usual if not (self.is_excluded(site) or _VISION_TOWERS.search(site.names[0]))]
+        included = (site for site in packable(sites, head) if not self.is_excluded(site))
+        return [site for site in included if not _VISION_TOWERS.search(site.names[0])]
 
     def stored_shape(self, stored: Stored, settings: Settings) -> Shape | None:
         return unpacked_shape(stored)

@@ -26,11 +26,10 @@ def load_into(key_map: KeyMap, load: Load, state_dict: Mapping[str, Any]) -> set
     """Load the quantized weights of `state_dict` into the model, and return the keys that this has used."""
     quant_format: Any = load.quant_format
     tensors = {key: tensor for key, tensor in state_dict.items() if hasattr(tensor, "dtype")}
-    settings, done, origins = vars(load.quantizer.quantization_config), set[str](), dict[str, str | list[str]]()
-    weights, packer = (
-        list(stored_weights(key_map, tensors, quant_format, settings)),
-        Packer(key_map, quant_format, settings),
-    )
+    settings = vars(load.quantizer.quantization_config)
+    weights = list(stored_weights(key_map, tensors, quant_format, settings))
+    packer = Packer(key_map, quant_format, settings)
+    done, origins = set[str](), dict[str, str | list[str]]()
     if load.quantizer.pre_quantized:
         found = packer.from_quantized(weights)
     else:
@@ -43,11 +42,8 @@ def load_into(key_map: KeyMap, load: Load, state_dict: Mapping[str, Any]) -> set
             origins[key] = f"{path}.{own}" if isinstance(own, str) else [f"{path}.{each}" for each in own]
     for weight in weights:
         for suffix in weight.matrices[0].keys.keys() & quant_format.unused:
-            if not (
-                (key := weight.matrices[0].keys[suffix]) in done
-                or weight.module is None
-                or hasattr(weight.module, suffix)
-            ):
+            key = weight.matrices[0].keys[suffix]
+            if not (key in done or weight.module is None or hasattr(weight.module, suffix)):
                 done.add(key)
                 vars(weight.module).setdefault(UNUSED_TENSORS, {})[suffix] = tensors[key][...]
                 origins[key] = f"{key_map.module_path(weight.key.rpartition('.')[0])}.{suffix}"
@@ -64,7 +60,8 @@ def _remember_keys(key_map: KeyMap, origins: dict[str, str | list[str]], other_k
 
     for key in itertools.filterfalse(PER_EXPERT.fullmatch, other_keys):
         own, converter, _ = key_map.target(key)
-        origins |= {key: own} if converter is None and own in key_map.empty else {}
+        if converter is None and own in key_map.empty:
+            origins[key] = own
     model, prefix = key_map.model, f"{key_map.model.base_model_prefix}."
     saved_as = [name for name in model.config.architectures or () if hasattr(transformers, name)]
     if saved_as and type(model).__name__ not in saved_as:  # It may have gained or lost its head.

@@ -5,7 +5,7 @@ Each head's K and V rows were quantized as one matrix, and then stored apart. Wi
     rows of one head    K 0..127  |  K 128..191  V 0..63  |  V 64..127
     scales              k_proj's  |  k_proj's             |  v_proj's
 
-So both layers get their scales once more, for a regular grid of blocks of 64 rows.
+Each layer therefore gets a second copy of its scales, laid out as a regular grid of blocks of 64 rows.
 """
 
 import math

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from quantshard.nn import reuse
 from quantshard.nn.weights import QuantizedWeight
 
-_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # Not in older torch.
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 _linear = torch._C._nn.linear  # ZeRO-3 replaces `functional.linear` with a slower one.
 _untracked = torch._C._AutoDispatchBelowADInplaceOrView
 """Like `torch.no_grad()`, but it takes less host time, and so does each operator inside it."""
@@ -26,6 +26,11 @@ class Frozen(NamedTuple):
     bias: Tensor | None
     compute_dtype: torch.dtype
     output_dtype: torch.dtype
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks that autograd saves tensors with. None if it has none, or torch is too old to say."""
+    return _top_hooks(True) if _top_hooks else None
 
 
 def linear(input: Tensor, frozen: Frozen, term: Tensor | None = None, scaling: float = 1.0) -> Tensor:
@@ -141,7 +146,7 @@ class _LoraLinear(torch.autograd.Function):
         # Parameters are kept, and not saved. Checkpointing would spend host time on them, and older torch drops a
         # parameter's hooks along with the copy that it unpacks. Like torch, we check versions unless hooks are on.
         factors = (down, up) if type(down) is type(up) is nn.Parameter else ()
-        is_checked = factors and not (_saved_tensor_hooks and _saved_tensor_hooks(True))
+        is_checked = factors and not saved_tensor_hooks()
         versions = (down._version, up._version) if is_checked else None
         ctx.settings = frozen.weight, input.dtype, scaling, dropped is not None, factors, versions
         ctx.save_for_backward(input if dropped is None else dropped, low, *() if factors else (down, up))

@@ -121,6 +121,7 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
 
 def _is_fused(weight: StoredWeight, packing: Packing) -> bool:
     """Whether the weight is a stack whose packing has tensors that cover all experts."""
+    # The load cuts Step-3.7's separate stacks by expert. From a config alone, only their key shows this.
     is_by_expert = weight.projections or PER_EXPERT.fullmatch(key := weight.matrices[0].key) or ".gate_proj." in key
     return weight.is_stack and not (is_by_expert or packing.format.has_own_layers)
 

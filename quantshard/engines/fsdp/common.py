@@ -165,6 +165,17 @@ def slots(root: nn.Module) -> Iterator[Slot]:
             yield from slots(child)
 
 
+EMBEDDING_GETTERS = ("get_input_embeddings", "get_output_embeddings")
+
+
+def embeddings(model: nn.Module) -> list[nn.Module]:
+    """The model's input and output embeddings, if it has them."""
+    try:
+        return [layer for name in EMBEDDING_GETTERS if (layer := getattr(model, name)()) is not None]
+    except (AttributeError, NotImplementedError):
+        return []
+
+
 def uses(*modules: nn.Module) -> Counter[nn.Parameter]:
     """Under how many names each parameter appears."""
     return Counter(p for module in modules for _, p in module.named_parameters(remove_duplicate=False))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from quantshard.formats.kernels.casts import store
 from quantshard.formats.kernels.launcher import Launcher
+from quantshard.ranges import ceil_div
 
 RUN = 8
 _TILE_RUNS = 256
@@ -42,7 +43,7 @@ def decode_into(values: Tensor, state: Any, data: Tensor, scales: Tensor, start:
     else:
         tables = [table] * 3  # They are not read.
     launch = launcher(state.blocksize, nested.blocksize if state.nested else 0)
-    launch((-(-runs // _TILE_RUNS), 1, 1), (values, data, scales, table, *tables), (start // RUN, runs))
+    launch((ceil_div(runs, _TILE_RUNS), 1, 1), (values, data, scales, table, *tables), (start // RUN, runs))
 
 
 @functools.cache
