@@ -3,7 +3,7 @@
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -12,12 +12,16 @@ from torch import Tensor, nn
 
 from quantshard.architectures import is_packable_linear
 from quantshard.checkpoint import Request, Stored, is_one_byte
+from quantshard.formats.coding_recoder import CodingRecoder
 from quantshard.formats.packing import Packing, Parts
+from quantshard.formats.recoder import Recoder
 from quantshard.formats.scales import Scales
 from quantshard.formats.settings import ANY_FORMAT, require_known
 
 Settings = Mapping[str, Any]
 """The fields of a `quantization_config`."""
+Tensors = Mapping[str, Tensor]
+"""The tensors of one matrix, by suffix."""
 
 
 class NotCoveredError(Exception):
@@ -166,7 +170,7 @@ class Format(ABC):
         """A context for the call in which transformers' own quantizer prepares a model."""
         return nullcontext()
 
-    # Laying out, decoding and encoding a matrix
+    # Laying out, decoding and changing a matrix
 
     def stored_shape(self, stored: Stored, settings: Settings) -> tuple[int, int] | None:
         """The (outputs, inputs) that a layer's tensors stand for, or None if it has no codes."""
@@ -186,13 +190,15 @@ class Format(ABC):
         parts.carry_zeros("bias", "the model's layer has no bias")  # AutoGPTQ wrote one for every layer.
         return Packing(self, parts.finish(), (site.outputs, site.inputs), coding, tuple(parts.read_suffixes))
 
-    def decode(self, packing: Packing, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
-        """A (len(outputs), len(inputs)) window of the matrix, from its tensors by suffix. The inverse of `encode`."""
-        return packing.coding.window(tensors, outputs, inputs)
+    def decode(
+        self, packing: Packing, tensors: Tensors, outputs: range, inputs: range, device: torch.device | None = None
+    ) -> Tensor:
+        """A (len(outputs), len(inputs)) window of the matrix, on `device` or else on that of its tensors."""
+        return packing.coding.window(tensors, outputs, inputs, device)
 
-    def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
-        """The tensors, by suffix, that store an (outputs, inputs) matrix. The inverse of `decode`."""
-        raise NotCoveredError(f"quantizing to {self.name}")
+    def recoder(self, packing: Packing, tensors: Tensors) -> Recoder:
+        """What adds a change to the matrix, and keeps it in this format."""
+        return CodingRecoder(packing.coding, tensors)
 
     def read(self, request: Request) -> nn.Parameter | None:
         """Start to read this rank's shard of a weight, and return the parameter that holds it.
@@ -202,6 +208,24 @@ class Format(ABC):
         packing = request.empty.packing
         shard = request.reader.copy(packing.in_files(request.stored), torch.uint8, request.placement)
         return packing.sharded_weight(shard)
+
+    # Quantizing, for a format that `quantizes_on_load`
+
+    def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
+        """The tensors, by suffix, that store an (outputs, inputs) matrix. The inverse of `decode`."""
+        raise NotCoveredError(f"quantizing to {self.name}")
+
+    def grain(self, inputs: int, settings: Settings) -> int:
+        """The number of consecutive values that are quantized together. A matrix can be encoded in such runs."""
+        return inputs
+
+    def settings_for_runs(self, runs: Iterable[Tensor], settings: Settings) -> Settings:
+        """The settings with which `encode` treats a run as part of the matrix that has all these `runs`."""
+        return settings
+
+    def fixed_entries(self, shape: tuple[int, int], dtype: torch.dtype, settings: Settings) -> dict[str, Tensor]:
+        """The tensors that a matrix has beside those of its `layout`. Their sizes depend on no value."""
+        return {}
 
     # Layers that the format's own library provides
 

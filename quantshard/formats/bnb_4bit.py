@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,16 +11,31 @@ from torch import Tensor, nn
 from quantshard import ranges
 from quantshard.checkpoint import Request, Stored, bytes_of
 from quantshard.distributed import Placement, Shard, as_bytes, new_sharded_parameter, set_shard
-from quantshard.formats.base import Decoder, Settings, Site
+from quantshard.formats.base import Decoder, Settings, Site, Tensors
 from quantshard.formats.bnb import Bitsandbytes, is_8bit, library
-from quantshard.formats.bnb_4bit_decoder import Decoder4Bit, decode_into
+from quantshard.formats.bnb_4bit_decoder import Decoder4Bit, decode_with_library
+from quantshard.formats.bnb_4bit_recoder import Recoder4Bit
 from quantshard.formats.packing import Packing, Parts
+from quantshard.formats.recoder import Recoder
 from quantshard.formats.scales import Scales
 
 _BLOCK = 64
 _NESTED_BLOCK = 256
 _TABLES = ("quant_map", "nested_absmax", "nested_quant_map")
 _SETTINGS = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
+_MEAN_SCALE = "nested_offset"
+_SCALES_AT_ONCE = 2**23
+_STATE_BYTES = 256
+"""More than the JSON of any quant state needs."""
+
+
+def _block(settings: Settings) -> int:
+    """transformers has no such setting, but bitsandbytes' default is larger on some of AMD's GPUs."""
+    return settings.get("blocksize", _BLOCK)
+
+
+def _is_nested(settings: Settings) -> bool:
+    return bool(settings.get("bnb_4bit_use_double_quant"))
 
 
 def quant_state(holder: Tensor | nn.Module | None) -> Any:
@@ -46,27 +61,60 @@ class Bnb4Bit(Bitsandbytes):
     def describe(self, parts: Parts, site: Site) -> None:
         if parts.stored:  # bitsandbytes checks them against the quant state that is among them.
             return parts.carry("weight", *self.suffixes)
-        count, is_nested = site.outputs * site.inputs, site.settings.get("bnb_4bit_use_double_quant")
+        count = site.outputs * site.inputs
+        blocks, is_nested = ranges.ceil_div(count, _block(site.settings)), _is_nested(site.settings)
         parts.take("weight", [torch.uint8], (ranges.ceil_div(count, 2), 1))
-        parts.take("weight.absmax", [torch.uint8 if is_nested else torch.float32], (ranges.ceil_div(count, _BLOCK),))
+        parts.take("weight.absmax", [torch.uint8 if is_nested else torch.float32], (blocks,))
         if is_nested:
-            parts.take("weight.nested_absmax", [torch.float32], (ranges.ceil_div(count, _BLOCK * _NESTED_BLOCK),))
+            parts.take("weight.nested_absmax", [torch.float32], (ranges.ceil_div(blocks, _NESTED_BLOCK),))
 
-    def decode(self, packing: Packing, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
+    def _state(self, tensors: Tensors, device: torch.device) -> Any:
+        entries = {key: tensors[key] for key in self.suffixes if key in tensors}
+        return library().functional.QuantState.from_dict(entries, device)
+
+    def decode(
+        self, packing: Packing, tensors: Tensors, outputs: range, inputs: range, device: torch.device | None = None
+    ) -> Tensor:
         data = as_bytes(tensors["weight"])
-        state = library().functional.QuantState.from_dict(
-            {key: tensors[key] for key in self.suffixes if key in tensors}, data.device
-        )
-        rows = data.new_empty((len(outputs), state.shape[1]), dtype=state.dtype)
-        decode_into(rows, state, data, outputs.start * state.shape[1], state.dtype)
+        state = self._state(tensors, data.device)
+        rows = data.new_empty((len(outputs), state.shape[1]), dtype=state.dtype, device=device)
+        decode_with_library(rows, state, data, state.absmax, outputs.start * state.shape[1], state.dtype)
         return rows[:, ranges.within(inputs, 0)]
 
+    def recoder(self, packing: Packing, tensors: Tensors) -> Recoder:
+        return Recoder4Bit(self._state(tensors, torch.device("cpu")), tensors)
+
     def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
-        quant_type, is_nested = settings.get("bnb_4bit_quant_type", "fp4"), settings.get("bnb_4bit_use_double_quant")
-        codes, state = library().functional.quantize_4bit(
-            matrix, quant_type=quant_type, compress_statistics=bool(is_nested)
-        )
+        quant_type = settings.get("bnb_4bit_quant_type", "fp4")
+        codes, state = library().functional.quantize_4bit(matrix, blocksize=_block(settings), quant_type=quant_type)
+        if _is_nested(settings):
+            state.absmax = compress_scales(state, state.absmax, settings.get(_MEAN_SCALE))
         return {"weight": codes} | {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
+
+    def grain(self, inputs: int, settings: Settings) -> int:
+        return _block(settings) * (_NESTED_BLOCK if _is_nested(settings) else 1)
+
+    def settings_for_runs(self, runs: Iterable[Tensor], settings: Settings) -> Settings:
+        """Double quantization subtracts the mean of all scales."""
+        if not _is_nested(settings):
+            return settings
+        block, scales, total, count = _block(settings), list[Tensor](), 0.0, 0
+        for run in runs:
+            padded = nn.functional.pad(run.reshape(-1).abs(), (0, -run.numel() % block))
+            if sum(map(len, scales)) > _SCALES_AT_ONCE:
+                total += torch.cat(scales).double().sum().item()
+                scales.clear()
+            scales.append(padded.view(-1, block).amax(1).float())
+            count += len(scales[-1])
+        rest = torch.cat(scales)  # If these are all, their mean is the library's to the last bit.
+        return {**settings, _MEAN_SCALE: (total + rest.mean().item() * len(rest)) / count}
+
+    def fixed_entries(self, shape: tuple[int, int], dtype: torch.dtype, settings: Settings) -> dict[str, Tensor]:
+        entries = self.encode(torch.ones(1, _block(settings), dtype=dtype), settings)
+        key = next(key for name in _SETTINGS if (key := f"weight.{name}") in entries)
+        text = json.dumps(json.loads(bytes_of(entries[key])) | {"shape": shape}).ljust(_STATE_BYTES)
+        tables = {name: each for name, each in entries.items() if name.endswith("quant_map")}
+        return tables | {key: torch.tensor(list(text.encode()), dtype=torch.uint8)}
 
     def owns(self, parameter: Tensor) -> bool:
         return type(parameter).__name__ == "Params4bit"
@@ -165,9 +213,9 @@ def _code(quant_type: str, device: torch.device) -> Tensor:
     return library().functional.get_4bit_type(quant_type, device=device)
 
 
-def compress_scales(state: Any, absmax: Tensor) -> Tensor:
-    """Double quantization: set the nested state, and return the scales' codes. It needs the mean of all scales."""
-    state.offset, state.nested = absmax.mean(), True
+def compress_scales(state: Any, absmax: Tensor, mean: float | None = None) -> Tensor:
+    """Double quantization: set the nested state, and return the codes. It needs all scales, or their `mean`."""
+    state.offset, state.nested = absmax.mean() if mean is None else absmax.new_tensor(mean), True
     codes, state.state2 = library().functional.quantize_blockwise(absmax - state.offset, blocksize=_NESTED_BLOCK)
     return codes
 

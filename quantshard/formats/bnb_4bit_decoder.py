@@ -82,11 +82,18 @@ def decode_into(values: Tensor, state: Any, data: Tensor, start: int, rounding: 
         _kernel().decode_into(target, state, data, stored, start)
         if target is not values:
             values.copy_(target)
-        return
+    else:
+        decode_with_library(values, state, data, stored, start, rounding)
+
+
+def decode_with_library(
+    values: Tensor, state: Any, data: Tensor, stored: Tensor, start: int, rounding: torch.dtype
+) -> None:
+    """`decode_into` by bitsandbytes' own kernel, on the device of `values`. `stored` has all of the scales."""
     dequantize, wanted = torch.ops.bitsandbytes.dequantize_4bit, range(start, start + values.numel())
     blocks = ranges.overlap(ranges.widened(wanted, state.blocksize), range(state.shape.numel()))
-    codes = data[blocks.start // 2 : ranges.ceil_div(blocks.stop, 2)].view(-1, 1)
-    scales = _scales(state, stored, ranges.covering(blocks, state.blocksize))
+    codes = data[blocks.start // 2 : ranges.ceil_div(blocks.stop, 2)].view(-1, 1).to(values.device)
+    scales = block_scales(state, stored, ranges.covering(blocks, state.blocksize)).to(values.device)
     # With AVX-512 the CPU kernel takes wrong scales for rows that end inside a block, so it gets a single row.
     shape = values.shape if data.is_cuda and blocks == wanted else (1, len(blocks))
     arguments = codes, scales, state.blocksize, state.quant_type, shape, rounding
@@ -96,7 +103,7 @@ def decode_into(values: Tensor, state: Any, data: Tensor, start: int, rounding: 
         values.view(-1).copy_(dequantize.default(*arguments).view(-1)[ranges.within(wanted, blocks.start)])
 
 
-def _scales(state: Any, stored: Tensor, blocks: range) -> Tensor:
+def block_scales(state: Any, stored: Tensor, blocks: range) -> Tensor:
     """The float32 scales of these blocks, with double quantization undone. `stored` has those of all blocks."""
     if not state.nested:
         return stored[ranges.within(blocks, 0)]

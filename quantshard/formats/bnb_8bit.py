@@ -3,17 +3,21 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from quantshard import ranges
 from quantshard.checkpoint import Request, Stored
 from quantshard.distributed import set_shard
-from quantshard.formats.base import Decoder, Settings, Site
+from quantshard.formats.base import Decoder, Settings, Site, Tensors
 from quantshard.formats.bnb import Bitsandbytes, is_8bit, library
-from quantshard.formats.packing import Packing, Parts
+from quantshard.formats.coding import Coding
+from quantshard.formats.coding_recoder import CodingRecoder
+from quantshard.formats.orders import Order, cut
+from quantshard.formats.packing import Packing, Part, Parts
+from quantshard.formats.recoder import Recoder
 from quantshard.patching import patcher
 
 
@@ -57,15 +61,25 @@ class Bnb8Bit(Bitsandbytes):
         parts.take("SCB", [torch.float32, torch.float16, torch.bfloat16], (site.outputs,))
         parts.carry_zeros("weight_format", "that means a tiled layout, which bitsandbytes no longer reads")
 
-    def decode(self, packing: Packing, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
-        rows = ranges.within(outputs, 0)
-        return library().functional.int8_vectorwise_dequant(
-            tensors["weight"][rows, ranges.within(inputs, 0)], tensors["SCB"][rows]
-        )
+    def decode(
+        self, packing: Packing, tensors: Tensors, outputs: range, inputs: range, device: torch.device | None = None
+    ) -> Tensor:
+        codes, scales = cut(tensors["weight"], (outputs, inputs), device), cut(tensors["SCB"], [outputs], device)
+        return library().functional.int8_vectorwise_dequant(codes, scales)
+
+    def recoder(self, packing: Packing, tensors: Tensors) -> Recoder:
+        """A row's `SCB` is what the code 127 is worth."""
+        (codes, scales, *_), (rows, columns) = packing.parts, packing.shape
+        top = Part("top_code", torch.float32, (), 0)
+        coding = Coding((rows, columns), 8, codes, Order.PLAIN, scales, (1, columns), torch.float32, global_scale=top)
+        return CodingRecoder(replace(coding, divides=True), {**tensors, top.suffix: torch.tensor(127.0)})
 
     def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
         codes, scales, _ = library().functional.int8_vectorwise_quant(matrix.to(torch.float16))
         return {"weight": codes, "SCB": scales}
+
+    def fixed_entries(self, shape: tuple[int, int], dtype: torch.dtype, settings: Settings) -> dict[str, Tensor]:
+        return {"weight_format": torch.tensor(0, dtype=torch.uint8)}
 
     def owns(self, parameter: Tensor) -> bool:
         return type(parameter).__name__ == "Int8Params" and not parameter.has_fp16_weights

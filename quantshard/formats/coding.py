@@ -3,7 +3,6 @@
 Each value is `(code - zero) * scale` in float32, rounded to the format's own dtype and then to the caller's.
 """
 
-import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,33 +12,17 @@ import torch
 from torch import Tensor
 
 from quantshard import ranges
+from quantshard.formats import grids
 from quantshard.formats.kernels import has_triton
+from quantshard.formats.orders import Order, cut, unpack
 from quantshard.formats.packing import Part, Parts, padded
 from quantshard.ranges import ceil_div
 
 if TYPE_CHECKING:
     from quantshard.formats.kernels.coded import Kernel
 
-
-class Order(enum.IntEnum):
-    """How a matrix of small integers is packed. In a 32-bit word, the lowest bits come first."""
-
-    PLAIN = 0
-    """One to an element."""
-    ACROSS = 1
-    """A word has neighbouring columns. A 6-bit code may go on in the next word."""
-    DOWN = 2
-    """A word has neighbouring rows."""
-    AWQ = 3
-    """A word has four even columns, then the four odd ones."""
-    EETQ = 4
-    """Two rows take turns every 64 bytes. Of 16 columns, the first eight alternate with the others."""
-
-    def stored_shape(self, rows: int, columns: int, bits: int) -> tuple[int, int]:
-        """The shape of the tensor that holds a (rows, columns) matrix of such codes."""
-        if self is Order.DOWN:
-            return ceil_div(rows * bits, 32), columns
-        return (rows, ceil_div(columns * bits, 32)) if self in (Order.ACROSS, Order.AWQ) else (rows, columns)
+_View = Callable[[Part], Tensor]
+"""Gives the tensor of a part."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +55,8 @@ class Coding:
     global_scale: Part | None = None
     """One float32 that multiplies all scales, or divides them if `divides`."""
     divides: bool = False
+    used_bits: int = 0
+    """The width of integer codes that are stored one to a byte, if they are narrower than that."""
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -117,20 +102,30 @@ class Coding:
         """The matrix in the stored orientation, without Triton."""
         return self._decode(lambda part: part.view(data), [range(size) for size in self.shape]).to(dtype)
 
-    def window(self, tensors: Mapping[str, Tensor], outputs: range, inputs: range) -> Tensor:
-        """A (len(outputs), len(inputs)) window of the matrix, from its tensors by suffix."""
+    def window(
+        self, tensors: Mapping[str, Tensor], outputs: range, inputs: range, device: torch.device | None = None
+    ) -> Tensor:
+        """A (len(outputs), len(inputs)) window of the matrix, from its tensors by suffix, computed on `device`."""
         spans = (inputs, outputs) if self.transposed else (outputs, inputs)
-        matrix = self._decode(lambda part: tensors[part.suffix], spans)
+        matrix = self._decode(lambda part: tensors[part.suffix], spans, device)
         return matrix.T if self.transposed else matrix
 
-    def _decode(self, view: Callable[[Part], Tensor], spans: Sequence[range]) -> Tensor:
-        """Decode the stored rows and columns in `spans`. `view` gives the tensor of a part."""
-        values = _unpack(view(self.codes), self.order, self.bits, self.shape, spans)
-        if self.is_float and self.bits < 8:
-            table = torch.tensor(_small_floats(self.bits), device=values.device)
-            values = table.index_select(0, values.reshape(-1)).view(values.shape)
-        values = values.float().sub_(self.offset)
+    def _decode(self, view: _View, spans: Sequence[range], device: torch.device | None = None) -> Tensor:
+        """Decode the stored rows and columns in `spans`."""
+        codes = unpack(view(self.codes), self.order, self.bits, self.shape, spans, device)
+        values = self.code_grid.values(codes).sub_(self.offset)
+        scales, zeros, spread = self.by_block(view, spans, device)
+        if zeros is not None:
+            values -= spread(zeros)
+        return values.mul_(spread(scales)).to(self.rounding)
 
+    def by_block(
+        self, view: _View, spans: Sequence[range], device: torch.device | None
+    ) -> tuple[Tensor, Tensor | None, Callable[[Tensor], Tensor]]:
+        """The float32 scales and zero points of the blocks that cover the stored rows and columns in `spans`.
+
+        The third result turns either into a tensor that broadcasts to those rows and columns.
+        """
         blocks = [ranges.covering(span, size) for span, size in zip(spans, self.block, strict=True)]
         grouped_axis = int(not self.transposed) if self.groups else None
         if grouped_axis is not None:
@@ -140,18 +135,25 @@ class Coding:
             for axis in (1, 0):
                 span, size = spans[axis], self.block[axis]
                 if self.groups and axis == grouped_axis:
-                    by_block = by_block.index_select(axis, view(self.groups)[ranges.within(span, 0)])
+                    by_block = by_block.index_select(axis, cut(view(self.groups), [span], device))
                 elif size > 1 and len(blocks[axis]) > 1:
                     by_block = by_block.repeat_interleave(size, axis).narrow(axis, span.start % size, len(span))
             return by_block
 
-        if self.zeros:
-            zeros = _unpack(view(self.zeros), self.zeros_order, self.bits, self.grid, blocks, self.zeros_correction)
-            values -= spread(zeros.float())
-        scales = _as_float(_cut(view(self.scales).view(self.grid), blocks))
+        scales, zeros = scales_as_float(cut(view(self.scales).view(self.grid), blocks, device)), None
         if self.global_scale:
-            scales = (torch.div if self.divides else torch.mul)(scales, view(self.global_scale))
-        return values.mul_(spread(scales)).to(self.rounding)
+            scales = (torch.div if self.divides else torch.mul)(scales, view(self.global_scale).to(device))
+        if self.zeros:
+            layout = self.zeros_order, self.bits, self.grid
+            zeros = unpack(view(self.zeros), *layout, blocks, device, self.zeros_correction).float()
+        return scales, zeros, spread
+
+    @property
+    def code_grid(self) -> grids.Grid:
+        """The values that the codes stand for."""
+        if self.is_float:
+            return grids.E4M3 if self.bits == 8 else grids.small_floats(self.bits)
+        return grids.Integers(self.used_bits or self.bits, is_signed=self.order is Order.PLAIN)
 
     @functools.cached_property
     def kernel(self) -> "Kernel":
@@ -178,42 +180,7 @@ def take_groups(parts: Parts, suffix: str, inputs: int, size: int) -> Part | Non
     return part
 
 
-def _cut(matrix: Tensor, spans: Sequence[range]) -> Tensor:
-    return matrix[tuple(ranges.within(span, 0) for span in spans)]
-
-
-def _unpack(
-    stored: Tensor, order: Order, bits: int, shape: tuple[int, int], spans: Sequence[range], correction: int = 0
-) -> Tensor:
-    """The integers in the rows and columns `spans` of a packed matrix of this `shape`."""
-    if order is Order.PLAIN:
-        return _cut(stored.view(shape), spans)
-    if order is Order.EETQ:
-        pairs = stored.view(torch.uint8).view(shape[0] // 2, -1, 2, 4, 8, 2)
-        rows = _cut(pairs, [ranges.covering(spans[0], 2)]).permute(0, 2, 1, 3, 5, 4).reshape(-1, shape[1])
-        return rows.narrow(0, spans[0].start % 2, len(spans[0]))[:, ranges.within(spans[1], 0)]
-    if bits == 6:  # Four codes fill three bytes.
-        triples = _cut(stored.view(torch.uint8).view(shape[0], -1, 3), [spans[0], ranges.covering(spans[1], 4)]).int()
-        words = triples[..., 0] | triples[..., 1] << 8 | triples[..., 2] << 16
-        fields = torch.stack([(words >> 6 * place) & 63 for place in range(4)], -1)
-        return fields.flatten(1).narrow(1, spans[1].start % 4, len(spans[1]))
-    places = [0, 4, 1, 5, 2, 6, 3, 7] if order is Order.AWQ else range(32 // bits)
-    axis, in_words = 0 if order is Order.DOWN else 1, list(spans)
-    in_words[axis] = ranges.covering(spans[axis], len(places))
-    words = _cut(stored.flatten(1).view(torch.int32), in_words) + correction
-    fields = torch.stack([(words >> bits * place) & (2**bits - 1) for place in places], axis + 1)
-    return fields.flatten(axis, axis + 1).narrow(axis, spans[axis].start % len(places), len(spans[axis]))
-
-
-@functools.cache
-def _small_floats(bits: int) -> list[float]:
-    """The value of each code with a sign, two bits of exponent, and the rest as mantissa: e2m1 or e2m3."""
-    steps = 2 ** (bits - 3)
-    sizes = [(step / steps + bool(power)) * 2.0 ** max(power - 1, 0) for power in range(4) for step in range(steps)]
-    return [*sizes, *(-each for each in sizes)]
-
-
-def _as_float(scales: Tensor) -> Tensor:
+def scales_as_float(scales: Tensor) -> Tensor:
     """Scales in float32. An e8m0 scale is an exponent: 0 is subnormal, and 255 is NaN."""
     if not is_e8m0(scales.dtype):
         return scales.float()

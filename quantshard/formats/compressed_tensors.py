@@ -11,8 +11,9 @@ from quantshard import errors
 from quantshard.checkpoint import Stored, is_one_byte
 from quantshard.formats import compressed_tensors_config as config, small_floats
 from quantshard.formats.base import Format, NotCoveredError, Settings, Site, packable
-from quantshard.formats.coding import Coding, Order, grid_of, take_groups
+from quantshard.formats.coding import Coding, grid_of, take_groups
 from quantshard.formats.compressed_tensors_config import Scheme
+from quantshard.formats.orders import Order
 from quantshard.formats.packing import FLOATS, Parts
 from quantshard.formats.settings import ANY_FORMAT, require_known
 from quantshard.patching import patcher
@@ -159,7 +160,7 @@ def _describe_affine(parts: Parts, shape: tuple[int, int], scheme: Scheme) -> Co
         groups = take_groups(parts, "weight_g_idx", shape[1], columns)
 
     common = shape, bits, codes, order, scales, (rows, columns), scales.dtype
-    coding = functools.partial(Coding, *common, is_float=is_float, groups=groups)
+    coding = functools.partial(Coding, *common, is_float=is_float, groups=groups, used_bits=scheme["num_bits"])
     offset = 2 ** (bits - 1) if in_words else 0
     if scheme["symmetric"]:
         return coding(offset=offset)

@@ -11,7 +11,8 @@ from quantshard.architectures import is_plain_linear
 from quantshard.checkpoint import Request, Stored
 from quantshard.distributed import Shard, reinterpret_as
 from quantshard.formats.base import Format, Settings, Site
-from quantshard.formats.coding import Coding, Order
+from quantshard.formats.coding import Coding
+from quantshard.formats.orders import Order
 from quantshard.formats.packing import ALIGNMENT, Parts
 
 _TILE = 64
@@ -66,6 +67,9 @@ class Eetq(Format):
     def encode(self, matrix: Tensor, settings: Settings) -> dict[str, Tensor]:
         codes, scales = quantize(matrix)
         return {"weight": codes.view(torch.int8).view(matrix.shape[::-1]), "weight_scales": scales}
+
+    def grain(self, inputs: int, settings: Settings) -> int:
+        return 2 * inputs
 
     def read(self, request: Request) -> nn.Parameter | None:
         """Read a stored weight, or quantize a 16-bit one. A stack is quantized as one tall matrix."""

@@ -7,7 +7,8 @@ import torch
 
 from quantshard.checkpoint import Stored
 from quantshard.formats.base import Format, NotCoveredError, Settings, Site
-from quantshard.formats.coding import Coding, Order, grid_of, take_groups
+from quantshard.formats.coding import Coding, grid_of, take_groups
+from quantshard.formats.orders import Order
 from quantshard.formats.packing import FLOATS, Parts
 from quantshard.formats.settings import ANY_FORMAT, GPTQ_AND_AWQ, bits_and_group_size, require_known
 

@@ -3,7 +3,8 @@
 import torch
 
 from quantshard.formats.base import Format, Settings, Site
-from quantshard.formats.coding import Coding, Order, grid_of
+from quantshard.formats.coding import Coding, grid_of
+from quantshard.formats.orders import Order
 from quantshard.formats.packing import Parts
 
 _BLOCK = 1, 32

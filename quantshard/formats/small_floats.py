@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from quantshard.formats.coding import Coding, Order, grid_of
+from quantshard.formats.coding import Coding, grid_of
+from quantshard.formats.orders import Order
 from quantshard.formats.packing import FLOATS, Part, Parts
 
 Shape = tuple[int, int]

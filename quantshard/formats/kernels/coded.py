@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantshard.formats.coding import Order, is_e8m0
+from quantshard.formats.coding import is_e8m0
 from quantshard.formats.kernels.casts import store, to_bfloat16, to_float32
 from quantshard.formats.kernels.launcher import Launcher
+from quantshard.formats.orders import Order
 from quantshard.formats.packing import ALIGNMENT, Part
 
 if TYPE_CHECKING:
