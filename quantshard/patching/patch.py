@@ -29,6 +29,8 @@ class Hook:
     """Whether saving a sharded model needs it. `remove_patches()` leaves it installed while such a model exists."""
     required: bool = True
     """Whether its patch is turned off if the target has moved. Otherwise only this hook is, with a warning."""
+    innermost: bool = False
+    """Whether other patches' hooks on this target must be around it, whichever library they belong to."""
 
 
 def before(target: str, action: Callable[..., None], when: str = "", **options: Any) -> Hook:

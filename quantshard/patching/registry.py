@@ -57,11 +57,14 @@ def is_shared(hook: Hook, patches: Mapping[str, Patch]) -> bool:
 def in_wrapping_order(hooks: Sequence[Hook], patches: Mapping[str, Patch]) -> list[Hook]:
     """Sorts hooks from the innermost to the outermost, in an order that does not depend on which patches are on.
 
-    The common hooks come first, and then each patch's own, as in `all_patches`. `PREPROCESS_ORDER` overrides that.
+    The common hooks come first, and then each patch's own, as in `all_patches`. `innermost` and
+    `PREPROCESS_ORDER` override that.
     """
     own = ([hook for hook in patch.hooks if not is_shared(hook, patches)] for patch in patches.values())
     every = dict.fromkeys([*(hook for group in (*common_hooks(True), *own) for hook in group), *hooks])
-    return sorted(filter(set(hooks).__contains__, every), key=_preprocess_position)
+    return sorted(
+        filter(set(hooks).__contains__, every), key=lambda hook: (not hook.innermost, _preprocess_position(hook))
+    )
 
 
 def wrapper_module(hook: Hook) -> str:

@@ -3,6 +3,7 @@
 full_state_dict   gather a model's full state dict, and check one that the caller gives
 adapter_state     gather only the tensors that saving an adapter reads
 adapter_keys      match a saved adapter's keys with the model's, to resume training
+base_record       write what an adapter was trained on
 upstream_keys     put the checkpoint's own tensors in place of packed parameters
 staging           replace an earlier save only when the new one is complete
 """

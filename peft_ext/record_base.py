@@ -1,0 +1,84 @@
+"""A saved adapter says what it was trained on: which checkpoint, how that was quantized, and the names of its labels.
+
+peft keeps only the base's name, so a merge cannot know that the adapter belongs to NF4 values, or to another model.
+"""
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantshard.checkpoint import StoredTensor
+from quantshard.loading.headers import checkpoint_tensors
+from quantshard.patching import Hook, Patch, Proceed, after, before
+from quantshard.saving import base_record
+from quantshard.saving.staging import Folder
+
+
+def _note_checkpoint(model: nn.Module, state_dict: Any, **options: Any) -> None:
+    if getattr(model, "_hf_peft_config_loaded", False):  # These are an adapter's tensors.
+        return
+    quantizer = getattr(options.get("load_config"), "hf_quantizer", options.get("hf_quantizer"))
+    settings = vars(quantizer.quantization_config) if quantizer and quantizer.pre_quantized else None
+    tensors = checkpoint_tensors(state_dict, options)
+    base_record.note_load(model, {key: each for key, each in tensors.items() if _is_readable(each)}, settings)
+
+
+def _is_readable(tensor: Any) -> bool:
+    """False for the empty tensors that some ranks get, and for the tensor classes of other quantization libraries."""
+    return isinstance(tensor, StoredTensor) or (type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta)
+
+
+def _note_merge(self: nn.Module) -> None:
+    base_record.forget_fingerprint(self)
+
+
+def _write(model: nn.Module, folder: Path, is_safetensors: bool) -> None:
+    if (weights := folder / base_record.ADAPTER_FILES[not is_safetensors]).exists():
+        base_record.write(model, weights)
+
+
+def _save_adapters(
+    proceed: Proceed,
+    self: Any,
+    save_directory: Folder,
+    safe_serialization: bool,
+    selected_adapters: Collection[str] | None,
+    is_main_process: bool,
+) -> None:
+    proceed()
+    for name in (self.peft_config if selected_adapters is None else selected_adapters) if is_main_process else ():
+        _write(self, Path(save_directory, "" if name == "default" else name), safe_serialization)
+
+
+def _save_model(self: Any, save_directory: Folder, is_main_process: bool, safe_serialization: bool = True) -> None:
+    """transformers saves an adapter itself, if the model got it through `add_adapter`."""
+    writes = getattr(self, "should_save_on_this_rank", bool)(is_main_process)
+    if writes and getattr(self, "_hf_peft_config_loaded", False):
+        _write(self, Path(save_directory), safe_serialization)
+
+
+def _copy_for_upload(self: Any, checkpoint_folder: str) -> None:
+    """To upload a checkpoint's adapter, Trainer copies its files by name. It skips that while an upload is running."""
+    is_free = self.args.hub_always_push or self.push_in_progress is None or self.push_in_progress.is_done()
+    record = Path(checkpoint_folder, base_record.FILE)
+    if is_free and self.is_world_process_zero() and self.args.hub_strategy != "end" and record.exists():
+        shutil.copy(record, self.args.output_dir)
+
+
+PATCH = Patch(
+    module=__name__,
+    symptom="An adapter does not say how its base was quantized, so it is merged into other values",
+    links=("huggingface/peft#2105",),
+    proposed_to="peft",
+    hooks=(
+        before("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _note_checkpoint),
+        after("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", _note_merge, "peft>=0.18"),
+        after("peft.tuners.lora.model:LoraModel.merge_and_unload", _note_merge, "peft<0.18"),
+        Hook("peft.peft_model:PeftModel.save_pretrained", _save_adapters, innermost=True),
+        after("transformers.modeling_utils:PreTrainedModel.save_pretrained", _save_model, innermost=True),
+        before("transformers.trainer:Trainer._push_from_checkpoint", _copy_for_upload, "accelerate", required=False),
+    ),
+)

@@ -1,0 +1,98 @@
+"""The base record: a file beside a saved adapter that says what it was trained on. docs/saving.md has its fields."""
+
+import json
+import os
+import re
+import uuid
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantshard.checkpoint import Stored
+from quantshard.checkpoint.fingerprint import fingerprint
+from quantshard.formats import format_for
+from quantshard.nn import key_prefix, quantized_weights
+
+FILE = "base_record.json"
+VERSION = 1
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+_LOADED = "_loaded_from"
+"""The attribute with the facts of a load. It is a plain dict, since a pickle must open without quantshard."""
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
+
+
+def note_load(model: nn.Module, tensors: Stored, stored_settings: dict[str, Any] | None) -> None:
+    """Remember a model's checkpoint: its `tensors`, and its quantization config if it has one."""
+    facts = {"stored_format": format_name(stored_settings), "fingerprint": fingerprint(tensors)}
+    for module in _models_in(model):  # An adapter may wrap only a part, such as the language model.
+        vars(module)[_LOADED] = facts
+
+
+def forget_fingerprint(model: nn.Module) -> None:
+    """Note that a model no longer has its checkpoint's values."""
+    for module in _models_in(model):
+        vars(module).get(_LOADED, {}).update(fingerprint={})
+
+
+def format_name(settings: Any) -> str | None:
+    """The name of the format that a quantization config asks for, or its `quant_method` if that is not ours."""
+    if not settings:
+        return None
+    method = settings.get("quant_method")
+    return found.name if (found := format_for(settings)) else str(getattr(method, "value", method))
+
+
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while data := file.read(2**24):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def write(model: nn.Module, weights: Path) -> None:
+    """Write the record for the adapter of `model` that has just been saved in the file `weights`."""
+    if (base := next(iter(_models_in(model)), None)) is None:
+        return
+    quantizer = next(filter(None, (getattr(each, "hf_quantizer", None) for each in _models_in(model))), None)
+    settings = quantizer and quantizer.quantization_config.to_dict()
+    is_stored = bool(quantizer and quantizer.pre_quantized)
+    record: dict[str, Any] = {"version": VERSION, "adapter_crc32": file_checksum(weights)}
+    record |= vars(base).get(_LOADED) or {"stored_format": format_name(is_stored and settings), "fingerprint": {}}
+    if settings and (not is_stored or getattr(format_for(settings), "quantizes_on_load", False)):
+        record["quantization"] = _quantization(base, settings)
+    labels = {str(number): name for number, name in (getattr(base.config, "id2label", None) or {}).items()}
+    if any(name != f"LABEL_{number}" for number, name in labels.items()):
+        record["id2label"] = labels
+
+    unfinished = weights.with_name(f".{uuid.uuid4().hex}")  # Several ranks may write the same folder.
+    try:
+        unfinished.write_text(json.dumps(record, indent=1, default=str) + "\n")
+        os.replace(unfinished, weights.with_name(FILE))
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _models_in(model: nn.Module) -> list[Any]:
+    """transformers' models among the modules, the outermost first."""
+    return [each for each in model.modules() if any(of.__name__ == "PreTrainedModel" for of in type(each).__mro__)]
+
+
+def _quantization(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """What it takes to quantize the 16-bit checkpoint as the load did."""
+    weights = quantized_weights(model)
+    # Without an engine, transformers builds EETQ's layers itself.
+    keys = [f"{key_prefix(path)}weight" for path, each in model.named_modules() if type(each).__name__ == "EetqLinear"]
+    keys = [_PEFT_WRAPPERS.sub("", key) for key in (*keys, *(weight.key for weight in weights))]
+    dtype = getattr(model.config, "dtype", None) or getattr(model.config, "torch_dtype", None) or torch.float16
+    if state := next(filter(None, (getattr(weight.decoder, "state", None) for weight in weights)), None):
+        dtype, settings = state.dtype, settings | {"blocksize": state.blocksize}
+    return {
+        "config": settings,
+        "dtype": str(dtype).removeprefix("torch."),
+        "weights": [key for key in keys if ".modules_to_save." not in key],
+    }
