@@ -209,7 +209,7 @@ def _fused_stacks(quant_format: Format, key_map: KeyMap, tensors: Mapping[str, A
     """The stacks whose tensors each have all experts, such as `experts.gate_up_proj_blocks`."""
     groups = defaultdict[str, dict[str, str]](dict)
     for key in tensors if (stacks := _stacks(key_map)) else ():
-        match = re.fullmatch(r"(.*)\.((\w*?_proj|weight)(?:[._]\w+)?)", key_map.renamed(key))
+        match = re.fullmatch(r"(.*)\.((\w*?_proj|weight)(?:[._]\w+)?)", _renamed_with_weight(key_map, key))
         if match and (own := f"{(path := key_map.module_path(match[1]))}.{match[3]}") in stacks:
             is_bias = match[2] != match[3] and f"{path}.{match[2]}" in key_map.empty
             groups[own] |= {} if is_bias else {match[2]: key}
@@ -218,6 +218,13 @@ def _fused_stacks(quant_format: Format, key_map: KeyMap, tensors: Mapping[str, A
         for key, keys in groups.items()
         if keys and all(_is_followed(key_map.target(each).converter) for each in keys.values())
     ]
+
+
+def _renamed_with_weight(key_map: KeyMap, key: str) -> str:
+    """A key such as `weight_scale` goes where its `weight` does, even if transformers has no renaming for it."""
+    renamed, (path, found, rest) = key_map.renamed(key), key.rpartition(".weight_")
+    is_left = found and renamed.endswith(found + rest)
+    return f"{key_map.renamed(f'{path}.weight')}_{rest}" if is_left else renamed
 
 
 def _is_followed(converter: Any) -> bool:
