@@ -12,6 +12,7 @@ from quantshard.cli import limits
 from quantshard.cli.plan import DEFAULT_SEQ_LEN, ENGINES
 
 _DTYPES = ("float16", "bfloat16", "float32")
+_ONTO = "original, nf4[+double][+experts], fp4[+double][+experts], int8 or eetq[+experts]"
 
 
 def fail(message: str) -> NoReturn:
@@ -54,6 +55,14 @@ _gibibytes = _number(
     lambda value: 0 < value <= limits.GIBIBYTES,
     f"a size in GiB such as 80, up to {limits.GIBIBYTES:,}",
 )
+
+
+def _base_values(text: str) -> str:
+    name, *extras = text.lower().split("+")
+    allowed = {"original": "", "int8": "", "eetq": "experts", "nf4": "double experts", "fp4": "double experts"}
+    if name not in allowed or not set(extras) <= set(allowed[name].split()):
+        raise argparse.ArgumentTypeError(f"expected {_ONTO}, not {text!r}")
+    return text.lower()
 
 
 def parser() -> argparse.ArgumentParser:
@@ -102,11 +111,20 @@ def parser() -> argparse.ArgumentParser:
     step.add_argument("--deepspeed", metavar="FILE", help="your ZeRO-3 config")
 
     merge = commands.add_parser("merge", help="merge a LoRA adapter into its base, without loading either")
-    merge.add_argument("base", metavar="BASE", help="a folder or a hub name; a quantized model is decoded")
+    merge.add_argument("base", metavar="BASE", help="a folder or a hub name, as in training")
     merge.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub name")
     merge.add_argument("out", metavar="OUT", help="a new or empty folder")
     merge.add_argument("--revision", help="a branch, tag or commit of BASE (default: what the adapter records)")
-    merge.add_argument("--dtype", choices=_DTYPES, help="of the result (default: the base's)")
+    merge.add_argument("--format", choices=["16bit", "same", "fp8"], default="16bit", help="of the result")
+    merge.add_argument(
+        "--onto",
+        type=_base_values,
+        metavar="VALUES",
+        help=f"{_ONTO} (default: those of training, as the adapter records them)",
+    )
+    merge.add_argument("--rounding", choices=["stochastic", "nearest"], default="stochastic")
+    merge.add_argument("--allow-other-base", action="store_true", help="than the one that the adapter records")
+    merge.add_argument("--dtype", choices=_DTYPES, help="of unquantized tensors (default: the base's)")
     merge.add_argument("--shard-size", type=_gibibytes, default=4.5, metavar="GIB")
     merge.add_argument("--trust-remote-code", action="store_true")
     return parser

@@ -59,6 +59,10 @@ def merged(base, adapter, *options):
     return out
 
 
+def merged_like_peft(base, adapter, *options):
+    return merged(base, adapter, "--rounding", "nearest", *options)
+
+
 def assert_same_bits(model, reference):
     ours, theirs = model.state_dict(), reference.state_dict()
     assert ours.keys() == theirs.keys()

@@ -16,7 +16,6 @@ MODEL_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def headers_in(folder: ModelFolder) -> Stored:

@@ -42,13 +42,17 @@ def single(key: str, model_key: str, tensor: lazy.AnyTensor, transposed: bool = 
     return TensorGroup({key: tensor}, {model_key: orient(tensor)}, lambda merged: {key: orient(merged[model_key])})
 
 
-def groups(key_map: KeyMap, tensors: Tensors) -> Iterator[TensorGroup]:
-    """Put each of a 16-bit checkpoint's tensors into a group."""
+def groups(key_map: KeyMap, tensors: Tensors, stacks_experts: bool) -> Iterator[TensorGroup]:
+    """Put each of a 16-bit checkpoint's tensors into a group.
+
+    With `stacks_experts`, experts that transformers reads apart only if they are quantized are written as one stack.
+    """
     remaining, converted = dict(tensors), defaultdict[str, Tensors](dict)
     # A checkpoint without a head may be given one, and transformers 4 then needs the prefix on all other keys.
     prefix = f"{key_map.model.base_model_prefix}."
     is_headless = all(prefix + key in key_map.empty or key_map.target(key).key not in key_map.empty for key in tensors)
-    yield from (_per_expert(key_map, stack, remaining) for stack in per_expert_stacks(key_map, tensors))
+    for stack in per_expert_stacks(key_map, tensors):
+        yield _per_expert(key_map, stack, remaining, stacks_experts)
     for key, tensor in remaining.items():
         model_key, converter, _ = key_map.target(key)
         if model_key not in key_map.empty:
@@ -64,7 +68,7 @@ def groups(key_map: KeyMap, tensors: Tensors) -> Iterator[TensorGroup]:
         yield (_joined if is_joined else _converted)(key_map, model_key, stored)
 
 
-def _per_expert(key_map: KeyMap, stack: StoredWeight, remaining: Tensors) -> TensorGroup:
+def _per_expert(key_map: KeyMap, stack: StoredWeight, remaining: Tensors, may_stack: bool) -> TensorGroup:
     """The group of a stack that is stored as one matrix for each expert. Its tensors are removed from `remaining`."""
     stack.require_all()
     site, projections = stack.site(stack.matrices[0], {}), len(stack.projections)
@@ -76,7 +80,7 @@ def _per_expert(key_map: KeyMap, stack: StoredWeight, remaining: Tensors) -> Ten
     # Without a converter, transformers reads single experts only for a quantized Llama 4, so the output is stacked.
     # A model type that transformers does not know has its own code, which expects them as they were.
     is_known_type = key_map.model.config.model_type in transformers.CONFIG_MAPPING
-    if is_known_type and key_map.target(stack.matrices[0].key).converter is None:
+    if may_stack and is_known_type and key_map.target(stack.matrices[0].key).converter is None:
         return single(stack.key, stack.key, parameter)
 
     def to_stored(merged: Tensors) -> Tensors:

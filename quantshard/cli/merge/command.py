@@ -1,8 +1,10 @@
 """The entry point of `quantshard merge`. It turns errors and signals into one line for the user."""
 
+import gc
 import signal
 import threading
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,9 +19,7 @@ def main(options: Namespace) -> None:
     stop_prefetch = threading.Event()
     try:
         threading.Thread(target=_prefetch, args=(options.base, stop_prefetch), daemon=True).start()
-        from quantshard.cli.merge.merge import merge
-
-        print(merge(options, before_writing=stop_prefetch.set))
+        _import_merge(starts_gpu=options.rounding == "stochastic")(options, before_writing=stop_prefetch.set)
     except ModuleNotFoundError as error:
         fail(f"this merge needs {error.name}, which is not installed")
     except (CommandError, UnsupportedSetupError, OSError) as error:
@@ -29,6 +29,24 @@ def main(options: Namespace) -> None:
     finally:
         stop_prefetch.set()
         signal.signal(signal.SIGTERM, old_handler)
+
+
+def _import_merge(starts_gpu: bool) -> Callable[..., None]:
+    """Import the rest, which takes seconds. CUDA starts meanwhile, and the garbage collector waits."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        from quantshard.cli.merge import device, rounding
+
+        if starts_gpu:
+            threading.Thread(target=device.warm_up, args=(rounding.sample_work,)).start()
+        import transformers.modeling_utils  # noqa: F401
+
+        from quantshard.cli.merge.merge import merge
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)
+    return merge
 
 
 def _prefetch(base_name: str, stop: threading.Event) -> None:

@@ -2,56 +2,99 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from quantshard.checkpoint import Stored, is_one_byte, unstack
-from quantshard.cli.inputs import model_config, model_folder
-from quantshard.cli.merge import lazy
+from quantshard.cli.merge import device, lazy
 from quantshard.errors import CommandError
-from quantshard.formats import Format, Settings, Site, format_for
+from quantshard.formats import Format, Packing, Settings, Site, format_for
+from quantshard.formats.recoder import Recoder
 from quantshard.mapping.key_map import PER_EXPERT, KeyMap
 from quantshard.mapping.stored_weights import StoredMatrix, StoredWeight, stored_weights
 
-_ADVICE = "Merge into the 16-bit base."
+ADVICE = "Merge into the 16-bit base."
+_last_views = lazy.LastResult()
 
 
-def pop_quantization_config(base: model_folder.ModelFolder, fields: dict[str, Any]) -> Settings:
-    """Remove the quantization config from config.json's `fields`, and return it. It is empty for a 16-bit base."""
-    settings = model_config.quantization_config(base, fields, _ADVICE)
-    for part in model_config.holders(fields):
-        for name in (*model_config.QUANTIZATION_KEYS, "_pre_quantization_dtype", "expert_dtype"):
-            part.pop(name, None)
-    return settings
+class QuantizedMatrix(NamedTuple):
+    """A matrix, or a fused stack of `experts`, as the checkpoint has it."""
+
+    stored: StoredMatrix
+    packing: Packing
+    experts: int | None
+    transposed: bool = False
+    """Whether its 16-bit tensor is the transpose of what the format decodes."""
+
+    def has_slices(self, suffix: str) -> bool:
+        """Whether this tensor has a slice for each expert."""
+        return self.stored.tensors[suffix].shape[:1] == (self.experts,)
+
+    def _views(self, expert: int) -> dict[str, torch.Tensor]:
+        """A thread keeps only its last matrix mapped, since the pages that it has read count as resident."""
+
+        def mapped() -> dict[str, torch.Tensor]:
+            views = {suffix: lazy.new_view(each) for suffix, each in self.stored.tensors.items()}
+            return {suffix: each[expert] if self.has_slices(suffix) else each for suffix, each in views.items()}
+
+        return _last_views.get(self, expert, mapped)
+
+    def recoder(self, expert: int) -> Recoder:
+        return self.packing.format.recoder(self.packing, self._views(expert))
+
+    def values(self, dtype: torch.dtype) -> lazy.LazyTensor:
+        """What the format decodes."""
+
+        def read(expert: int, outputs: range, inputs: range) -> torch.Tensor:
+            arguments = self.packing, self._views(expert), outputs, inputs, device.current.get()
+            return self.packing.format.decode(*arguments).to(dtype)
+
+        shape = (self.experts, *self.packing.shape) if self.experts else self.packing.shape
+        return lazy.LazyTensor(shape, dtype, lazy.remembering(self, read))
 
 
-def dequantized(key_map: KeyMap, tensors: Stored, settings: Settings, dtype: torch.dtype) -> dict[str, lazy.AnyTensor]:
-    """The checkpoint's tensors by key, with one `dtype` tensor in place of each matrix's codes and scales."""
-    quant_format: Any = format_for(settings)
-    result: dict[str, lazy.AnyTensor] = dict(tensors)
-    try:
-        for weight in stored_weights(key_map, tensors, quant_format, settings) if settings else ():
-            for matrix in weight.matrices:
-                if (decoded := _decode(quant_format, settings, weight, matrix, dtype)) is None:
-                    unused = (key for suffix, key in matrix.keys.items() if suffix in quant_format.unused)
-                    dropped = [key for key in unused if key_map.target(key).key not in key_map.empty]
-                else:
-                    dropped = [key for key in matrix.keys.values() if key != matrix.key]
-                    # Per-expert matrices are (out, in) either way. Others get the orientation that the load expects.
-                    fits = weight.projections or weight.transposed == key_map.transposes(matrix.key, decoded.shape)
-                    result[matrix.key] = lazy.transpose_if(not fits, decoded)
-                for key in dropped:
-                    del result[key]
-    except (TypeError, LookupError, ArithmeticError) as error:  # For example, from a block size of 0.
-        raise CommandError(f"the base's quantization config does not describe its tensors: {error!r}") from error
-    return result
+class Decoded:
+    """A checkpoint with one `dtype` tensor in place of each matrix's codes and scales.
+
+    Attributes:
+        tensors: The result, by key.
+        matrices: What each of the decoded `tensors` comes from.
+        unused: The tensors that were dropped since only a quantized model has use for them, such as a cache's scales.
+    """
+
+    def __init__(self, key_map: KeyMap, stored: Stored, settings: Settings, dtype: torch.dtype) -> None:
+        self.tensors: dict[str, lazy.AnyTensor] = dict(stored)
+        self.matrices: dict[object, QuantizedMatrix] = {}
+        self.unused: dict[str, lazy.FileTensor] = {}
+        quant_format: Any = format_for(settings)
+        try:
+            for weight in stored_weights(key_map, stored, quant_format, settings) if settings else ():
+                for matrix in weight.matrices:
+                    if quantized := _quantized(quant_format, settings, weight, matrix):
+                        self._decode(key_map, weight, quantized, dtype)
+                        continue
+                    for key in (key for suffix, key in matrix.keys.items() if suffix in quant_format.unused):
+                        if key_map.target(key).key not in key_map.empty:
+                            self.unused[key] = stored[key]
+                            del self.tensors[key]
+        except (TypeError, LookupError, ArithmeticError) as error:  # For example, from a block size of 0.
+            raise CommandError(f"the base's quantization config does not describe its tensors: {error!r}") from error
+
+    def _decode(self, key_map: KeyMap, weight: StoredWeight, matrix: QuantizedMatrix, dtype: torch.dtype) -> None:
+        key, values = matrix.stored.key, matrix.values(dtype)
+        # Per-expert matrices are (out, in) either way. Others get the orientation that the load expects.
+        transposed = not (weight.projections or weight.transposed == key_map.transposes(key, values.shape))
+        self.tensors[key] = lazy.transpose_if(transposed, values)
+        self.matrices[self.tensors[key]] = matrix._replace(transposed=transposed)
+        for other in set(matrix.stored.keys.values()) - {key}:
+            del self.tensors[other]
 
 
-def _decode(
-    quant_format: Format, settings: Settings, weight: StoredWeight, matrix: StoredMatrix, dtype: torch.dtype
-) -> lazy.LazyTensor | None:
-    """The values of a matrix or a fused stack, in the stored orientation. None if it is not quantized."""
+def _quantized(
+    quant_format: Format, settings: Settings, weight: StoredWeight, matrix: StoredMatrix
+) -> QuantizedMatrix | None:
+    """None if the matrix is not quantized."""
     if weight.is_stack and not weight.is_per_expert:
         site = weight.site(matrix, settings) if quant_format.is_quantized(matrix.tensors) else None
     else:  # The shape comes from the codes, since the model may lack this layer or convert it.
@@ -59,17 +102,7 @@ def _decode(
         count = codes.shape[0] if codes is not None and len(codes.shape) == 3 and is_one_byte(codes) else None
         shape = quant_format.stored_shape({"weight": unstack(codes)[0]} if count else matrix.tensors, settings)
         site = shape and Site(matrix.names, *shape, settings, count)
-    if site is None:
-        return None
-    packing, experts = quant_format.layout(site, matrix.tensors), (site.experts,) if site.experts else ()
-
-    def read(expert: int, outputs: range, inputs: range) -> torch.Tensor:
-        views = {
-            key: lazy.view(each)[expert if experts and each.shape else ...] for key, each in matrix.tensors.items()
-        }
-        return quant_format.decode(packing, views, outputs, inputs).to(dtype)
-
-    return lazy.LazyTensor((*experts, *packing.shape), dtype, read)
+    return None if site is None else QuantizedMatrix(matrix, quant_format.layout(site, matrix.tensors), site.experts)
 
 
 def has_quantized_dtype(tensor: lazy.AnyTensor) -> bool:
@@ -80,13 +113,13 @@ def has_quantized_dtype(tensor: lazy.AnyTensor) -> bool:
 def refuse_leftovers(
     key_map: KeyMap, parameters: Mapping[str, lazy.AnyTensor], unknown: Mapping[str, lazy.AnyTensor]
 ) -> None:
-    """Refuse codes and scales that `dequantized` left as they were.
+    """Refuse codes and scales that `Decoded` left as they were.
 
     `parameters` has the base's tensors by the model's keys, and `unknown` those that the model has no place for.
     This is stricter than the load's `refuse_undecoded`, which passes FP8 without scales, scales without codes, and
     layers that the model lacks. A merge would copy those into a checkpoint whose config says that it is unquantized.
     """
-    problem = f"and its config does not say how to decode it. {_ADVICE}"
+    problem = f"and its config does not say how to decode it. {ADVICE}"
     for key, tensor in parameters.items():
         wanted = key_map.empty[key]
         if isinstance(wanted, torch.nn.Parameter) and wanted.is_floating_point() and has_quantized_dtype(tensor):

@@ -3,17 +3,22 @@
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from quantshard import ranges
 from quantshard.checkpoint import StoredTensor
+from quantshard.cli.merge import device
+from quantshard.formats.orders import cut
 
 BLOCK_VALUES = 2**19
 """The size of a block. It and its temporaries fit in the processor's cache."""
+GPU_BLOCK_VALUES = 2**24
+"""On a GPU, a smaller block would take less time to compute than to launch."""
 ROW_STEP = 48
 """Blocks start at multiples of this, which fills BLAS tiles of 8, 12, 16 or 24 rows. BLAS sums a partial tile in
 another order, which would change the last bit."""
@@ -26,18 +31,48 @@ class LazyTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[int, range, range], torch.Tensor]
-    """`read(expert, rows, columns)` returns a new (len(rows), len(columns)) tensor. For a matrix, `expert` is 0."""
+    """`read(expert, rows, columns)` returns a (len(rows), len(columns)) tensor on the current device, which must not
+    be modified. For a matrix, `expert` is 0."""
 
 
 FileTensor: TypeAlias = StoredTensor | torch.Tensor
 """A tensor of a checkpoint: unread in a safetensors file, or loaded from a .bin file."""
 AnyTensor: TypeAlias = FileTensor | LazyTensor
+FlatBlocks: TypeAlias = list[tuple[int, Callable[[], torch.Tensor]]]
+_Read: TypeAlias = Callable[[int, range, range], torch.Tensor]
 _memory_map = functools.lru_cache(maxsize=64)(StoredTensor.mapped)
+_Result = TypeVar("_Result")
 
 
-def row_blocks(rows: int, columns: int) -> list[range]:
-    """Split a matrix's rows into blocks. The last also takes the remainder, so that it ends on peft's partial tile."""
-    length = max(1, BLOCK_VALUES // columns // ROW_STEP) * ROW_STEP
+class LastResult(threading.local):
+    """A cache of one result for each thread."""
+
+    _last: tuple[object, object, Any] = None, None, None
+
+    def get(self, owner: object, arguments: object, compute: Callable[[], _Result]) -> _Result:
+        if self._last[0] is not owner or self._last[1] != arguments:
+            self._last = None, None, None
+            self._last = owner, arguments, compute()
+        return self._last[2]
+
+
+_last_block = LastResult()
+
+
+def remembering(owner: object, read: _Read) -> _Read:
+    """`read`, but a thread keeps its last block. A merged block and its update both need the base's."""
+    return lambda *block: _last_block.get(owner, block, lambda: read(*block))
+
+
+def block_values() -> int:
+    return BLOCK_VALUES if device.current.get() == device.CPU else GPU_BLOCK_VALUES
+
+
+def row_blocks(rows: int, columns: int, step: int = ROW_STEP) -> list[range]:
+    """Split a matrix's rows into blocks. On a CPU the last takes the remainder too, to end on peft's partial tile."""
+    length = max(1, block_values() // columns // step) * step
+    if device.current.get() != device.CPU:
+        return list(ranges.pieces(range(rows), length))
     starts = range(0, max(1, rows - length + 1), length)
     return list(map(range, starts, [*starts[1:], rows]))
 
@@ -47,7 +82,7 @@ def blocks(shape: Sequence[int]) -> Iterator[tuple[int, range, range]]:
     return itertools.product(range(math.prod(shape[:-2])), row_blocks(*shape[-2:]), [range(shape[-1])])
 
 
-def flat_blocks(tensor: AnyTensor) -> list[tuple[int, Callable[[], torch.Tensor]]]:
+def flat_blocks(tensor: AnyTensor) -> FlatBlocks:
     """Each block's start in the flattened tensor, and a function that reads the block. Do not modify its result."""
     if isinstance(tensor, LazyTensor):
         return [
@@ -65,25 +100,31 @@ def flat_blocks(tensor: AnyTensor) -> list[tuple[int, Callable[[], torch.Tensor]
     return [(span.start, functools.partial(read, span)) for span in spans]
 
 
-def view(tensor: FileTensor) -> torch.Tensor:
+def new_view(tensor: FileTensor) -> torch.Tensor:
     """A memory-mapped view of the tensor. Do not modify it."""
+    return tensor if isinstance(tensor, torch.Tensor) else tensor.mapped()
+
+
+def view(tensor: FileTensor) -> torch.Tensor:
+    """Like `new_view`, but the last few mappings are kept."""
     return tensor if isinstance(tensor, torch.Tensor) else _memory_map(tensor)
 
 
 def of(tensor: AnyTensor, dtype: torch.dtype | None = None) -> LazyTensor:
     """Any matrix or stack as a `LazyTensor`, cast to `dtype` if that is given."""
-    dtype, (height, width) = dtype or tensor.dtype, tensor.shape[-2:]
+    source = tensor.read if isinstance(tensor, LazyTensor) else remembering(tensor, functools.partial(_read, tensor))
+    wanted = dtype or tensor.dtype
+    return LazyTensor(tuple(tensor.shape), wanted, lambda *block: source(*block).to(wanted))
 
-    def read(expert: int, rows: range, columns: range) -> torch.Tensor:
-        if isinstance(tensor, LazyTensor):
-            return tensor.read(expert, rows, columns).to(dtype)
-        if isinstance(tensor, StoredTensor) and len(columns) == width:
-            file_rows = range(expert * height + rows.start, expert * height + rows.stop)
-            return tensor.read(ranges.scaled(file_rows, width)).view(-1, width).to(dtype)
-        matrix = view(tensor)[expert] if len(tensor.shape) == 3 else view(tensor)
-        return matrix[ranges.within(rows, 0), ranges.within(columns, 0)].to(dtype, copy=True)
 
-    return LazyTensor(tuple(tensor.shape), dtype, read)
+def _read(tensor: FileTensor, expert: int, rows: range, columns: range) -> torch.Tensor:
+    height, width = tensor.shape[-2:]
+    if isinstance(tensor, StoredTensor) and len(columns) == width:
+        file_rows = range(expert * height + rows.start, expert * height + rows.stop)
+        buffer = device.host_buffer(len(rows) * width * tensor.dtype.itemsize)
+        tensor.read_into(memoryview(buffer.numpy()), ranges.scaled(file_rows, width))
+        return buffer.to(device.current.get(), non_blocking=True).view(tensor.dtype).view(-1, width)
+    return cut(view(tensor)[expert] if len(tensor.shape) == 3 else view(tensor), (rows, columns), device.current.get())
 
 
 def materialize(tensor: AnyTensor) -> torch.Tensor:

@@ -12,13 +12,15 @@ import transformers
 
 from quantshard import log
 from quantshard.architectures import builtin_fields
-from quantshard.checkpoint import Stored
 from quantshard.cli.inputs import checkpoint_files, model_config
 from quantshard.cli.inputs.model_folder import ModelFolder, is_commit, is_folder
 from quantshard.cli.merge import (
     adapter_checks,
     adapter_config,
+    base_checks,
+    config_fields,
     dequantize,
+    device,
     merged_tensors,
     out_folder,
     safetensors_writer,
@@ -26,61 +28,77 @@ from quantshard.cli.merge import (
     tokenizer_ids,
     trained_model,
 )
+from quantshard.cli.merge.base_values import BaseValues
+from quantshard.cli.merge.outputs import Rounder
+from quantshard.cli.merge.result import Builder
 from quantshard.errors import CommandError
-from quantshard.formats import FLOATS
-
-_DTYPE_FIELDS = ("dtype", "torch_dtype")
-_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOATS}
+from quantshard.saving import base_record
 
 
-def merge(options: Namespace, before_writing: Callable[[], object]) -> str:
-    """Merge as the command line's `options` say, and return a summary for the user."""
+def merge(options: Namespace, before_writing: Callable[[], object]) -> None:
+    """Merge as the command line's `options` say, and tell the user what was done."""
     out = Path(options.out)
     out_folder.check(out, [Path(name) for name in (options.base, options.adapter) if is_folder(name)])
-    adapter = ModelFolder.open(options.adapter, None, [adapter_config.FILE, *side_files.PATTERNS])
+    adapter = ModelFolder.open(options.adapter, None, [adapter_config.FILE, base_record.FILE, *side_files.PATTERNS])
     config = adapter_config.AdapterConfig(adapter)
     base = _open_base(options.base, options.revision, config)
     out_folder.check(out, [base.path, adapter.path])
     fields = model_config.read_fields(base)
-    quant_config = dequantize.pop_quantization_config(base, fields)
+    quant_config = model_config.quantization_config(base, fields, dequantize.ADVICE)
+    quantization_fields = config_fields.pop_quantization(fields)
     base_config = model_config.load(base, fields, options.trust_remote_code)
     fields |= builtin_fields(fields, transformers.CONFIG_MAPPING)  # Unpatched, it would leave Kimi's experts random.
     files = side_files.collect(base, adapter, fields)
-    adapter_weights, adapter_files = checkpoint_files.weights_of(adapter, checkpoint_files.ADAPTER_FILES)
+    adapter_weights, adapter_files = checkpoint_files.weights_of(adapter, base_record.ADAPTER_FILES)
     adapter_weights = {key: each for key, each in adapter_weights.items() if not _is_packed_head(key, each)}
     if not adapter_weights:
         raise CommandError(f"{adapter.name} has no tensors")
+    record = base_checks.read_record(adapter, adapter_files[0], bool(options.onto))
     named = fields.pop("transformers_weights", None)  # A config may name its weight file.
     base_weights, base_files = checkpoint_files.weights_of(
         base, [str(named)] if named else checkpoint_files.MODEL_FILES
     )
 
     is_quantized = bool(quant_config) and any(map(dequantize.has_quantized_dtype, base_weights.values()))
+    rounder = Rounder(options.rounding == "stochastic")
     try:
-        dtype = _set_dtype(fields, options.dtype, base_weights, is_quantized)
-        base_model = trained_model.BaseModel(base.name, base_config, fields, dtype)
+        dtype = config_fields.set_dtype(fields, options.dtype, base_weights, is_quantized)
+        base_model = trained_model.BaseModel(base.name, base_config, fields, dtype, record and record.id2label)
         candidates = trained_model.candidates(base_model, config, adapter_weights)
         trained = adapter_checks.first_if_complete(candidates, base_weights)
         adapter_checks.check_values(trained, adapter_weights)
-        tensors = dequantize.dequantized(trained.key_map, base_weights, quant_config, dtype)
-        merged = merged_tensors.MergedTensors(trained, tensors, dtype)
+        values = BaseValues(trained.key_map, base_weights, quant_config, dtype, options.onto, record)
+        if record and not options.allow_other_base:
+            base_checks.check_base(record, base.name, trained.key_map, base_weights, quant_config, bool(options.onto))
+        builder = Builder(values, trained.key_map, rounder)
+        groups = values.groups(stacks_experts=not builder.is_quantized(options.format))
+        weights = merged_tensors.MergedTensors(trained, groups, dtype).weights(options.dtype is not None)
+        result = builder.build(options.format, weights)
     except re.error as error:
         raise CommandError(f"a config has a pattern that is no regular expression: {error.pattern!r}") from error
     except ValueError as error:
         raise CommandError(str(error)) from error
     files |= tokenizer_ids.follow_adapter_tokenizer(trained, base, adapter, files)
+    if result.format_name and result.quantization_config is None:
+        files |= side_files.find(base, config_fields.QUANTIZATION_FILES)
+    config_fields.set_quantization(trained.fields, quantization_fields, result)
     files[out_folder.CONFIG] = side_files.SideFile(base.file("config.json")).with_fields(trained.fields)
-    writer = safetensors_writer.Writer(merged.outputs(options.dtype is not None), int(options.shard_size * 2**30))
+    writer = safetensors_writer.Writer(result.outputs, int(options.shard_size * 2**30))
+    compute_on = device.choose() if rounder.is_stochastic else device.CPU  # peft's bits are those of a CPU.
 
     before_writing()
+    print(values, flush=True)
     contents = {name: file.read() for name, file in files.items()}
     size = writer.nbytes + sum(map(len, contents.values()))
     with out_folder.staged(out, size, out_folder.mode_for([base.path, adapter.path])) as folder:
         for name, data in contents.items():
             out_folder.write_file(folder / name, data, out_folder.mode_for([files[name].source]))
-        writer.write(folder, out_folder.mode_for([*base_files, *adapter_files]))
-    note = "" if trained.fields.get("id2label") == fields.get("id2label") else ", with labels named LABEL_0 and so on"
-    return f"{out}: {type(trained.key_map.model).__name__} in {_DTYPE_NAMES[dtype]}{note}, {log.format_bytes(size)}"
+        writer.write(folder, out_folder.mode_for([*base_files, *adapter_files]), compute_on)
+    kind = f"{type(trained.key_map.model).__name__} in {result.format_name or str(dtype).removeprefix('torch.')}"
+    labels = ", with labels named LABEL_0 and so on" if trained.has_numbered_labels else ""
+    where = "CPU" if compute_on == device.CPU else "GPU"
+    print(f"{out}: {kind}{labels}, {log.format_bytes(size)}, computed on the {where}. {result.note}".rstrip())
+    print(rounder.cost)
 
 
 def _is_packed_head(key: str, tensor: Any) -> bool:
@@ -104,7 +122,8 @@ def _open_base(name: str, revision: str | None, config: adapter_config.AdapterCo
                 f"the adapter was trained on revision {recorded}, not {revision}. Leave --revision out."
             )
         revision = revision or recorded
-    folder = ModelFolder.open(name, revision, [*model_config.FILES, "*.index.json", *side_files.PATTERNS])
+    patterns = [*model_config.FILES, *config_fields.QUANTIZATION_FILES, "*.index.json", *side_files.PATTERNS]
+    folder = ModelFolder.open(name, revision, patterns)
     if (snapshot := folder.snapshot) and is_commit(recorded) and snapshot.name != recorded:
         repository = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
         if repository.lower() == trained_on.lower():
@@ -113,19 +132,3 @@ def _open_base(name: str, revision: str | None, config: adapter_config.AdapterCo
                 f"{shlex.quote(trained_on)}, without --revision."
             )
     return folder
-
-
-def _set_dtype(fields: dict[str, Any], requested: str | None, stored: Stored, is_quantized: bool) -> torch.dtype:
-    """Choose the output's dtype, and write it into config.json's `fields`.
-
-    Unless one is `requested`, it is what transformers' `dtype="auto"` gives, but always 16 bits for a quantized base.
-    """
-    in_config = (part.get(field) for part in model_config.holders(fields) for field in _DTYPE_FIELDS)
-    in_files = (_DTYPE_NAMES.get(tensor.dtype) for tensor in stored.values() if len(tensor.shape) > 1)
-    name = next(str(each) for each in (requested, *in_config, *in_files, "bfloat16") if each in _DTYPE_NAMES.values())
-    name = "bfloat16" if is_quantized and not requested and name != "float16" else name
-    for part in [fields, *(value for value in fields.values() if isinstance(value, dict))]:
-        part.update({field: name for field in _DTYPE_FIELDS if field in part})
-    if fields.keys().isdisjoint(_DTYPE_FIELDS):
-        fields["torch_dtype"] = name  # Every release of transformers reads this name.
-    return getattr(torch, name)

@@ -8,19 +8,24 @@ import transformers
 
 from quantshard.architectures import is_kept_in_float32
 from quantshard.cli.inputs import model_config
-from quantshard.cli.merge import base_tensors, dequantize, lazy, safetensors_writer, trained_model, weight_updates
+from quantshard.cli.merge import base_tensors, dequantize, lazy, trained_model, weight_updates
+from quantshard.cli.merge.outputs import Weight
 from quantshard.errors import CommandError
 
 
 class MergedTensors:
-    """The merged value of each of the model's parameters, given the base's 16-bit `tensors`."""
+    """The merged value of each of the model's parameters, given the `groups` of the base's 16-bit tensors."""
 
-    def __init__(self, trained: trained_model.TrainedModel, tensors: base_tensors.Tensors, dtype: torch.dtype) -> None:
+    def __init__(
+        self, trained: trained_model.TrainedModel, groups: list[base_tensors.TensorGroup], dtype: torch.dtype
+    ) -> None:
         self._trained, self._model, self._empty = trained, trained.key_map.model, trained.key_map.empty
-        self._groups = list(base_tensors.groups(trained.key_map, tensors))
+        self._groups = groups
         self._base = {key: tensor for group in self._groups for key, tensor in group.parameters.items()}
         self._in_float16 = dtype == torch.float16
         self._changed: base_tensors.Tensors = {}
+        self._tied_to: base_tensors.Tensors = {}
+        """The base's tensor for each changed key, even if the base has it only under a tied key."""
         self._check_base()
         aliases = defaultdict(list)  # Each parameter's keys. It has several if it is tied.
         for key, parameter in self._empty.items():
@@ -39,10 +44,10 @@ class MergedTensors:
                     self._changed |= {key: known[source] for key in keys if key not in known}
         self._refuse_missing(missing)
 
-    def outputs(self, casts_all: bool) -> dict[str, safetensors_writer.OutputTensor]:
+    def weights(self, casts_all: bool) -> dict[str, Weight]:
         """The tensors to write, by the output's keys. An unchanged one keeps its stored dtype, unless `casts_all`."""
         new_keys = sorted(self._changed.keys() - self._base.keys())
-        result = {}
+        result, seeds = {}, dict[int, str]()
         for group in [*self._groups, *(base_tensors.single(key, key, self._changed[key]) for key in new_keys)]:
             if not group.parameters and self._trained.has_new_head:  # Such as the old head.
                 continue
@@ -50,11 +55,14 @@ class MergedTensors:
             merged = {key: self._changed.get(key, tensor) for key, tensor in group.parameters.items()}
             dtype = self._dtype(next(iter(merged))) if merged and (is_changed or casts_all) else None
             is_buffer = any(not isinstance(self._empty[key], torch.nn.Parameter) for key in merged)
-            for key, tensor in (group.to_stored(merged) if is_changed else group.stored).items():
-                is_computed = is_changed or isinstance(tensor, lazy.LazyTensor) or dtype not in (None, tensor.dtype)
-                result[key] = safetensors_writer.OutputTensor(
-                    tensor, dtype or tensor.dtype, is_computed and not is_buffer
-                )
+            changed = group.to_stored(merged) if is_changed else {}
+            for key, stored in group.stored.items():
+                after = changed.get(key)
+                before = self._tied_to.get(key) if after is stored else stored
+                if after is not None and before is not None and tuple(before.shape) != tuple(after.shape):
+                    before = None
+                seed = key if after is None else seeds.setdefault(id(after), key)
+                result[key] = Weight(before, after, dtype or stored.dtype, seed, is_buffer)
         return result
 
     def _dtype(self, key: str) -> torch.dtype:
@@ -96,6 +104,7 @@ class MergedTensors:
                     tensor = update(tensor, self._dtype(key))
             written = keys if len(subsets) > 1 else [key for key in keys if key in self._base] or keys[:1]
             self._changed |= dict.fromkeys(written, tensor)
+            self._tied_to |= {key: self._base[each] for key in written for each in tied if each in self._base}
         return [pair for two in itertools.combinations(subsets, 2) for pair in itertools.product(*two)]
 
     def _before_updates(self, keys: list[str], tied: list[str]) -> lazy.AnyTensor:

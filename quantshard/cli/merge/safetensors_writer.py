@@ -1,15 +1,13 @@
-"""Writes tensors to safetensors files and their index, block by block, on several threads.
+"""Writes tensors to safetensors files and their index, piece by piece, on several threads.
 
 safetensors' own writer needs all of a file's tensors in memory.
 """
 
-import functools
-import itertools
 import json
-import math
 import os
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,108 +16,114 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from tqdm.auto import tqdm
 
 from quantshard.checkpoint import dtype_name
-from quantshard.cli.merge import lazy, out_folder
+from quantshard.cli.merge import device, out_folder
+from quantshard.cli.merge.outputs import Entry, Output, Task
 from quantshard.distributed import as_bytes
 from quantshard.errors import CommandError
+from quantshard.patching import scope
 
-_MAX_THREADS = 8
-"""Each thread holds one block, so this bounds the memory."""
-_BLOCKS_PER_JOB = 16
-
-_Block = tuple[int, Callable[[], torch.Tensor]]
-"""A block's byte offset in its file, and the function that computes it."""
+_FLUSH_BYTES = 2**22
 
 
-class OutputTensor(NamedTuple):
-    """A tensor to write, and the dtype to write it in."""
-
-    tensor: lazy.AnyTensor
-    dtype: torch.dtype
-    must_be_finite: bool
-    """True for a weight that is merged, decoded or cast. One that is only copied is not checked."""
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.tensor.shape) * self.dtype.itemsize
+class _File(NamedTuple):
+    name: str
+    header: bytes
+    """The bytes before the tensors: a length, and JSON that is padded to a multiple of 8."""
+    offsets: dict[str, int]
+    """Where each tensor begins, counted from the header's end."""
+    outputs: Sequence[Output]
 
 
 class Writer:
-    """Divides tensors among files of at most `max_file_bytes`. A larger tensor gets a file to itself."""
+    """Divides outputs among files of at most `max_file_bytes`. A larger output gets a file to itself."""
 
-    def __init__(self, outputs: Mapping[str, OutputTensor], max_file_bytes: int) -> None:
+    def __init__(self, outputs: Sequence[Output], max_file_bytes: int) -> None:
+        by_key = {min(output.entries): output for output in outputs}
         split = split_state_dict_into_shards_factory(
-            dict(outputs),
-            get_storage_size=lambda output: output.nbytes,
-            filename_pattern="{suffix}",
-            max_shard_size=max_file_bytes,
+            by_key, get_storage_size=_size, filename_pattern="{suffix}", max_shard_size=max_file_bytes
         )
-        groups = [{key: outputs[key] for key in keys} for keys in split.filename_to_tensors.values()]
-        # With the widest dtypes first, every tensor is aligned.
-        self._files = {
-            f"model-{number:05}-of-{len(groups):05}.safetensors": dict(
-                sorted(group.items(), key=lambda item: -item[1].dtype.itemsize)
-            )
+        groups = [[by_key[key] for key in keys] for keys in split.filename_to_tensors.values()]
+        self._files = [
+            _lay_out(f"model-{number:05}-of-{len(groups):05}.safetensors", group)
             for number, group in enumerate(groups, 1)
-        }
-        self._tensor_bytes = sum(output.nbytes for output in outputs.values())
-        weight_map = {key: name for name, group in self._files.items() for key in group}
+        ]
+        self._tensor_bytes = sum(map(_size, outputs))
+        weight_map = {key: file.name for file in self._files for key in file.offsets}
         index = {"metadata": {"total_size": self._tensor_bytes}, "weight_map": weight_map}
         self._index = json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
-        self.nbytes = self._tensor_bytes + len(self._index) + sum(len(_header(each)) for each in self._files.values())
+        self.nbytes = self._tensor_bytes + len(self._index) + sum(len(file.header) for file in self._files)
+        self._stop = threading.Event()
 
-    def write(self, folder: Path, mode: int) -> None:
+    def write(self, folder: Path, mode: int, compute_on: torch.device) -> None:
         """Write all files into `folder`, with the permissions `mode`."""
-        with tqdm(desc="Merging", total=self._tensor_bytes, unit="iB", unit_scale=True, unit_divisor=1024) as bar:
-            for name, outputs in self._files.items():
-                _write_file(folder / name, mode, outputs, bar)
+        for file in self._files:
+            out_folder.write_file(folder / file.name, file.header, mode)
+        with (
+            tqdm(desc="Merging", total=self._tensor_bytes, unit="iB", unit_scale=True, unit_divisor=1024) as bar,
+            scope.setting(device.current, compute_on),
+        ):
+            self._run_tasks(folder, bar.update)
+        for file in self._files:
+            with (folder / file.name).open("r+b") as opened:
+                os.fsync(opened.fileno())
         out_folder.write_file(folder / "model.safetensors.index.json", self._index, mode)
 
+    def _run_tasks(self, folder: Path, count: Callable[[int], object]) -> None:
+        threads, running = device.thread_count(device.current.get()), set[Future[int]]()
+        pool = ThreadPoolExecutor(threads, initializer=device.start_thread, initargs=(device.current.get(),))
+        tasks = ((file, output, task) for file in self._files for output in file.outputs for task in output.tasks())
+        try:
+            for arguments in tasks:
+                running.add(pool.submit(self._run, folder, *arguments))
+                if len(running) > 4 * threads:
+                    done, running = wait(running, return_when=FIRST_COMPLETED)
+                    count(sum(each.result() for each in done))
+            for each in as_completed(running):
+                count(each.result())
+        finally:
+            self._stop.set()
+            pool.shutdown(cancel_futures=True)
 
-def _header(outputs: Mapping[str, OutputTensor]) -> bytes:
-    """The bytes before the tensors in a safetensors file: a length, and JSON that is padded to a multiple of 8."""
+    def _run(self, folder: Path, file: _File, output: Output, task: Task) -> int:
+        """Compute and write a task's pieces. Returns the number of bytes."""
+        size = unflushed = 0
+        with (folder / file.name).open("r+b") as opened:
+            try:
+                for key, start, values in task():
+                    if self._stop.is_set():
+                        break
+                    position = opened.seek(len(file.header) + file.offsets[key] + start)
+                    data = as_bytes(values)
+                    length = opened.write((data if data.is_cpu else device.host_buffer(len(data)).copy_(data)).numpy())
+                    size, unflushed = size + length, unflushed + length
+                    if unflushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+                        # Starts the write to disk now, so that the final fsync is short.
+                        first = max(0, position + length - unflushed)
+                        os.posix_fadvise(opened.fileno(), first, unflushed, os.POSIX_FADV_DONTNEED)
+                        unflushed = 0
+            except FloatingPointError:
+                raise CommandError(_not_finite(output.entries)) from None
+            except torch.cuda.OutOfMemoryError:
+                raise CommandError("the GPU ran out of memory. To use the CPU, set CUDA_VISIBLE_DEVICES=") from None
+        return size
+
+
+def _size(output: Output) -> int:
+    return sum(entry.nbytes for entry in output.entries.values())
+
+
+def _lay_out(name: str, outputs: Sequence[Output]) -> _File:
     fields: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    size = 0
-    for key, output in outputs.items():
-        offsets = [size, size := size + output.nbytes]
-        fields[key] = {"dtype": dtype_name(output.dtype), "shape": list(output.tensor.shape), "data_offsets": offsets}
+    entries, offsets, size = [item for output in outputs for item in output.entries.items()], dict[str, int](), 0
+    for key, entry in sorted(entries, key=lambda item: -item[1].dtype.itemsize):  # So every tensor is aligned.
+        span = [offsets.setdefault(key, size), size := size + entry.nbytes]
+        fields[key] = {"dtype": dtype_name(entry.dtype), "shape": list(entry.shape), "data_offsets": span}
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    return _File(name, len(text).to_bytes(8, "little") + text, offsets, outputs)
 
 
-def _compute(key: str, output: OutputTensor, read: Callable[[], torch.Tensor]) -> torch.Tensor:
-    """One block of a tensor, as it is written."""
-    block = read().to(output.dtype).contiguous()
-    if output.must_be_finite and not lazy.is_finite(block):
-        advice = "Use --dtype bfloat16." if block.dtype == torch.float16 else "The base or the adapter is damaged."
-        raise CommandError(f"the merged {key} has values that are NaN, or too large for {block.dtype}. {advice}")
-    return block
-
-
-def _write_file(path: Path, mode: int, outputs: Mapping[str, OutputTensor], progress: tqdm) -> None:
-    out_folder.write_file(path, header := _header(outputs), mode)
-    offsets = itertools.accumulate((output.nbytes for output in outputs.values()), initial=len(header))
-    blocks: list[_Block] = [
-        (offset + start * output.dtype.itemsize, functools.partial(_compute, key, output, read))
-        for (key, output), offset in zip(outputs.items(), offsets, strict=False)
-        for start, read in lazy.flat_blocks(output.tensor)
-    ]
-    jobs = [blocks[start : start + _BLOCKS_PER_JOB] for start in range(0, len(blocks), _BLOCKS_PER_JOB)]
-    pool = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        for size in pool.map(functools.partial(_write_blocks, path), jobs):
-            progress.update(size)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
-def _write_blocks(path: Path, blocks: list[_Block]) -> int:
-    """Compute and write blocks that follow one another in the file. Returns the number of bytes."""
-    with path.open("r+b") as file:
-        start = file.seek(blocks[0][0])
-        size = sum(file.write(as_bytes(compute()).numpy()) for _, compute in blocks)
-        if hasattr(os, "posix_fadvise"):  # Starts the write to disk now, so that the final fsync is short.
-            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
-    return size
+def _not_finite(entries: Mapping[str, Entry]) -> str:
+    key, (dtype, _) = next(iter(entries.items()))
+    advice = "Use --dtype bfloat16." if dtype == torch.float16 else "The base or the adapter is damaged."
+    return f"the merged {key} has values that are NaN, or too large for {dtype}. {advice}"

@@ -62,8 +62,8 @@ def fields_of(files: Files, name: str) -> dict[str, Any]:
 
 def collect(base: ModelFolder, adapter: ModelFolder, config: dict[str, Any]) -> Files:
     """All side files of the output. The adapter's take precedence. `config` has the fields of config.json."""
-    in_adapter = _find(adapter, _SETTINGS)
-    files = _find(base, (*_SETTINGS, *_LICENCES)) | in_adapter | _chosen_tokenizer(base, adapter)
+    in_adapter = find(adapter, _SETTINGS)
+    files = find(base, (*_SETTINGS, *_LICENCES)) | in_adapter | _chosen_tokenizer(base, adapter)
     files |= _chosen_templates(base, adapter) | _code(base, adapter, config, files)
     if _PROCESSOR in files and _PROCESSOR not in in_adapter and in_adapter.keys() & _PROCESSOR_SECTIONS:
         # transformers 5 nests these settings in the processor's, and reads those first.
@@ -73,16 +73,16 @@ def collect(base: ModelFolder, adapter: ModelFolder, config: dict[str, Any]) -> 
     return files
 
 
-def _find(folder: ModelFolder, patterns: Iterable[str]) -> Files:
+def find(folder: ModelFolder, patterns: Iterable[str]) -> Files:
     return {name: SideFile(folder.file(name)) for name in folder.find(patterns)}
 
 
 def tokenizer_of(folder: ModelFolder) -> Files:
     """The files of the folder's tokenizer."""
     if "auto_map" not in folder.fields(TOKENIZER_CONFIG):
-        return _find(folder, _TOKENIZER)
+        return find(folder, _TOKENIZER)
     folder.fetch(_CUSTOM_TOKENIZER_FILES)  # A tokenizer with code of its own names its files as it likes.
-    return _find(folder, (*_TOKENIZER, *_CUSTOM_TOKENIZER_FILES))
+    return find(folder, (*_TOKENIZER, *_CUSTOM_TOKENIZER_FILES))
 
 
 def _chosen_tokenizer(base: ModelFolder, adapter: ModelFolder) -> Files:
@@ -94,7 +94,7 @@ def _chosen_tokenizer(base: ModelFolder, adapter: ModelFolder) -> Files:
     shared = (in_adapter.keys() & in_base.keys()) - {*_TOKENIZER_SETTINGS, *_VOCABULARY_EXTRAS}
     if "tokenizer.json" in in_adapter or (TOKENIZER_CONFIG in in_adapter and (shared or adapter.find(_VOCABULARIES))):
         return in_adapter
-    return in_base | _find(adapter, _TOKENIZER_SETTINGS)
+    return in_base | find(adapter, _TOKENIZER_SETTINGS)
 
 
 def _code(base: ModelFolder, adapter: ModelFolder, config: dict[str, Any], files: Files) -> Files:
@@ -122,7 +122,7 @@ def _chosen_templates(base: ModelFolder, adapter: ModelFolder) -> Files:
 
 def _templates(folder: ModelFolder) -> Files:
     """A folder's chat templates as separate files, which transformers prefers to any in a tokenizer config."""
-    return _find(folder, _TEMPLATES) or _templates_in_tokenizer(folder)
+    return find(folder, _TEMPLATES) or _templates_in_tokenizer(folder)
 
 
 def _templates_in_tokenizer(folder: ModelFolder) -> Files:

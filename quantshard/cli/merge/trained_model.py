@@ -32,6 +32,8 @@ class BaseModel(NamedTuple):
     fields: dict[str, Any]
     """The fields of config.json, without its quantization config."""
     dtype: torch.dtype
+    trained_labels: dict[str, str] | None
+    """The `id2label` of the model in training, if the adapter has recorded it."""
 
     def build(self, fields: dict[str, Any], model_class: Any) -> KeyMap:
         """Build `model_class` from these config fields, and return its key map. None means the base's own class."""
@@ -69,7 +71,7 @@ class TrainedModel:
         tensors: adapter_tensors.Tensors,
     ) -> None:
         self.base, self.model_class, self.key_map, self.adapter_config = base, model_class, key_map, config
-        self.fields = copy.deepcopy(base.fields)
+        self.fields, self.has_numbered_labels = copy.deepcopy(base.fields), False
         self.base_shapes = {key: tensor.shape for key, tensor in key_map.empty.items()}
         self.saved, self.originals = adapter_tensors.full_weights(key_map, tensors)
         class_name = type(key_map.model).__name__
@@ -87,8 +89,8 @@ class TrainedModel:
         self.updates = adapter_tensors.AdapterUpdates(self.key_map, config, tensors)
         head_sizes = (labels,), (labels + 1,)  # A detector has one more output, for "no object".
         is_head_trained = any(empty[key].shape[:1] in head_sizes for key in (*self.saved, *self.updates.by_key))
-        if "id2label" in self.fields and (self.has_new_head or is_head_trained):
-            self._number_labels(labels)
+        if ("id2label" in self.fields or base.trained_labels) and (self.has_new_head or is_head_trained):
+            self._name_labels(labels)
 
     @property
     def vocab_size(self) -> int | None:
@@ -110,15 +112,18 @@ class TrainedModel:
         if labels := new_sizes.get(self.key_map.model.config.num_labels):
             if labels > limits.LABELS:
                 raise CommandError(f"the adapter's head has {labels:,} labels; the limit is {limits.LABELS:,}")
-            self._number_labels(labels)
+            self._name_labels(labels)
         if self.fields != old_fields:
             self.key_map = self.base.build(self.fields, self.model_class)
 
-    def _number_labels(self, count: int) -> None:
-        """Name the labels LABEL_0 and so on. peft saves no names, and the base's may belong to another task."""
+    def _name_labels(self, count: int) -> None:
+        """Name the labels as in training, or else LABEL_0 and so on. The base's names may belong to another task."""
+        numbers, recorded = list(map(str, range(count))), self.base.trained_labels or {}
+        self.has_numbered_labels = recorded.keys() != set(numbers)
+        names = [f"LABEL_{number}" if self.has_numbered_labels else str(recorded[number]) for number in numbers]
         self.fields.pop("num_labels", None)
-        self.fields["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
-        self.fields["label2id"] = {f"LABEL_{number}": number for number in range(count)}
+        self.fields["id2label"] = dict(zip(numbers, names, strict=True))
+        self.fields["label2id"] = {name: number for number, name in enumerate(names)}
 
 
 def candidates(

@@ -1,4 +1,7 @@
-"""The arithmetic of merging an adapter into one weight. The operations, their order and their dtypes are peft's."""
+"""The arithmetic of merging an adapter into one weight.
+
+The operations, their order and their dtypes are peft's, but the last rounding is left out: the results are float32.
+"""
 
 import functools
 import math
@@ -9,10 +12,10 @@ from dataclasses import dataclass
 import torch
 
 from quantshard import ranges
-from quantshard.cli.merge import lazy
+from quantshard.cli.merge import device, lazy
 
 Update = Callable[[lazy.AnyTensor, torch.dtype], lazy.AnyTensor]
-"""Takes a weight, oriented as the model has it, and the dtype of the result. Returns the merged weight."""
+"""Takes a weight, oriented as the model has it, and the model's dtype. Returns the merged weight in float32."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class MatrixUpdate:
         weight = lazy.of(lazy.transpose_if(self.transposed, tensor), dtype)
         magnitude = self.lora.magnitude
         read = functools.partial(self._read, weight) if magnitude is None else self._dora_reader(weight, magnitude)
-        return lazy.transpose_if(self.transposed, lazy.LazyTensor(weight.shape, dtype, read))
+        return lazy.transpose_if(self.transposed, lazy.LazyTensor(weight.shape, torch.float32, read))
 
     def _delta(self, weight: lazy.LazyTensor, expert: int, outputs: range, inputs: range) -> torch.Tensor:
         """A (len(outputs), len(inputs)) block of the scaled product, in float32."""
@@ -53,9 +56,8 @@ class MatrixUpdate:
         return (_float32(lora_b) @ _float32(lora_a))[ranges.within(outputs, tiles.start)].mul_(self.lora.scaling)
 
     def _read(self, weight: lazy.LazyTensor, expert: int, outputs: range, inputs: range) -> torch.Tensor:
-        """A block of the merged weight, rounded to the nearest value of its dtype."""
         block, delta = weight.read(expert, outputs, inputs), self._delta(weight, expert, outputs, inputs)
-        return block.add_(delta.to(block.dtype)) if self.rounds_delta else block.copy_(delta.add_(block))
+        return (delta.to(block.dtype).float() if self.rounds_delta else delta).add_(block)
 
     def _dora_reader(self, weight: lazy.LazyTensor, magnitude: lazy.FileTensor) -> Callable[..., torch.Tensor]:
         """Like `_read`, but each row of the sum is then scaled so that its norm is its `magnitude`."""
@@ -67,7 +69,7 @@ class MatrixUpdate:
         @functools.cache
         def all_norms() -> torch.Tensor:
             blocks = lazy.row_blocks(*weight.shape)
-            return torch.cat([torch.linalg.norm(total(outputs, all_inputs), dim=1) for outputs in blocks])
+            return torch.cat([torch.linalg.norm(total(outputs, all_inputs), dim=1) for outputs in blocks]).cpu()
 
         def read(_: int, outputs: range, inputs: range) -> torch.Tensor:
             block, rows = total(outputs, inputs), ranges.within(outputs, 0)
@@ -75,14 +77,16 @@ class MatrixUpdate:
                 norms = torch.linalg.norm(block, dim=1)
             else:  # A transposed weight is read by columns, so its norms take a separate pass.
                 with lock:
-                    norms = all_norms()[rows]
-            return block.mul_((lazy.view(magnitude)[rows].float() / norms)[:, None]).to(weight.dtype)
+                    norms = _float32(all_norms()[rows])
+            return block.mul_((_float32(lazy.view(magnitude)[rows]) / norms)[:, None])
 
         return read
 
 
 def _float32(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return tensor.to(
+        device.current.get(), torch.float32, non_blocking=True, copy=True, memory_format=torch.contiguous_format
+    )
 
 
 def is_same_lora(first: Update, second: Update) -> bool:
@@ -110,12 +114,12 @@ def merge_convolution(lora: Lora, tensor: lazy.AnyTensor, dtype: torch.dtype) ->
     if lora.magnitude is not None:
         norms = total.norm(p=2, dim=tuple(range(1, total.ndim)), keepdim=True)
         total = lazy.materialize(lora.magnitude).float().view(norms.shape) / norms * total
-    return total.to(dtype)
+    return total
 
 
 def add_bias(bias: lazy.FileTensor, scaling: float, tensor: lazy.AnyTensor, dtype: torch.dtype) -> lazy.AnyTensor:
     """Add `lora_B.bias` to a layer's bias. Both are (out,)."""
-    return lazy.materialize(tensor).to(dtype).add_(lazy.materialize(bias).float() * scaling)
+    return lazy.materialize(tensor).to(dtype) + lazy.materialize(bias).float() * scaling
 
 
 def set_rows(
@@ -126,10 +130,11 @@ def set_rows(
 
     def read(_: int, span: range, columns: range) -> torch.Tensor:
         in_block = (indices >= span.start) & (indices < span.stop)
-        new_rows = lazy.view(rows)[:, ranges.within(columns, 0)][in_block]
-        return weight.read(0, span, columns).index_copy_(0, indices[in_block] - span.start, new_rows.to(dtype))
+        new_rows = _float32(lazy.view(rows)[:, ranges.within(columns, 0)][in_block])
+        places = (indices[in_block] - span.start).to(new_rows.device)
+        return _float32(weight.read(0, span, columns)).index_copy_(0, places, new_rows)
 
-    return lazy.LazyTensor(weight.shape, dtype, read)
+    return lazy.LazyTensor(weight.shape, torch.float32, read)
 
 
 def merge_per_expert(
@@ -140,5 +145,8 @@ def merge_per_expert(
     `updates` is keyed by a matrix's position in `lazy.split_experts`.
     """
     matrices = lazy.split_experts(lazy.of(lazy.transpose_if(transposed, tensor), dtype), projections)
-    merged = [updates[index](matrix, dtype) if index in updates else matrix for index, matrix in enumerate(matrices)]
+    merged = [
+        updates[index](matrix, dtype) if index in updates else lazy.of(matrix, torch.float32)
+        for index, matrix in enumerate(matrices)
+    ]
     return lazy.transpose_if(transposed, lazy.stack_experts(merged, projections))

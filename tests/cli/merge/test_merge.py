@@ -21,7 +21,7 @@ from tests.support.merging import (
     edit_tensors,
     load,
     lora,
-    merged,
+    merged_like_peft,
     refusal,
     tensors_in,
     trained,
@@ -142,7 +142,7 @@ FAST_CASES = [
 
 def check_against_peft(base, adapter, reference_base=None, **options):
     dtype = options.get("dtype", torch.bfloat16)
-    out = merged(base, adapter, *(["--dtype", str(dtype)[6:]] if "dtype" in options else ()))
+    out = merged_like_peft(base, adapter, *(["--dtype", str(dtype)[6:]] if "dtype" in options else ()))
     model, reference = load(out, dtype=dtype), by_peft(reference_base or base, adapter, **options)
     assert type(model) is type(reference)
     assert_same_bits(model, reference)
@@ -168,7 +168,7 @@ def test_the_merge_has_the_same_bits_as_pefts(name):
 @pytest.mark.parametrize("kind", ["llava", "tied", "small_mixtral"])
 def test_the_result_has_the_keys_of_the_base(kind):
     base = checkpoint(kind)
-    assert tensors_in(merged(base, trained(base, lora("all-linear")))).keys() == tensors_in(base).keys()
+    assert tensors_in(merged_like_peft(base, trained(base, lora("all-linear")))).keys() == tensors_in(base).keys()
 
 
 @pytest.mark.parametrize("layout", ["sharded", "bin"])
@@ -197,7 +197,9 @@ def test_a_language_model_that_was_trained_on_a_base_without_its_head(saved_as, 
     for kind in ("tied", "llama"):
         load(checkpoint(kind), saved_as).save_pretrained(base := scratch())
         adapters[kind] = base, trained(base, lora(task_type=task), auto="AutoModelForCausalLM")
-    assert_same_bits(load(merged(*adapters["tied"])), by_peft(*adapters["tied"], auto="AutoModelForCausalLM"))
+    assert_same_bits(
+        load(merged_like_peft(*adapters["tied"])), by_peft(*adapters["tied"], auto="AutoModelForCausalLM")
+    )
     assert "the base has no lm_head.weight" in refusal(*adapters["llama"])
 
 
@@ -216,7 +218,7 @@ def test_a_lora_that_tied_layers_share_is_added_once():
     base, ids = checkpoint("tied"), torch.arange(8)[None]
     adapter = trained(base, lora(["embed_tokens"], ensure_weight_tying=True), **FLOAT32)
     unmerged = peft.PeftModel.from_pretrained(load(base, **FLOAT32), adapter, torch_device="cpu")
-    model = load(merged(base, adapter, "--dtype", "float32"), **FLOAT32)
+    model = load(merged_like_peft(base, adapter, "--dtype", "float32"), **FLOAT32)
     torch.testing.assert_close(model(ids).logits, unmerged(ids).logits, atol=1e-4, rtol=0)
 
 
@@ -271,7 +273,7 @@ def test_an_adapter_from_before_its_model_was_renamed():
     expected = by_peft(base, adapter)
     old = "base_model.model.model.language_model", "base_model.model.language_model.model"
     edit_tensors(adapter, lambda tensors: {key.replace(*old): each for key, each in tensors.items()})
-    assert_same_bits(load(merged(base, adapter)), expected)
+    assert_same_bits(load(merged_like_peft(base, adapter)), expected)
 
 
 def test_an_older_peft_swaps_lora_a_and_b_of_a_stack():
@@ -289,7 +291,7 @@ def test_an_older_peft_swaps_lora_a_and_b_of_a_stack():
 
     edit_tensors(adapter, swapped)
     edit_json(Path(adapter, "adapter_config.json"), peft_version="0.18.1")
-    assert_same_bits(load(merged(base, adapter)), expected)
+    assert_same_bits(load(merged_like_peft(base, adapter)), expected)
 
 
 @cases(
@@ -337,7 +339,7 @@ def test_an_adapter_on_llama_4s_list_of_experts():
     down, up = (factors[f"base_model.model.{path}.3.up_proj.lora_{name}.weight"] for name in "AB")
     expected = load(f"{base}/twin").get_parameter(f"{path}.gate_up_proj").detach()
     expected[3].chunk(2, dim=1)[1].add_((up @ down * (7 / 4)).T)
-    assert load(merged(base, adapter)).get_parameter(f"{path}.gate_up_proj").equal(expected)
+    assert load(merged_like_peft(base, adapter)).get_parameter(f"{path}.gate_up_proj").equal(expected)
 
 
 def test_layers_that_transformers_ignores_are_decoded_and_kept():
@@ -346,7 +348,7 @@ def test_layers_that_transformers_ignores_are_decoded_and_kept():
     edit_json(Path(base := formats.edited(full), "config.json"), num_hidden_layers=1)
     adapter = trained(f"{full}/twin", lora(layers_to_transform=[0]))
     key = "model.layers.1.mlp.up_proj.weight"
-    assert tensors_in(merged(base, adapter))[key].equal(tensors_in(f"{full}/twin")[key].bfloat16())
+    assert tensors_in(merged_like_peft(base, adapter))[key].equal(tensors_in(f"{full}/twin")[key].bfloat16())
 
 
 @cases(
@@ -377,21 +379,25 @@ def test_remote_code_is_copied():
     classes = json.loads(config.read_text())["auto_map"] | {"AutoModelForSequenceClassification": "own.Absent"}
     edit_json(config, auto_map=classes)
     with pytest.raises(SystemExit, match="--trust-remote-code"):
-        merged(base, adapter)
-    assert_same_bits(load(merged(base, adapter, "--trust-remote-code"), **options), by_peft(base, adapter, **options))
+        merged_like_peft(base, adapter)
+    assert_same_bits(
+        load(merged_like_peft(base, adapter, "--trust-remote-code"), **options), by_peft(base, adapter, **options)
+    )
 
 
 def test_the_released_adapters_merge():
     folder = Path(__file__).parents[2] / "released/a9bdec3"
     require("bitsandbytes>=0.49")
-    results = [tensors_in(merged(folder / "base", folder / f"{each}/checkpoint-2")) for each in ("zero3", "fsdp2")]
+    results = [
+        tensors_in(merged_like_peft(folder / "base", folder / f"{each}/checkpoint-2")) for each in ("zero3", "fsdp2")
+    ]
     assert results[0].keys() == results[1].keys()
     assert all(each.is_floating_point() and each.isfinite().all() for each in results[0].values())
 
 
 def test_shards_and_their_index():
     base = checkpoint()
-    out = merged(base, adapter := trained(base, lora()), "--shard-size", 30_000 / 2**30)
+    out = merged_like_peft(base, adapter := trained(base, lora()), "--shard-size", 30_000 / 2**30)
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) == len(list(out.glob("*.safetensors"))) > 4
     assert index["metadata"]["total_size"] == sum(each.nbytes for each in tensors_in(out).values())
@@ -410,7 +416,7 @@ def test_a_model_from_the_hub(monkeypatch, name, auto, targets):
     monkeypatch.undo()
     options = {"auto": auto, "dtype": "auto"}
     adapter = trained(name, lora(targets, r=16, use_dora="gpt2" in name), **options)
-    out = merged(name, adapter)
+    out = merged_like_peft(name, adapter)
     assert_same_bits(load(out, **options), by_peft(name, adapter, **options))
     ours, theirs = (tf.AutoTokenizer.from_pretrained(each) for each in (out, name))
     assert (ours("A merge.").input_ids, ours.chat_template) == (theirs("A merge.").input_ids, theirs.chat_template)
