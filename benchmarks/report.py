@@ -214,16 +214,27 @@ def plan_table(chosen: dict[str, setups.Setup], results: Results) -> str:
 
 
 def merge_table(results: Results) -> str:
-    rows = [["Base", "Cores", "Written, GiB", "Memory, GiB", "Copy, s", "Merge, s", "Speed, relative to copy"]]
-    for run in sorted(run for run in results if run.startswith("merge/")):
-        figures = results[run]
+    rows = [["Machine", "Base", "Options", "Written, GiB", "Memory, GiB", "Copy, s", "Merge, s", "Relative speed"]]
+    for run in sorted((run for run in results if run.startswith("merge/")), key=lambda run: run[-3:] + run):
+        figures, (_, base, onto, output, machine) = results[run], run.split("/")
+        options = [f"`--onto {onto}`"] * (onto != "original") + [f"`--format {output}`"] * (output != "16bit")
         cells = [
             f"{figures[key]:.{digits}f}"
             for key, digits in {"written": 2, "host": 2, "copy_s": 1, "merge_s": 1}.items()
         ]
-        rows.append(
-            [f"`{run.split('/')[1]}`", str(figures["cores"]), *cells, f"{figures['copy_s'] / figures['merge_s']:.2f}"]
-        )
+        where = "GPU" if machine == "gpu" else f"{figures['cores']} cores"
+        rows.append([where, f"`{base}`", " ".join(options), *cells, f"{figures['copy_s'] / figures['merge_s']:.2f}"])
+    return _table(rows)
+
+
+def merge_quality_table(results: Results) -> str:
+    ways = {"peft": "peft", "16bit": "`16bit`", "same-plain": "Requantized", "same": "`same`"}
+    ways |= {"fp8-plain": "Plain FP8", "fp8": "`fp8`"}
+    rows = [["Base", "Steps", "Loss before, after", *ways.values()]]
+    runs = {tuple(run.split("/")[1:]): each for run, each in results.items() if run.startswith("merge-quality/")}
+    for (base, steps), figures in sorted(runs.items(), key=lambda item: (item[0][0], int(item[0][1]))):
+        cells = [f"{each['share']:.0%} ({each['kl']:.4f})" if (each := figures.get(way)) else "" for way in ways]
+        rows.append([base, steps, f"{figures['untrained']:.2f}, {figures['trained']:.2f}", *cells])
     return _table(rows)
 
 
@@ -233,6 +244,7 @@ _OTHER_TABLES: dict[str, Callable[[Results], str]] = {
     "race": race_table,
     "race-link": race_link_table,
     "merge": merge_table,
+    "merge-quality": merge_quality_table,
     "formats": formats_table,
     "decoders": decoders_table,
     "largest": largest_table,
