@@ -1,5 +1,6 @@
 """The entry point of `quantshard merge`. It turns errors and signals into one line for the user."""
 
+import functools
 import gc
 import signal
 import threading
@@ -31,6 +32,7 @@ def main(options: Namespace) -> None:
         signal.signal(signal.SIGTERM, old_handler)
 
 
+@functools.cache
 def _import_merge(starts_gpu: bool) -> Callable[..., None]:
     """Import the rest, which takes seconds. CUDA starts meanwhile, and the garbage collector waits."""
     thresholds = gc.get_threshold()

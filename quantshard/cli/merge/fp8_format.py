@@ -14,7 +14,7 @@ from quantshard.cli.merge.rounding import Block
 from quantshard.formats.grids import E4M3
 from quantshard.formats.recoder import TINY_SCALE
 
-_CANDIDATES, _SAMPLES = 32, 16
+_CANDIDATES, _SAMPLES = 32, 32
 _TOLERANCE = 0.02
 
 

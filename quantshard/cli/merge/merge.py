@@ -70,10 +70,10 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> None:
         values = BaseValues(trained.key_map, base_weights, quant_config, dtype, options.onto, record)
         if record and not options.allow_other_base:
             base_checks.check_base(record, base.name, trained.key_map, base_weights, quant_config, bool(options.onto))
-        builder = Builder(values, trained.key_map, rounder)
-        groups = values.groups(stacks_experts=not builder.is_quantized(options.format))
+        builder = Builder(options.format, values, trained.key_map, rounder)
+        groups = values.groups(stacks_experts=not builder.is_quantized)
         weights = merged_tensors.MergedTensors(trained, groups, dtype).weights(options.dtype is not None)
-        result = builder.build(options.format, weights)
+        result = builder.build(weights)
     except re.error as error:
         raise CommandError(f"a config has a pattern that is no regular expression: {error.pattern!r}") from error
     except ValueError as error:

@@ -1,6 +1,6 @@
 """Decides how each merged weight is stored, for the `--format` that was asked for, and what the config must say."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,8 @@ _Weights = Mapping[str, Weight]
 
 
 class Result(NamedTuple):
+    """The tensors to write, and what the config and the user must be told of them."""
+
     outputs: list[Output]
     format_name: str | None = None
     """None if nothing is quantized."""
@@ -31,27 +33,24 @@ class Result(NamedTuple):
 
 
 class Builder:
-    def __init__(self, base: BaseValues, key_map: KeyMap, rounder: Rounder) -> None:
-        self._base, self._key_map, self._rounder = base, key_map, rounder
+    """Builds the `Result` in `output_format`: "16bit", "same" or "fp8"."""
 
-    def is_quantized(self, output_format: str) -> bool:
-        return output_format == "fp8" or (
-            output_format == "same" and bool(self._base.stored_format or self._base.on_load)
-        )
+    def __init__(self, output_format: str, base: BaseValues, key_map: KeyMap, rounder: Rounder) -> None:
+        self._format, self._base, self._key_map, self._rounder = output_format, base, key_map, rounder
+        was_quantized = bool(base.stored_format or base.on_load)
+        self.is_quantized = output_format == "fp8" or (output_format == "same" and was_quantized)
 
-    def build(self, output_format: str, weights: _Weights) -> Result:
+    def build(self, weights: _Weights) -> Result:
         base = self._base
-        if not self.is_quantized(output_format):
+        if not self.is_quantized:
             return Result(self._unquantized(weights))
-        if output_format == "fp8" and not (base.stored_format and all(map(_is_fp8, base.decoded.matrices.values()))):
-            return (
-                self._with_fp8_experts(weights) if base.settings.get("expert_dtype") == "fp4" else self._fp8(weights)
-            )
-        return (
-            self._as_loaded(weights, base.on_load)
-            if base.on_load and not base.stored_format
-            else self._as_stored(weights)
-        )
+        is_in_fp8 = base.stored_format and all(map(_is_fp8, base.decoded.matrices.values()))
+        if self._format == "fp8" and not is_in_fp8:
+            has_fp4_experts = base.settings.get("expert_dtype") == "fp4"
+            return self._with_fp8_experts(weights) if has_fp4_experts else self._fp8(weights)
+        if base.on_load and not base.stored_format:
+            return self._as_loaded(weights, base.on_load)
+        return self._as_stored(weights, {})
 
     def _unquantized(self, weights: _Weights, other_than: Iterable[str] = ()) -> list[Output]:
         taken = set(other_than)
@@ -66,22 +65,28 @@ class Builder:
                 raise CommandError(f"the adapter has resized {key}, which is quantized. Use --format 16bit.")
         return found
 
-    def _as_stored(self, weights: _Weights, converted: Mapping[str, Output] = {}) -> Result:
+    def _as_stored(self, weights: _Weights, converted: Mapping[str, Output]) -> Result:
         """The base's own format, but for the matrices that are `converted`."""
         base, matrices = self._base, self._stored_matrices(weights)
         kept = {key: matrix for key, matrix in matrices.items() if key not in converted}
         result = [*self._unquantized(weights, matrices), *same_format.stored(weights, kept, self._rounder)]
         result += [*converted.values(), *(outputs.copy(key, each) for key, each in base.decoded.unused.items())]
 
-        new = {key for key, weight in weights.items() if key not in matrices and key not in base.decoded.tensors}
-        names = [name for name in layer_names.linear_layers(self._key_map) if f"{name}.weight" in new]
-        lists = {name: each for name in _SKIP_LISTS if isinstance(each := base.settings.get(name), list)}
-        if base.settings.get("quant_method") == "compressed-tensors":
+        return Result(
+            result, base.stored_format, None, self._skip_lists(weights, matrices), _experts_note(base.on_load)
+        )
+
+    def _skip_lists(self, weights: _Weights, quantized: Collection[str]) -> dict[str, list[str]]:
+        """The base's lists of unquantized layers that must change, to have a new or an untied head."""
+        settings, layers = self._base.settings, layer_names.linear_layers(self._key_map)
+        new_keys = weights.keys() - {*quantized, *self._base.decoded.tensors}
+        new = {name for name in layers if f"{name}.weight" in new_keys}
+        if new and settings.get("quant_method") == "bitsandbytes":  # A list replaces its defaults.
+            return {"llm_int8_skip_modules": layer_names.unquantized(self._key_map, quantized)}
+        lists = {name: each for name in _SKIP_LISTS if isinstance(each := settings.get(name), list)}
+        if settings.get("quant_method") == "compressed-tensors":  # The others leave out a head by default.
             lists.setdefault("ignore", [])
-        skipped = {name: sorted({*each, *names}) for name, each in lists.items() if not set(names) <= set(each)}
-        if names and base.settings.get("quant_method") == "bitsandbytes":
-            skipped = {"llm_int8_skip_modules": layer_names.unquantized(self._key_map, matrices)}
-        return Result(result, base.stored_format, None, skipped, _experts_note(base.on_load))
+        return {name: sorted(new.union(each)) for name, each in lists.items() if not new <= set(each)}
 
     def _as_loaded(self, weights: _Weights, on_load: OnLoad) -> Result:
         """A checkpoint in the format that the load quantized to."""

@@ -157,4 +157,5 @@ def _focused(chances: Tensor, clipped: Tensor, steps: Tensor, update: Tensor) ->
     # No chance is above 1. What that has cut off a row goes to its codes in the usual proportions.
     room, missing = torch.minimum(usual, worth - gains), totals[1] - gains.sum(1, keepdim=True)
     gains.addcmul_(room, missing.div_(room.sum(1, keepdim=True).clamp_(min=_TINY)).clamp_(0, 1))
-    return gains.div_(worth.clamp_(min=_TINY)).sub_(start).abs_()
+    # A value without an update has only moved if its scale has, and keeps its plain chance.
+    return gains.div_(worth).sub_(start).abs_().where(worth > _TINY, chances)
