@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantshard.checkpoint import StoredTensor
@@ -20,24 +21,28 @@ from quantshard.saving.staging import Folder
 def _note_checkpoint(model: nn.Module, state_dict: Any, **options: Any) -> None:
     if getattr(model, "_hf_peft_config_loaded", False):  # These are an adapter's tensors.
         return
-    quantizer = getattr(options.get("load_config"), "hf_quantizer", options.get("hf_quantizer"))
-    settings = vars(quantizer.quantization_config) if quantizer and quantizer.pre_quantized else None
     tensors = checkpoint_tensors(state_dict, options)
-    base_record.note_load(model, {key: each for key, each in tensors.items() if _is_readable(each)}, settings)
+    base_record.note_load(model, {key: each for key, each in tensors.items() if _is_readable(each)})
 
 
 def _is_readable(tensor: Any) -> bool:
     """False for the empty tensors that some ranks get, and for the tensor classes of other quantization libraries."""
-    return isinstance(tensor, StoredTensor) or (type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta)
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return isinstance(tensor, StoredTensor)
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+
+
+def _note_quantization(self: Any, model: nn.Module) -> None:
+    base_record.note_quantization(model, self)
 
 
 def _note_merge(self: nn.Module) -> None:
     base_record.forget_fingerprint(self)
 
 
-def _write(model: nn.Module, folder: Path, is_safetensors: bool) -> None:
+def _write(model: nn.Module, folder: Path, is_safetensors: bool, is_for_loaded_base: bool = True) -> None:
     if (weights := folder / base_record.ADAPTER_FILES[not is_safetensors]).exists():
-        base_record.write(model, weights)
+        base_record.write(model, weights, is_for_loaded_base)
 
 
 def _save_adapters(
@@ -47,10 +52,14 @@ def _save_adapters(
     safe_serialization: bool,
     selected_adapters: Collection[str] | None,
     is_main_process: bool,
+    path_initial_model_for_weight_conversion: str | None = None,
 ) -> None:
     proceed()
     for name in (self.peft_config if selected_adapters is None else selected_adapters) if is_main_process else ():
-        _write(self, Path(save_directory, "" if name == "default" else name), safe_serialization)
+        # PiSSA's recipe trains on a saved residual model, and converts the adapter to one for the original.
+        is_plain = getattr(self.peft_config[name], "init_lora_weights", None) is True
+        is_for_original = bool(path_initial_model_for_weight_conversion) and is_plain
+        _write(self, Path(save_directory, "" if name == "default" else name), safe_serialization, not is_for_original)
 
 
 def _save_model(self: Any, save_directory: Folder, is_main_process: bool, safe_serialization: bool = True) -> None:
@@ -75,6 +84,7 @@ PATCH = Patch(
     proposed_to="peft",
     hooks=(
         before("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _note_checkpoint),
+        after("transformers.quantizers.base:HfQuantizer.postprocess_model", _note_quantization),
         after("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", _note_merge, "peft>=0.18"),
         after("peft.tuners.lora.model:LoraModel.merge_and_unload", _note_merge, "peft<0.18"),
         Hook("peft.peft_model:PeftModel.save_pretrained", _save_adapters, innermost=True),

@@ -179,7 +179,7 @@ def bytes_of(tensor: StoredTensor | torch.Tensor, values: range | None = None) -
     """The bytes of a tensor, or of these flat values of it."""
     values = range(math.prod(tensor.shape)) if values is None else values
     if not isinstance(tensor, StoredTensor):
-        return bytearray(as_bytes(tensor.reshape(-1)[ranges.within(values, 0)]).cpu().numpy())
+        return bytearray(as_bytes(tensor.reshape(-1)[ranges.within(values, 0)].contiguous()).cpu().numpy())
     tensor.read_into(memoryview(data := bytearray(len(values) * tensor.dtype.itemsize)), values)
     return data
 

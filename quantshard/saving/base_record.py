@@ -25,11 +25,16 @@ _LOADED = "_loaded_from"
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
 
-def note_load(model: nn.Module, tensors: Stored, stored_settings: dict[str, Any] | None) -> None:
-    """Remember a model's checkpoint: its `tensors`, and its quantization config if it has one."""
-    facts = {"stored_format": format_name(stored_settings), "fingerprint": fingerprint(tensors)}
+def note_load(model: nn.Module, tensors: Stored) -> None:
+    """Remember the checkpoint's `tensors` that a model is loaded from."""
+    facts = {"fingerprint": fingerprint(tensors)}
     for module in _models_in(model):  # An adapter may wrap only a part, such as the language model.
         vars(module)[_LOADED] = facts
+
+
+def note_quantization(model: nn.Module, quantizer: Any) -> None:
+    """Remember what the quantizer has done, at the end of the same load."""
+    vars(model).get(_LOADED, {}).update(_quantization_facts(model, quantizer))
 
 
 def forget_fingerprint(model: nn.Module) -> None:
@@ -54,24 +59,21 @@ def file_checksum(path: Path) -> int:
     return checksum
 
 
-def write(model: nn.Module, weights: Path) -> None:
+def write(model: nn.Module, weights: Path, is_for_loaded_base: bool) -> None:
     """Write the record for the adapter of `model` that has just been saved in the file `weights`."""
     if (base := next(iter(_models_in(model)), None)) is None:
         return
-    quantizer = next(filter(None, (getattr(each, "hf_quantizer", None) for each in _models_in(model))), None)
-    settings = quantizer and quantizer.quantization_config.to_dict()
-    is_stored = bool(quantizer and quantizer.pre_quantized)
     record: dict[str, Any] = {"version": VERSION, "adapter_crc32": file_checksum(weights)}
-    record |= vars(base).get(_LOADED) or {"stored_format": format_name(is_stored and settings), "fingerprint": {}}
-    if settings and (not is_stored or getattr(format_for(settings), "quantizes_on_load", False)):
-        record["quantization"] = _quantization(base, settings)
-    labels = {str(number): name for number, name in (getattr(base.config, "id2label", None) or {}).items()}
+    record |= {"stored_format": None, "fingerprint": {}}
+    if is_for_loaded_base:  # If the patches were off at the load, only its quantizer can tell.
+        record |= vars(base).get(_LOADED) or _quantization_facts(base, getattr(base, "hf_quantizer", None))
+    labels = {str(number): str(name) for number, name in (getattr(base.config, "id2label", None) or {}).items()}
     if any(name != f"LABEL_{number}" for number, name in labels.items()):
         record["id2label"] = labels
 
     unfinished = weights.with_name(f".{uuid.uuid4().hex}")  # Several ranks may write the same folder.
     try:
-        unfinished.write_text(json.dumps(record, indent=1, default=str) + "\n")
+        unfinished.write_text(json.dumps(record, indent=1) + "\n")
         os.replace(unfinished, weights.with_name(FILE))
     finally:
         unfinished.unlink(missing_ok=True)
@@ -80,6 +82,19 @@ def write(model: nn.Module, weights: Path) -> None:
 def _models_in(model: nn.Module) -> list[Any]:
     """transformers' models among the modules, the outermost first."""
     return [each for each in model.modules() if any(of.__name__ == "PreTrainedModel" for of in type(each).__mro__)]
+
+
+def _quantization_facts(model: Any, quantizer: Any) -> dict[str, Any]:
+    """The record's `stored_format` and `quantization`."""
+    if quantizer is None:
+        return {}
+    settings, is_stored = vars(quantizer.quantization_config), quantizer.pre_quantized
+    facts: dict[str, Any] = {"stored_format": format_name(settings) if is_stored else None}
+    # Of a stored bitsandbytes checkpoint, the load may still quantize the experts.
+    if getattr(format_for(settings), "has_own_layers", False) or not (is_stored or settings.get("dequantize")):
+        as_json = json.dumps(quantizer.quantization_config.to_dict(), default=str, skipkeys=True)
+        facts["quantization"] = _quantization(model, json.loads(as_json))
+    return facts
 
 
 def _quantization(model: Any, settings: dict[str, Any]) -> dict[str, Any]:

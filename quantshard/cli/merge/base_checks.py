@@ -21,6 +21,8 @@ class Record(NamedTuple):
     fingerprint: fingerprint.Fingerprint
     quantization: dict[str, Any] | None = None
     id2label: dict[str, str] | None = None
+    is_outdated: bool = False
+    """Whether the adapter's weights have changed since. It is then used only to recognise the base."""
 
 
 def _is_object(value: Any, **kinds: type) -> bool:
@@ -46,7 +48,7 @@ _SCHEMA: dict[str, Callable[[Any], bool]] = {
 
 
 def read_record(adapter: ModelFolder, weights: Path, is_overridden: bool) -> Record | None:
-    """The record of the adapter whose tensors are in the file `weights`. None if it has none of its own.
+    """The record of the adapter whose tensors are in the file `weights`. None if it has none.
 
     `is_overridden` says that the user has named the values to merge onto.
     """
@@ -60,28 +62,26 @@ def read_record(adapter: ModelFolder, weights: Path, is_overridden: bool) -> Rec
         )
     for name in (name for name, is_valid in _SCHEMA.items() if not is_valid(fields.get(name))):
         raise CommandError(f"{path} is damaged: its {name} is not valid. Delete the file, and use --onto.")
-    record = Record(*map(fields.get, Record._fields))  # type: ignore[arg-type]
+    record = Record(**{name: fields.get(name) for name in _SCHEMA})  # type: ignore[arg-type]
     if fields.get("adapter_crc32") == base_record.file_checksum(weights):
         return record
-    if record.quantization and not record.stored_format and not is_overridden:
+    if record.quantization and not is_overridden:
         raise CommandError(
             f"{weights.name} was changed, or saved again without quantshard, after {path} was written. Say what the "
-            "adapter was trained on with --onto, as in --onto nf4+double."
+            "adapter was trained on with --onto: original for the base as it is stored, or nf4+double, say."
         )
-    return None
+    return Record(record.stored_format, record.fingerprint, is_outdated=True)
 
 
 def check_base(
     record: Record, name: str, key_map: KeyMap, tensors: Stored, settings: Settings, is_overridden: bool
 ) -> None:
     """Refuse the base `name`, with these `tensors` and quantization `settings`, unless the record describes it."""
-    stored_format, trained = base_record.format_name(settings), record.quantization and record.quantization["config"]
+    stored_format = base_record.format_name(settings)
     # Unpatched transformers may know a format by another name, so equal keys and shapes count too.
     has_all = all(key in tensors and _is_alike(each, tensors[key]) for key, each in record.fingerprint.items())
     is_same_format = stored_format == record.stored_format or bool(record.fingerprint and has_all)
-    # What was quantized while loading may have been saved so. The 16-bit original is what --onto is for.
-    is_saved_load = bool(trained and settings) and _scheme(trained or {}) == _scheme(settings)
-    if not (is_same_format or is_saved_load or (is_overridden and not settings)):
+    if not (is_same_format or (is_overridden and not settings)):  # The 16-bit original is what --onto is for.
         advice = _INSIST if settings else "If this is its 16-bit original, pass --onto original."
         raise CommandError(
             f"the adapter was trained on a checkpoint in {record.stored_format or '16 bits'}, but {name} is in "
@@ -102,11 +102,6 @@ def check_base(
         compared += 1
     if record.fingerprint and not compared:
         raise CommandError(f"{name} has none of the tensors of the model that the adapter was trained on. {_INSIST}")
-
-
-def _scheme(settings: Settings) -> tuple[object, ...]:
-    name = base_record.format_name(settings)
-    return name, settings.get("bnb_4bit_quant_type"), bool(settings.get("bnb_4bit_use_double_quant"))
 
 
 def _renamed(key_map: KeyMap, key: str, by_model_key: dict[str, str]) -> str | None:

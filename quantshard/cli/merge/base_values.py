@@ -63,9 +63,10 @@ class BaseValues:
         if self.on_load and is_quantized:
             experts = ", experts included" if self.on_load.has_experts else ""
             values = f"the base quantized to {self.on_load.how} ({self.on_load.count} weights{experts})"
-        if self._onto or self._record:
+        if self._onto or (self._record and not self._record.is_outdated):
             return f"Merging onto {values}, as {'--onto asks' if self._onto else 'in training'}."
+        why = "has changed since its base was recorded" if self._record else "has no record of its base"
         return (
-            f"Merging onto {values}, since the adapter has no record of its base. If it was trained on a base that "
-            "was quantized while loading, say so with --onto, as in --onto nf4+double."
+            f"Merging onto {values}, since the adapter {why}. If it was trained on a base that was quantized while "
+            "loading, say so with --onto, as in --onto nf4+double."
         )

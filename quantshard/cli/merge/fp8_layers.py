@@ -4,12 +4,12 @@ It is that library's `FP8_DYNAMIC`: a scale for each output, which fits any shap
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
-from quantshard.architectures import fused_experts, is_kept_in_float32, is_plain_linear, is_transposed
+from quantshard.architectures import fused_experts, is_kept_in_float32, is_plain_linear
 from quantshard.cli.merge import layer_names
 from quantshard.cli.merge.outputs import Weight
 from quantshard.errors import CommandError
@@ -20,6 +20,7 @@ _STAYS_UNQUANTIZED = re.compile(
     r"|(gate|\.wg|in_proj_(a|b|ba)|\.x_proj|dt_proj|weights_proj)\.weight$"
 )
 """Towers, routers, and the narrow layers that steer a state or a sparse attention. Publishers leave these too."""
+_FUSED_IN_FP8 = re.compile(r"\.moe\.(gate|up|down)_proj\.weight$")
 
 
 def _kind(key: str) -> str:
@@ -55,9 +56,8 @@ def _is_chosen(key_map: KeyMap, key: str) -> bool:
 
 
 def _experts(key_map: KeyMap, key: str, weight: Weight, module: nn.Module) -> dict[str, Weight]:
-    """A fused stack, as servers read it in FP8: under its own key if that ends in `.weight`, or else by expert."""
-    transposed = is_transposed(module) != key_map.transposes(key, weight.tensor.shape)
-    if key.endswith(".weight") and not transposed:
+    """A fused stack, as servers read it in FP8: by expert, or for Step's models under its own key."""
+    if _FUSED_IN_FP8.search(key):
         return {key: weight}
     if apart := layer_names.experts_apart(key_map, key, weight, module):
         return apart
@@ -67,9 +67,16 @@ def _experts(key_map: KeyMap, key: str, weight: Weight, module: nn.Module) -> di
     )
 
 
-def quantization_config(key_map: KeyMap, chosen: Collection[str], rest: Mapping[str, Weight]) -> dict[str, Any]:
-    """`ignore` has the checkpoint's names, which servers match, and the model's, which transformers does."""
-    ignored = set(layer_names.unquantized(key_map, chosen))
+def transformers_opens(key_map: KeyMap, chosen: Collection[str]) -> bool:
+    """Whether transformers decodes these experts. It does if it has a converter that stacks them, and in Llama 4."""
+    first_ones = (key for key in chosen if ".experts.0." in key and layer_names.is_stacked(key_map, key))
+    is_read = all(key_map.target(key).converter for key in first_ones) or "llama4" in key_map.model.config.model_type
+    return is_read and not any(map(_FUSED_IN_FP8.search, chosen))
+
+
+def quantization_config(layers: Iterable[str], rest: Mapping[str, Weight]) -> dict[str, Any]:
+    """`ignore` has the unquantized `layers`, which transformers matches, and the keys of the `rest`, for servers."""
+    ignored = set(layers)
     for key, weight in rest.items():
         if len(weight.tensor.shape) == 2 and key.endswith(".weight"):
             ignored.add(key.removesuffix(".weight"))

@@ -12,6 +12,7 @@ import transformers
 
 from quantshard import log
 from quantshard.architectures import builtin_fields
+from quantshard.checkpoint import Stored
 from quantshard.cli.inputs import checkpoint_files, model_config
 from quantshard.cli.inputs.model_folder import ModelFolder, is_commit, is_folder
 from quantshard.cli.merge import (
@@ -50,7 +51,7 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> None:
     fields |= builtin_fields(fields, transformers.CONFIG_MAPPING)  # Unpatched, it would leave Kimi's experts random.
     files = side_files.collect(base, adapter, fields)
     adapter_weights, adapter_files = checkpoint_files.weights_of(adapter, base_record.ADAPTER_FILES)
-    adapter_weights = {key: each for key, each in adapter_weights.items() if not _is_packed_head(key, each)}
+    adapter_weights = _without_packed_head(adapter_weights)
     if not adapter_weights:
         raise CommandError(f"{adapter.name} has no tensors")
     record = base_checks.read_record(adapter, adapter_files[0], bool(options.onto))
@@ -70,7 +71,7 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> None:
         values = BaseValues(trained.key_map, base_weights, quant_config, dtype, options.onto, record)
         if record and not options.allow_other_base:
             base_checks.check_base(record, base.name, trained.key_map, base_weights, quant_config, bool(options.onto))
-        builder = Builder(options.format, values, trained.key_map, rounder)
+        builder = Builder(options.format, values, trained, rounder)
         groups = values.groups(stacks_experts=not builder.is_quantized)
         weights = merged_tensors.MergedTensors(trained, groups, dtype).weights(options.dtype is not None)
         result = builder.build(weights)
@@ -101,9 +102,18 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> None:
     print(rounder.cost)
 
 
-def _is_packed_head(key: str, tensor: Any) -> bool:
-    """Whether it is the packed bytes of the base's own head, which 0.1.0 saved along with a LoRA on that head."""
-    return key.endswith(".weight") and tensor.dtype == torch.uint8 and len(tensor.shape) == 1
+def _without_packed_head(tensors: Stored) -> Stored:
+    """An adapter's tensors, less the base's own quantized head, which was saved along with a LoRA on that head."""
+    scales = (key.rpartition(".") for key in tensors if key.endswith((".base_layer.weight.absmax", ".base_layer.SCB")))
+    of_bitsandbytes = tuple(
+        f"{path.removesuffix('.weight')}.{name}" for path, _, _ in scales for name in ("weight", "SCB")
+    )
+
+    def is_packed(key: str, tensor: Any) -> bool:
+        is_packing = key.endswith(".weight") and tensor.dtype == torch.uint8 and len(tensor.shape) == 1  # From 0.1.0.
+        return is_packing or key.startswith(of_bitsandbytes)
+
+    return {key: each for key, each in tensors.items() if not is_packed(key, each)}
 
 
 def _open_base(name: str, revision: str | None, config: adapter_config.AdapterConfig) -> ModelFolder:

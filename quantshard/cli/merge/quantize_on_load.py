@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +24,21 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "eetq": {"quant_method": "eetq", "weights": "int8"},
 }
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
-_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _last_run, _last_matrix = lazy.LastResult(), lazy.LastResult()
+
+
+def _is_among(values: Iterable[object]) -> Callable[[object], bool]:
+    return lambda value: any(type(value) is type(each) and value == each for each in values)
+
+
+_BITSANDBYTES_SETTINGS = {
+    "bnb_4bit_quant_type": _is_among(["nf4", "fp4"]),
+    "bnb_4bit_use_double_quant": _is_among([False, True]),
+    "bnb_4bit_compute_dtype": _is_among(_DTYPES),
+    "blocksize": _is_among([2**power for power in range(5, 13)]),
+    "llm_int8_threshold": lambda value: type(value) is float,
+}
+"""What is taken from a record, and the check of each value."""
 
 
 class Quantization(NamedTuple):
@@ -42,14 +55,19 @@ class Quantization(NamedTuple):
     def recorded(record: Record) -> "Quantization | None":
         if not (fields := record.quantization):
             return None
-        settings, quant_format = fields["config"], format_for(fields["config"])
-        is_known = settings.get("bnb_4bit_quant_type", "fp4") in ("nf4", "fp4") and fields["dtype"] in _DTYPES
-        is_known &= settings.get("blocksize", 64) in _BLOCK_SIZES
-        if not (quant_format and quant_format.quantizes_on_load and is_known):
+        recorded, quant_format = fields["config"], format_for(fields["config"])
+        if not (quant_format and quant_format.quantizes_on_load):
             raise CommandError(
-                f"the adapter was trained on a base that was quantized to {base_record.format_name(settings)} while "
+                f"the adapter was trained on a base that was quantized to {base_record.format_name(recorded)} while "
                 "loading, which merge cannot repeat. To merge into the 16-bit values, pass --onto original."
             )
+        settings = next(each for each in _SETTINGS.values() if format_for(each) is quant_format)
+        if quant_format.has_own_layers:
+            settings = settings | {name: recorded[name] for name in _BITSANDBYTES_SETTINGS if name in recorded}
+        checks = {**_BITSANDBYTES_SETTINGS, "dtype": _is_among(_DTYPES)}
+        for name, value in {**settings, "dtype": fields["dtype"]}.items():
+            if name in checks and not checks[name](value):
+                raise CommandError(f"the adapter's {base_record.FILE} has {value!r:.40} for {name}. Use --onto.")
         return Quantization(quant_format, settings, _DTYPES[fields["dtype"]], fields["weights"])
 
     @staticmethod

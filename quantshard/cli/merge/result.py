@@ -1,5 +1,7 @@
 """Decides how each merged weight is stored, for the `--format` that was asked for, and what the config must say."""
 
+import contextlib
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,11 +13,13 @@ from quantshard.cli.merge.base_values import BaseValues
 from quantshard.cli.merge.dequantize import QuantizedMatrix
 from quantshard.cli.merge.outputs import Output, Rounder, Weight
 from quantshard.cli.merge.quantize_on_load import OnLoad
+from quantshard.cli.merge.trained_model import TrainedModel
 from quantshard.errors import CommandError
 from quantshard.formats import modelopt
 from quantshard.mapping.key_map import KeyMap
 
 _SKIP_LISTS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+_ONLY_FOR_SERVERS = "It is for vLLM or SGLang only: unpatched transformers would load its experts wrongly."
 _Weights = Mapping[str, Weight]
 
 
@@ -35,8 +39,8 @@ class Result(NamedTuple):
 class Builder:
     """Builds the `Result` in `output_format`: "16bit", "same" or "fp8"."""
 
-    def __init__(self, output_format: str, base: BaseValues, key_map: KeyMap, rounder: Rounder) -> None:
-        self._format, self._base, self._key_map, self._rounder = output_format, base, key_map, rounder
+    def __init__(self, output_format: str, base: BaseValues, trained: TrainedModel, rounder: Rounder) -> None:
+        self._format, self._base, self._trained, self._rounder = output_format, base, trained, rounder
         was_quantized = bool(base.stored_format or base.on_load)
         self.is_quantized = output_format == "fp8" or (output_format == "same" and was_quantized)
 
@@ -51,6 +55,20 @@ class Builder:
         if base.on_load and not base.stored_format:
             return self._as_loaded(weights, base.on_load)
         return self._as_stored(weights, {})
+
+    @functools.cached_property
+    def _key_map(self) -> KeyMap:
+        """That of the class which the config names. The adapter may have been trained on only its text model."""
+        trained = self._trained
+        if trained.model_class is not None and not trained.has_new_head:
+            with contextlib.suppress(CommandError):
+                return trained.base.build(trained.fields, None)
+        return trained.key_map
+
+    def _unquantized_layers(self, quantized: Collection[str]) -> list[str]:
+        """The other linear layers, under their names in either class."""
+        key_maps = {self._key_map, self._trained.key_map}
+        return sorted({name for key_map in key_maps for name in layer_names.unquantized(key_map, quantized)})
 
     def _unquantized(self, weights: _Weights, other_than: Iterable[str] = ()) -> list[Output]:
         taken = set(other_than)
@@ -78,11 +96,11 @@ class Builder:
 
     def _skip_lists(self, weights: _Weights, quantized: Collection[str]) -> dict[str, list[str]]:
         """The base's lists of unquantized layers that must change, to have a new or an untied head."""
-        settings, layers = self._base.settings, layer_names.linear_layers(self._key_map)
+        settings, layers = self._base.settings, layer_names.linear_layers(self._trained.key_map)
         new_keys = weights.keys() - {*quantized, *self._base.decoded.tensors}
         new = {name for name in layers if f"{name}.weight" in new_keys}
         if new and settings.get("quant_method") == "bitsandbytes":  # A list replaces its defaults.
-            return {"llm_int8_skip_modules": layer_names.unquantized(self._key_map, quantized)}
+            return {"llm_int8_skip_modules": self._unquantized_layers(quantized)}
         lists = {name: each for name in _SKIP_LISTS if isinstance(each := settings.get(name), list)}
         if settings.get("quant_method") == "compressed-tensors":  # The others leave out a head by default.
             lists.setdefault("ignore", [])
@@ -96,7 +114,7 @@ class Builder:
         if not layers:
             raise CommandError(f"no layer of this model can be stored in {on_load.how}. Use --format fp8 or 16bit.")
         settings, weights = dict(on_load.how.settings), dict(weights)
-        skipped = layer_names.unquantized(self._key_map, layers)
+        skipped = self._unquantized_layers(layers)
         if on_load.how.format.has_own_layers:
             skipped += self._split_llama4_experts(weights)
             settings.pop("blocksize", None)
@@ -117,12 +135,14 @@ class Builder:
         for key in [key for key, weight in weights.items() if stacks and len(weight.tensor.shape) == 3]:
             if (module := stacks.get(self._key_map.target(key).key)) is not None:
                 weights |= layer_names.experts_apart(self._key_map, key, weights.pop(key), module)
-        return sorted({key.rpartition(".")[0] for key in stacks})
+        modules = (item for key_map in (self._key_map, self._trained.key_map) for item in key_map.modules.items())
+        return sorted({path for path, each in modules if type(each).__name__ == "Llama4TextExperts"})
 
     def _fp8(self, weights: _Weights) -> Result:
         chosen, rest = fp8_layers.select(self._key_map, weights)
         result = self._unquantized(rest) + [fp8_format.by_row(*each, self._rounder) for each in chosen.items()]
-        return Result(result, "FP8", fp8_layers.quantization_config(self._key_map, chosen, rest))
+        note = "" if fp8_layers.transformers_opens(self._key_map, chosen) else _ONLY_FOR_SERVERS
+        return Result(result, "FP8", fp8_layers.quantization_config(self._unquantized_layers(chosen), rest), note=note)
 
     def _with_fp8_experts(self, weights: _Weights) -> Result:
         """Servers read DeepSeek-V4 only in its own layout, which also allows for experts in FP8."""

@@ -106,11 +106,13 @@ FAST = ["DeepSeek-V4", "Kimi-K2-Thinking"]
 
 
 @cases("name", fast=FAST, slow=[name for name in RELEASES if name not in FAST and "gpt-oss" not in name])
-def test_each_published_model_and_its_16_bit_original(name):
+def test_each_published_model_and_its_16_bit_original(name, capsys):
     twin = f"{released(name)}/twin"
     adapter = trained(twin, lora(r"(?!.*(vis|audio)).*\.(o|o_b|down)_proj"), auto=auto_class(twin))
     for base in (released(name), twin)[: 1 if name.startswith("DeepSeek-V4") else 2]:
         out = merged(base, adapter, *FP8)
+        is_only_for_servers = "for vLLM or SGLang only" in capsys.readouterr().out
+        assert base != twin or is_only_for_servers == name.startswith(("Gemma-4-MoE", "Step"))
         assert share_in(out, base, adapter).kept == pytest.approx(1, abs=0.05)
         tensors, config = tensors_in(out), config_of(out)
         experts = [key for key in tensors if re.search(r"experts\.\d+\.\w+\.weight$", key)]

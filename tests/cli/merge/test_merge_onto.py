@@ -162,7 +162,7 @@ def test_eetq_that_was_quantized_while_loading():
     ranks().run(save_under_zero3, base, adapter := scratch())
     expected = {key: each.bfloat16() for key, each in tensors_in(f"{base}/twin").items()}
     out = merged(base, adapter, *SAME)
-    for decoded in (merged(base, adapter), merged(out, adapter)):
+    for decoded in (merged(base, adapter), merged(out, adapter, "--allow-other-base")):
         assert all(each.equal(expected[key]) for key, each in tensors_in(decoded).items())
     assert "model.layers.0.mlp.up_proj.weight_scales" in tensors_in(out)
 
@@ -251,7 +251,7 @@ def test_a_fine_tune_of_the_base_is_refused(on_nf4):
 def test_a_copy_is_not_refused(on_nf4):
     load(checkpoint(), dtype=torch.float32).save_pretrained(in_float32_files := scratch(), max_shard_size="100KB")
     expected = merged(checkpoint(), on_nf4)
-    for base in (copy_of(checkpoint()), in_float32_files, checkpoint(layout="bin"), prequantized()):
+    for base in (copy_of(checkpoint()), in_float32_files, checkpoint(layout="bin")):
         assert not changed_keys(expected, merged(base, on_nf4, "--dtype", "bfloat16"))
 
 
@@ -275,6 +275,71 @@ def test_the_original_of_a_stored_checkpoint_must_be_asked_for():
     assert "needs a 16-bit base" in refusal(prequantized(), adapter, options=["--onto", "nf4"])
 
 
+def test_a_quantized_result_is_not_taken_for_the_base(on_nf4):
+    """Its quantized tensors cannot be compared with the 16-bit ones, and here they have the adapter already."""
+    assert "is in 4-bit bitsandbytes" in refusal(merged(checkpoint(), on_nf4, *SAME), on_nf4)
+
+
+def test_an_edited_adapter_still_knows_its_base(capsys):
+    adapter, _ = saved(checkpoint(), {"bits": None})
+    edit_tensors(adapter, lambda tensors: {key: each.half() for key, each in tensors.items()})
+    assert "has other values" in refusal(checkpoint("reseeded"), adapter)
+    merged(checkpoint(), adapter)
+    assert "has changed since its base was recorded" in capsys.readouterr().out
+
+
+def save_unusually(path, folder, how):
+    model = jobs.load(path, device_map=jobs.DEVICE, skip=["down_proj"] if how == "head" else None)
+    values = values_of(model)
+    part = {"inner": lambda: model.model, "dequantized": model.dequantize}.get(how, lambda: model)()
+    peft.get_peft_model(part, lora(["lm_head" if how == "head" else "q_proj"])).save_pretrained(folder)
+    return values
+
+
+@pytest.mark.parametrize("how", ["inner", "dequantized", "head"])
+def test_an_adapter_on_a_part_a_dequantized_model_or_a_quantized_head(how):
+    values = ranks(world=1).run(save_unusually, base := checkpoint("whole_blocks"), adapter := scratch(), how)[0]
+    assert_has_values(merged(base, adapter), {key: torch.from_numpy(each) for key, each in values.items()}, base)
+
+
+def train_pissa(path, folder):
+    """As peft's example has it."""
+    model = peft.get_peft_model(jobs.load(path, bits=None, dtype="float32"), lora(init_lora_weights="pissa"))
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained(f"{folder}/start")
+    model.unload().save_pretrained(f"{folder}/residual")
+    model = peft.PeftModel.from_pretrained(jobs.load(f"{folder}/residual"), f"{folder}/start", is_trainable=True)
+    model.save_pretrained(f"{folder}/lora", path_initial_model_for_weight_conversion=f"{folder}/start")
+
+
+def test_a_converted_pissa_adapter_belongs_to_the_original():
+    ranks(world=1).run(train_pissa, checkpoint(), folder := scratch())
+    torch.testing.assert_close(tensors_in(merged(checkpoint(), f"{folder}/lora")), tensors_in(checkpoint()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3.5-FP8", "Llama-4-FP8"])
+def test_the_same_format_lists_what_a_text_model_has_left_out(name):
+    adapter, values = saved(base := f"{released(name)}/twin", task_type="CAUSAL_LM", targets=["o_proj"])
+    layers = [each for each in load(merged(base, adapter, *SAME)).modules() if type(each).__name__ == "Linear4bit"]
+    assert len(layers) == len(values) and all(each.weight.quant_state for each in layers)
+
+
+def loads(path):
+    return bool(jobs.load(path, bits=None))
+
+
+def test_odd_tensors_in_a_bin_file_do_not_stop_a_load():
+    tensors = torch.load(file := Path(base := copy_of(checkpoint(layout="bin")), "pytorch_model.bin"))
+    odd = {
+        "model.norm.weight": torch.ones(64, 2)[:, 0],
+        "wide": torch.ones(1).expand(99),
+        "sparse": torch.eye(3).to_sparse(),
+    }
+    torch.save(tensors | odd, file)
+    assert ranks(world=1).run(loads, str(base)) == [True]
+
+
 def test_another_quantization_of_the_base_is_refused():
     adapter, _ = saved(checkpoint("biased"))
     assert "is in AWQ" in refusal(formats.published("awq"), adapter)
@@ -293,6 +358,10 @@ def test_a_record_that_an_unpatched_save_has_left_behind_is_not_trusted(on_nf4):
         ({"version": 2}, "has version 2"),
         ({"fingerprint": {"key": 1}}, "its fingerprint is not valid"),
         ({"quantization": {"config": {}}}, "its quantization is not valid"),
+        (
+            {"quantization": {"config": {"load_in_4bit": True, "blocksize": 64.0}, "dtype": "float16", "weights": []}},
+            "64.0",
+        ),
         ({"quantization": {"config": {"quant_method": "hqq"}, "dtype": "float16", "weights": []}}, "to hqq while"),
     ],
 )
