@@ -87,8 +87,8 @@ PATCH = Patch(
         after("transformers.quantizers.base:HfQuantizer.postprocess_model", _note_quantization),
         after("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", _note_merge, "peft>=0.18"),
         after("peft.tuners.lora.model:LoraModel.merge_and_unload", _note_merge, "peft<0.18"),
-        Hook("peft.peft_model:PeftModel.save_pretrained", _save_adapters, innermost=True),
-        after("transformers.modeling_utils:PreTrainedModel.save_pretrained", _save_model, innermost=True),
+        Hook("peft.peft_model:PeftModel.save_pretrained", _save_adapters, innermost=True, saves=True),
+        after("transformers.modeling_utils:PreTrainedModel.save_pretrained", _save_model, innermost=True, saves=True),
         before("transformers.trainer:Trainer._push_from_checkpoint", _copy_for_upload, "accelerate", required=False),
     ),
 )

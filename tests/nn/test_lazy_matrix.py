@@ -260,10 +260,10 @@ def test_an_adapter_on_a_quantized_head_has_no_packed_bytes(engine):
     ranks().run(save_a_lora_on_the_head, path := with_quantized_head(), engine, adapter := scratch())
     assert all(".lora_" in key for key in formats.load_file(f"{adapter}/adapter_model.safetensors"))
     expected = merging.by_peft(f"{path}/twin", adapter)
-    assert merging.tensors_in(merging.merged(path, adapter))["lm_head.weight"].equal(expected.lm_head.weight)
+    assert merging.tensors_in(merging.merged_like_peft(path, adapter))["lm_head.weight"].equal(expected.lm_head.weight)
     packed = {"base_model.model.lm_head.base_layer.weight": torch.ones(4000, dtype=torch.uint8)}  # As 0.1.0 saved it.
     merging.edit_tensors(adapter, lambda tensors: tensors | packed)
-    assert merging.tensors_in(merging.merged(path, adapter))["lm_head.weight"].equal(expected.lm_head.weight)
+    assert merging.tensors_in(merging.merged_like_peft(path, adapter))["lm_head.weight"].equal(expected.lm_head.weight)
 
 
 def test_a_layer_whose_bytes_were_cast_refuses_to_run():

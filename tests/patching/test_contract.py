@@ -116,7 +116,7 @@ def test_a_moved_target_gives_one_warning_and_stock_behaviour(monkeypatch, targe
         quantshard.apply_patches(only=["save_gathered_adapter"])
     with pytest.warns(UserWarning) as caught:
         for _ in range(2):
-            quantshard.apply_patches(skip=["atomic_save_pretrained"])  # It wraps the same method.
+            quantshard.apply_patches(skip=["atomic_save_pretrained", "record_base"])  # They wrap the same method.
     assert sum("save_gathered_adapter" in str(warning.message) for warning in caught) == 1
     assert states()["save_gathered_adapter"] == "incompatible"
     assert peft.PeftModel.save_pretrained is stock
