@@ -35,11 +35,11 @@ def thread_count(device: torch.device) -> int:
     return min(8 if device == CPU else 3, os.cpu_count() or 1)
 
 
-def start_thread(device: torch.device) -> None:
-    """Set up a thread that computes blocks. With a stream of its own, it hands other threads only tensors in RAM."""
+def start_thread(device: torch.device, own_stream: bool) -> None:
+    """Set up a thread that computes blocks. As it may have its `own_stream`, it hands others only tensors in RAM."""
     torch.set_num_threads(1)
     current.set(device)
-    if device != CPU:
+    if device != CPU and own_stream:
         torch.cuda.set_stream(torch.cuda.Stream(device))
 
 

@@ -94,7 +94,9 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> None:
     with out_folder.staged(out, size, out_folder.mode_for([base.path, adapter.path])) as folder:
         for name, data in contents.items():
             out_folder.write_file(folder / name, data, out_folder.mode_for([files[name].source]))
-        writer.write(folder, out_folder.mode_for([*base_files, *adapter_files]), compute_on)
+        mode = out_folder.mode_for([*base_files, *adapter_files])
+        # bitsandbytes quantizes on CUDA's default stream, whichever is current.
+        writer.write(folder, mode, compute_on, own_streams=values.on_load is None)
     kind = f"{type(trained.key_map.model).__name__} in {result.format_name or str(dtype).removeprefix('torch.')}"
     labels = ", with labels named LABEL_0 and so on" if trained.has_numbered_labels else ""
     where = "CPU" if compute_on == device.CPU else "GPU"

@@ -54,23 +54,25 @@ class Writer:
         self.nbytes = self._tensor_bytes + len(self._index) + sum(len(file.header) for file in self._files)
         self._stop = threading.Event()
 
-    def write(self, folder: Path, mode: int, compute_on: torch.device) -> None:
-        """Write all files into `folder`, with the permissions `mode`."""
+    def write(self, folder: Path, mode: int, compute_on: torch.device, own_streams: bool) -> None:
+        """Write all files into `folder`, with the permissions `mode`. On a GPU, threads may have `own_streams`."""
         for file in self._files:
             out_folder.write_file(folder / file.name, file.header, mode)
         with (
             tqdm(desc="Merging", total=self._tensor_bytes, unit="iB", unit_scale=True, unit_divisor=1024) as bar,
             scope.setting(device.current, compute_on),
         ):
-            self._run_tasks(folder, bar.update)
+            self._run_tasks(folder, own_streams, bar.update)
         for file in self._files:
             with (folder / file.name).open("r+b") as opened:
                 os.fsync(opened.fileno())
         out_folder.write_file(folder / "model.safetensors.index.json", self._index, mode)
 
-    def _run_tasks(self, folder: Path, count: Callable[[int], object]) -> None:
+    def _run_tasks(self, folder: Path, own_streams: bool, count: Callable[[int], object]) -> None:
         threads, running = device.thread_count(device.current.get()), set[Future[int]]()
-        pool = ThreadPoolExecutor(threads, initializer=device.start_thread, initargs=(device.current.get(),))
+        pool = ThreadPoolExecutor(
+            threads, initializer=device.start_thread, initargs=(device.current.get(), own_streams)
+        )
         tasks = ((file, output, task) for file in self._files for output in file.outputs for task in output.tasks())
         try:
             for arguments in tasks:

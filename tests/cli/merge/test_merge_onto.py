@@ -10,6 +10,7 @@ import torch
 import transformers as tf
 from huggingface_hub import constants
 
+from benchmarks import checkpoints
 from quantshard.nn import quantized_weights
 from tests.support import dispatching, formats, jobs, zero3
 from tests.support.cases import cases
@@ -107,6 +108,18 @@ def test_on_a_gpu_the_base_gets_the_values_of_the_load(kind, settings):
     assert_has_values(merged(base, adapter), values, base)
     if kind == "deep":
         test_the_same_format_is_a_bitsandbytes_checkpoint(kind, settings)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_large_layers_that_are_quantized_side_by_side_get_the_same_values(monkeypatch):
+    """With blocks this large, a kernel on another stream than its input's would run too early."""
+    monkeypatch.undo()
+    checkpoints.write("0.7b", base := Path(scratch(), "base"))
+    model = jobs.load(base, double=True, device_map=jobs.DEVICE)
+    expected = {weight.key: weight.dequantize(torch.bfloat16).cpu() for weight in quantized_weights(model)}
+    peft.get_peft_model(model, lora()).save_pretrained(adapter := scratch())
+    written = tensors_in(merged(base, adapter, "--onto", "nf4+double"))
+    assert not [key for key, each in expected.items() if not written[key].equal(each)]
 
 
 def logits_and_values(path):
