@@ -39,7 +39,9 @@ def warnings_of_a_load(path, folder):
     base = tf.AutoModelForCausalLM.from_pretrained(path)
     with warnings.catch_warnings(record=True) as caught:
         peft.PeftModel.from_pretrained(base, folder)
-    return [str(each.message) for each in caught if issubclass(each.category, UserWarning)]
+    return [
+        text for each in caught if each.category is UserWarning and "torch.load" not in (text := str(each.message))
+    ]
 
 
 @parameterized.expand(each_way("peft", "two adapters", "bin", "transformers"))

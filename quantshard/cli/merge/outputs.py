@@ -109,9 +109,14 @@ def _as_matrix(tensor: Any) -> torch.Tensor:
     return lazy.view(tensor).reshape(tensor.shape[0] if len(tensor.shape) > 1 else 1, -1)
 
 
-def copy(key: str, tensor: lazy.FileTensor) -> Output:
-    """The output that has a stored tensor's own bytes."""
-    return _by_blocks(key, Entry.of(tensor), tensor, must_be_finite=False)
+def copy(tensors: Mapping[str, lazy.FileTensor]) -> Output:
+    """The output that has these stored tensors' own bytes."""
+    entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
+    return Output(entries, functools.partial(_copy_tasks, tensors))
+
+
+def _copy_tasks(tensors: Mapping[str, lazy.FileTensor]) -> Iterator[Task]:
+    return (task for key, tensor in tensors.items() for task in _tasks(key, tensor.dtype, tensor, False))
 
 
 def together(outputs: Iterable[Output]) -> Output:
@@ -122,16 +127,17 @@ def together(outputs: Iterable[Output]) -> Output:
 
 
 def _by_blocks(key: str, entry: Entry, tensor: lazy.AnyTensor, must_be_finite: bool) -> Output:
+    return Output({key: entry}, functools.partial(_tasks, key, entry.dtype, tensor, must_be_finite))
+
+
+def _tasks(key: str, dtype: torch.dtype, tensor: lazy.AnyTensor, must_be_finite: bool) -> Iterator[Task]:
     def run(own: lazy.FlatBlocks) -> Iterator[Piece]:
         for start, read in own:
-            values = read().to(entry.dtype)
+            values = read().to(dtype)
             if must_be_finite and not lazy.is_finite(values):
                 raise FloatingPointError
-            yield Piece(key, start * entry.dtype.itemsize, values)
+            yield Piece(key, start * dtype.itemsize, values)
 
-    def tasks() -> Iterator[Task]:
-        every = lazy.flat_blocks(tensor)
-        for span in ranges.pieces(range(len(every)), _BLOCKS_PER_TASK):
-            yield functools.partial(run, every[ranges.within(span, 0)])
-
-    return Output({key: entry}, tasks)
+    blocks = lazy.flat_blocks(tensor)
+    for span in ranges.pieces(range(len(blocks)), _BLOCKS_PER_TASK):
+        yield functools.partial(run, blocks[ranges.within(span, 0)])

@@ -88,7 +88,7 @@ class Builder:
         base, matrices = self._base, self._stored_matrices(weights)
         kept = {key: matrix for key, matrix in matrices.items() if key not in converted}
         result = [*self._unquantized(weights, matrices), *same_format.stored(weights, kept, self._rounder)]
-        result += [*converted.values(), *(outputs.copy(key, each) for key, each in base.decoded.unused.items())]
+        result += [*converted.values(), *(outputs.copy({key: each}) for key, each in base.decoded.unused.items())]
 
         return Result(
             result, base.stored_format, None, self._skip_lists(weights, matrices), _experts_note(base.on_load)

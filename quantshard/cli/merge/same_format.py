@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,8 +47,8 @@ class _Stored(NamedTuple):
     def code_suffix(self) -> str:
         return self.matrix.packing.parts[0].suffix
 
-    def copy(self, suffix: str) -> Output:
-        return outputs.copy(self.keys[suffix], self.matrix.stored.tensors[suffix])
+    def copy(self, suffixes: Iterable[str]) -> Output:
+        return outputs.copy({self.keys[suffix]: self.matrix.stored.tensors[suffix] for suffix in suffixes})
 
 
 def stored(
@@ -65,7 +65,7 @@ def stored(
         families[siblings if has_global_scale else key].append(each)
     for family in families.values():
         if all(each.weight.after is None for each in family):
-            yield from (outputs.together(map(each.copy, each.keys)) for each in family)
+            yield from (each.copy(each.keys) for each in family)
         else:
             yield _recoded(family, rounder)
 
@@ -86,7 +86,7 @@ def _recoded(family: Sequence[_Stored], rounder: Rounder) -> Output:
         key: Entry.of(each.matrix.stored.tensors[suffix]) for each in family for suffix, key in each.keys.items()
     }
     tasks = [functools.partial(run, expert) for expert in range(family[0].matrix.experts or 1)]
-    unchanged = (each.copy(each.code_suffix) for each in family if each.weight.after is None)
+    unchanged = (each.copy([each.code_suffix]) for each in family if each.weight.after is None)
     return outputs.together([Output(entries, lambda: tasks), *unchanged])
 
 
