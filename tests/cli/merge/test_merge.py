@@ -21,6 +21,7 @@ from tests.support.merging import (
     edit_tensors,
     load,
     lora,
+    merged,
     merged_like_peft,
     refusal,
     tensors_in,
@@ -163,6 +164,17 @@ def test_the_merge_has_the_same_bits_as_pefts(name):
         assert model.requires_grad_(False)(**batch).logits.equal(
             reference.requires_grad_(False).eval()(**batch).logits
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu_each_value_is_within_a_step_of_pefts(name, monkeypatch):
+    monkeypatch.setattr(lazy, "GPU_BLOCK_VALUES", 1000)
+    kind, config, options, needs = CASES[name]
+    require(*needs)
+    adapter = trained(base := checkpoint(kind), config(), **options)
+    on_gpu, nearest = (tensors_in(merge(base, adapter)) for merge in (merged, merged_like_peft))
+    torch.testing.assert_close(on_gpu, nearest, rtol=2**-7, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["llava", "tied", "small_mixtral"])
