@@ -81,19 +81,22 @@ class Table(Grid):
     """The axis is cut into this many equal parts, none of which has two values. A lookup then replaces a search."""
 
     def __init__(self, values: Sequence[float]) -> None:
-        by_code = torch.tensor(values, dtype=torch.float32, device="cpu")
-        ordered = by_code.unique()
-        self.bits, self.low, self.high = (len(values) - 1).bit_length(), ordered[0].item(), ordered[-1].item()
-        parts, own_parts = torch.arange(self._CELLS + 1, device="cpu"), self._part(ordered)
-        next_ones = torch.searchsorted(own_parts, parts.int())  # The first value in each part or after it.
-        self._tables = {
-            "by_code": by_code,
+        self._by_code = torch.tensor(values, dtype=torch.float32, device="cpu")
+        self.bits, self.low, self.high = (len(values) - 1).bit_length(), min(values), max(values)
+        self._on = functools.cache(lambda name, device: self._table(name).to(device))
+
+    def _table(self, name: str) -> Tensor:
+        if name == "by_code":  # All that decoding needs.
+            return self._by_code
+        ordered = self._by_code.unique()
+        parts = torch.arange(self._CELLS + 1, dtype=torch.int32, device="cpu")
+        next_ones = torch.searchsorted(self._part(ordered), parts)  # The first value in each part or after it.
+        return {
             "ordered": ordered,
             "steps": torch.cat([ordered.diff(), ordered.diff()[-1:]]),
             "next": next_ones.clamp(max=len(ordered) - 1).int(),
-            "codes": (ordered[:, None] == by_code).int().argmax(1).int(),
-        }
-        self._on = functools.cache(lambda name, device: self._tables[name].to(device))
+            "codes": (ordered[:, None] == self._by_code).int().argmax(1).int(),
+        }[name]
 
     def _part(self, positions: Tensor) -> Tensor:
         return (positions - self.low).mul_(self._CELLS / (self.high - self.low)).int().clamp_(0, self._CELLS)
