@@ -165,7 +165,9 @@ def test_experts_that_transformers_cannot_open_quantized_stay_in_16_bits(kind, c
 
 def save_under_zero3(path, folder):
     with zero3.configured():
-        peft.get_peft_model(jobs.load(path), lora()).save_pretrained(folder)
+        model = jobs.load(path)
+        assert all(hasattr(parameter, "ds_id") for parameter in model.parameters())
+        peft.get_peft_model(model, lora()).save_pretrained(folder)
 
 
 @pytest.mark.slow
