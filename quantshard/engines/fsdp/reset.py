@@ -5,10 +5,12 @@ from typing import Any
 from torch import nn
 
 from quantshard.engines.fsdp import fsdp2
+from quantshard.engines.towers import passes
 
 
 def reset_interrupted_step(model: nn.Module) -> None:
     """Reshard all parameters, drop all gradients, and clear what FSDP tracks between forward and backward."""
+    passes.abandon_backward(model)
     for module in model.modules():
         if "_fsdp_wrapped_module" in module._modules and module._is_root:
             _reset_fsdp1(module)

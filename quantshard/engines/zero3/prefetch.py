@@ -97,6 +97,14 @@ def _wait_once(coordinator: object, parameters: Sequence[nn.Parameter]) -> None:
             _private(coordinator, "allgather_stream").wait_stream(get_accelerator().current_stream())
 
 
+def wait_for(offload: Any, parameters: Sequence[nn.Parameter]) -> None:
+    """Finish the prefetches of any of these parameters, for a use that the coordinator does not expect."""
+    for coordinator in coordinators(offload):
+        in_flight = _private(coordinator, "inflight_param_registry").data
+        for parameter in filter(in_flight.__contains__, parameters):
+            in_flight.pop(parameter).wait()
+
+
 @contextmanager
 def releasing(offload: Any, unit: nn.Module, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
     """Inside the block, releasing a unit leaves gathered what `rules.kept_until_next_use` names.
