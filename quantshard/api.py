@@ -24,7 +24,7 @@ def apply_patches(
     """
     on_import.finish()
     selection = Selection(None if only is None else as_ids(only), as_ids(skip), quantize_experts, strict)
-    activation.Activation(selection).advance()
+    on_import.apply(activation.Activation(selection))
     return status()
 
 
@@ -41,7 +41,7 @@ def status() -> dict[str, PatchStatus]:
         return dict(activation.decided)
     probe, states = activation.Activation(Selection()), dict[str, PatchStatus]()
     for patch in registry.all_patches().values():
-        obstacle = probe.obstacle(patch, states, lambda module: True)
+        obstacle = probe.obstacle(patch, states, on_import.is_due)
         state, reason = obstacle or ("skipped", "apply_patches() has not been called")
         states[patch.id] = PatchStatus(patch.id, patch.library, state, reason)
     return states

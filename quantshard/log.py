@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import os
 import warnings
 
 from quantshard.patching.libraries import LIBRARIES
@@ -31,6 +32,12 @@ def show_log() -> None:
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(f"quantshard: {message}", stacklevel=_callers_level())
+
+
+def note(message: str) -> None:
+    """Log a message on one rank of each host."""
+    if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+        logger.info("quantshard: %s", message)
 
 
 def _callers_level() -> int:

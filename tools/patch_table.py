@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from quantshard.patching import registry, requirements
+from quantshard.patching.libraries import TRAINERS
 from tools import diffs
 
 ROOT = Path(__file__).parents[1]
@@ -38,14 +39,20 @@ def _render_releases(page: str) -> str:
     """Fills in the tables of docs/patches.md."""
     sets = pinned_sets()
     rows = [["Patch", "Library", "Symptom", *(pins["name"] for pins in sets)]]
+    of_trainers = [["Patch", "Trainer", "Symptom", "Needs"]]
     for patch in registry.all_patches().values():
-        on = "opt-in" if patch.option else "applied"
-        states = [(requirements.rule_out(patch, pins) or (on,))[0] for pins in sets]
         links = f" ({', '.join(map(_link, patch.links))})" if patch.links else ""
-        rows.append([f"`{patch.id}`", patch.library, patch.symptom + links, *states])
-    libraries = list(requirements.OLDEST)
-    versions = [["Set", *libraries], ["Oldest accepted", *requirements.OLDEST.values()]]
+        row = [f"`{patch.id}`", patch.library, patch.symptom + links]
+        if patch.library in TRAINERS:
+            needs = patch.needs or [f"{patch.library}>={requirements.OLDEST[patch.library]}"]
+            of_trainers.append([*row, ", ".join(f"`{each}`" for each in needs)])
+        else:
+            on = "opt-in" if patch.option else "applied"
+            rows.append([*row, *((requirements.rule_out(patch, pins) or (on,))[0] for pins in sets)])
+    libraries = [library for library in requirements.OLDEST if library not in TRAINERS]
+    versions = [["Set", *libraries], ["Oldest accepted", *(requirements.OLDEST[each] for each in libraries)]]
     versions += [[pins["name"], *(pins[library] for library in libraries)] for pins in sets]
+    page = fill(page, "trainers", markdown_table(of_trainers))
     return fill(fill(page, "patches", markdown_table(rows)), "sets", markdown_table(versions))
 
 

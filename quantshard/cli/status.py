@@ -10,12 +10,14 @@ from collections.abc import Mapping
 
 from quantshard import api
 from quantshard.patching import activation, fallback, requirements
+from quantshard.patching.selection import Selection
 
 
 def main(options: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():  # DeepSpeed prints while it is imported.
         warnings.filterwarnings("ignore", "quantshard: ")  # The table says the same.
-        states = api.apply_patches()
+        activation.Activation(Selection()).advance()  # Unlike `apply_patches`, this imports the trainers too.
+        states = api.status()
     versions = requirements.installed_versions()
     engines = {engine: outlook(engine, states, versions) for engine in fallback.ENGINE_PATCHES}
     if options.json:

@@ -1,15 +1,20 @@
 """Reads and rewrites sharded parameters, before or after any engine has taken them."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from quantshard.distributed import all_gather, full_tensor, is_shard, local_shard
+from quantshard.distributed import all_gather, as_bytes, full_tensor, is_shard, local_shard
 from quantshard.engines.fsdp import common, fsdp2
 from quantshard.engines.sharding import unshard
 from quantshard.engines.zero3 import partitions
 from quantshard.engines.zero3.engine import ZERO3
+from quantshard.formats import Scales
 from quantshard.nn import QuantizedWeight
 
 
@@ -62,6 +67,17 @@ def read_scale_entries(layers: list[QuantizedWeight], keep: bool, purpose: str |
         if keep:
             entries.update(layer.scale_entries(scales and scales.decode(full)))
     return entries
+
+
+def read_quantized(weight: QuantizedWeight, device: torch.device, purpose: str) -> Callable[[torch.dtype], Tensor]:
+    """All-gather a quantized weight and its scales, and return what dequantizes that copy. All ranks call this."""
+    decoder: Any = weight.decoder
+    scales = Scales(decoder.state, "absmax") if hasattr(decoder, "state") else None
+    data, *others = read_all({"codes": weight.tensor, **({"scales": scales.stored} if scales else {})}, purpose)
+    if scales:
+        state = SimpleNamespace(**vars(decoder.state) | {"absmax": scales.decode(others[0]).to(device)})
+        decoder = decoder._replace(state=state)
+    return functools.partial(decoder.dequantize, as_bytes(data.to(device))[: decoder.nbytes])
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Decides whether a checkpoint in AWQ, GPTQ, FP8 and so on gets packed layers, or the stock load and a warning."""
 
 import json
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ from quantshard.patching import Hook, Proceed, after, fallback, patcher, scope
 
 _LOOKUP_ERRORS = ("gated_repo", "missing_entries", "connection_errors")
 
+prefers_packed = ContextVar("quantshard_prefers_packed", default=False)
+"""Set while a trainer adds `dequantize=True` of its own accord. That then counts only if the stock load is taken."""
+
 
 def _format_of(config: Any) -> Format | None:
     """The format of a quantization config, if its layers would be `PackedLinear`s."""
@@ -36,6 +40,15 @@ def _as_settings(config: Any) -> dict[str, Any]:
     return {key: getattr(value, "value", value) for key, value in fields.items()}
 
 
+def would_be_sharded(config: Any) -> bool:
+    """Whether the checkpoint with this model config is quantized in a covered format, and an engine would take it."""
+    stored = _as_settings(getattr(config, "quantization_config", None))
+    settings = completed(stored, {**vars(config), "model_type": config.model_type})
+    if scope.is_disabled() or not access.is_any_configured() or not (quant_format := format_for(settings)):
+        return False
+    return quant_format.has_own_layers or _cause_for_stock(quant_format, settings, {}) is None
+
+
 def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, device_map: object) -> object:
     """Give transformers our quantizer in the place of its own, if the format covers these settings."""
     if not ((load := current_load.get()) and load.together):
@@ -43,6 +56,8 @@ def _get_quantizer(proceed: Proceed, config: Any, quantization_config: Any, devi
     holders = config, config.get_text_config(decoder=True)
     own = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
     stored, asked = _as_settings(own), _as_settings(quantization_config)
+    if prefers_packed.get() and asked.get("dequantize"):
+        asked = {}
     modelopt_file = getattr(own, "modelopt_file", None) or _read_modelopt_file(load, stored, asked)
     if modelopt_file and not stored:
         stored, load.is_in_modelopt_file = _parsed(modelopt_file), True

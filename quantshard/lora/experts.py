@@ -39,6 +39,20 @@ def _stand_in(module: nn.Module, name: str) -> Tensor:
     return zero.expand(_shapes(module)[name])
 
 
+def term_of(wrapper: Any, adapter: str) -> LowRankTerm:
+    """A `ParamWrapper`'s update, oriented as its stack is. peft keeps all experts' factors in two matrices."""
+    first, second = wrapper.lora_A[adapter], wrapper.lora_B[adapter]
+    if hasattr(first, "_fsdp_wrapped_module"):
+        raise errors.UnsupportedSetupError(
+            "FSDP1 has made units of the adapters on experts, which are never called, and so never gathered. Use "
+            "FSDP2 or ZeRO-3, or target linear layers only."
+        )
+    down = first.weight.unflatten(0, (wrapper.num_experts, -1))
+    up = second.weight.unflatten(1, (-1, wrapper.num_experts)).movedim(2, 0)
+    factors = (up, down) if vars(wrapper).get("_did_swap_in_out_features") else (down.mT, up.mT)
+    return LowRankTerm(*factors, wrapper.scaling[adapter], adapter)
+
+
 class _BesidePackedStack:
     """A mixin for peft's `ParamWrapper` around a quantized stack."""
 
@@ -48,22 +62,9 @@ class _BesidePackedStack:
     @contextmanager
     def _activate_lora(self: Any, active_adapters: list[str]) -> Iterator[None]:
         place = self.get_base_layer(), self.parameter_name
-        terms = [(*place, self._term(name)) for name in active_adapters if name in self.lora_A]
+        terms = [(*place, term_of(self, name)) for name in active_adapters if name in self.lora_A]
         with scope.setting(active_terms, [*active_terms.get(), *terms]):
             yield
-
-    def _term(self: Any, adapter: str) -> LowRankTerm:
-        """The adapter's update, oriented as the stack is. peft keeps all experts' factors in two matrices."""
-        first, second = self.lora_A[adapter], self.lora_B[adapter]
-        if hasattr(first, "_fsdp_wrapped_module"):
-            raise errors.UnsupportedSetupError(
-                "FSDP1 has made units of the adapters on experts, which are never called, and so never gathered. Use "
-                "FSDP2 or ZeRO-3, or target linear layers only."
-            )
-        down = first.weight.unflatten(0, (self.num_experts, -1))
-        up = second.weight.unflatten(1, (-1, self.num_experts)).movedim(2, 0)
-        factors = (up, down) if vars(self).get("_did_swap_in_out_features") else (down.mT, up.mT)
-        return LowRankTerm(*factors, self.scaling[adapter], adapter)
 
     def forward(self, *args: object, **kwargs: object) -> object:
         run = super().forward  # type: ignore[misc]

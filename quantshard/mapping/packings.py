@@ -184,10 +184,7 @@ class Packer:
 def refuse_dequantizing(quant_format: Format, settings: Settings) -> None:
     """Raise `NotCoveredError` if the settings ask transformers to turn the weights into 16-bit ones."""
     if settings.get("dequantize") or settings.get("run_compressed") is False:
-        raise NotCoveredError(
-            f"{quant_format.name} with dequantize=True (which TRL adds for FP8 and MXFP4, unless model_init_kwargs "
-            'has "quantization_config": None)'
-        )
+        raise NotCoveredError(f"{quant_format.name} with dequantize=True (which trainers add for full fine-tuning)")
 
 
 def _read_values(packing: Packing, tensors: Stored) -> list[bytearray]:

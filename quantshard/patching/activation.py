@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from quantshard import errors, log
 from quantshard.patching import Hook, Patch, fallback, patcher, registry
+from quantshard.patching.libraries import TRAINERS
 from quantshard.patching.requirements import FSDP2_TORCH, State, installed_versions, libraries_of, rule_out, satisfied
 from quantshard.patching.selection import Selection
 
@@ -151,7 +152,15 @@ class Activation:
         return f"{entry.id} is not applied ({entry.reason}).{symptom and f' As in stock: {symptom}.'}"
 
     def _warnings(self, incompatible: list[PatchStatus]) -> Iterable[str]:
-        """One message for each cause. A torch that is too old only for FSDP2 is reported when FSDP2 starts."""
+        """One message for each cause. A torch that is too old only for FSDP2 is reported when FSDP2 starts.
+
+        An old trainer is not reported, since other trainers import it for a few of its parts.
+        """
+        incompatible = [
+            each
+            for each in incompatible
+            if not (each.library in TRAINERS and rule_out(self._patches[each.id], self._versions))
+        ]
         reasons = {entry.reason for entry in incompatible if not entry.reason.startswith(f"needs {FSDP2_TORCH}")}
         for reason in sorted(reasons):
             first, *others = (entry for entry in incompatible if entry.reason == reason)

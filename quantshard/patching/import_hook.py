@@ -19,6 +19,8 @@ VARIABLE = "PYTHON_QUANTSHARD"
 
 selection: "str | None" = None
 """The encoded `Selection` that is being applied, or None if the import hook is off."""
+follows_trainers = False
+"""Whether all patches are applied, but for hooks in trainers' modules that the program has not imported yet."""
 awaited = set(WATCHED)
 """The modules whose import triggers the next round of patching."""
 
@@ -60,25 +62,29 @@ class _Loader:
 
 def _after_import(module: str) -> None:
     """Installs the hooks that the import of `module` has made possible."""
-    if selection is None:
+    if selection is None and not follows_trainers:
         return
     if sys.version_info >= (3, 10):  # noqa: UP036
         from quantshard.patching import on_import
 
         return on_import.after_import(module)
     message = f"quantshard: {sys.executable} is older than Python 3.10, so its libraries are not patched."
-    if "strict" in selection.split(","):
+    if "strict" in (selection or "").split(","):
         raise SystemExit(message)
     print(message, file=sys.stderr)
     stop()
+
+
+def add_finder() -> None:
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
 
 
 def start(encoded_selection: str) -> None:
     """Turns the import hook on, and patches the libraries that are already imported."""
     global selection
     selection = encoded_selection
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    add_finder()
     for library in WATCHED:
         if library in sys.modules:
             _after_import(library)
@@ -86,5 +92,5 @@ def start(encoded_selection: str) -> None:
 
 def stop() -> None:
     """Turns the import hook off. The finder stays in `sys.meta_path`, which another thread may be iterating."""
-    global selection
-    selection = None
+    global selection, follows_trainers
+    selection, follows_trainers = None, False

@@ -1,6 +1,9 @@
 """The libraries that have patches. Each has a package named `<library>_ext`."""
 
-LIBRARIES = ("bitsandbytes", "deepspeed", "torch", "accelerate", "transformers", "peft")
+TRAINERS = ("trl", "llamafactory")
+"""Their modules are slow to import, and may import vLLM. So each is hooked only once the program imports it."""
+
+LIBRARIES = ("bitsandbytes", "deepspeed", "torch", "accelerate", "transformers", "peft", *TRAINERS)
 """When two patches wrap the same function, the later library's wrapper is the outer one."""
 
 WATCHED = tuple(library for library in LIBRARIES if library != "torch")

@@ -1,7 +1,7 @@
 """Under `quantshard run`, installs each hook when the program imports its library. It imports no library itself.
 
 Importing DeepSpeed or bitsandbytes starts CUDA, after which `CUDA_VISIBLE_DEVICES` has no effect. Launchers also
-import some of the libraries, and should not be slowed down by the others.
+import some of the libraries, and should not be slowed down by the others. `apply_patches()` waits only for trainers.
 """
 
 import functools
@@ -10,7 +10,7 @@ import threading
 
 from quantshard.patching import import_hook
 from quantshard.patching.activation import Activation
-from quantshard.patching.libraries import WATCHED
+from quantshard.patching.libraries import TRAINERS, WATCHED
 from quantshard.patching.selection import Selection
 
 _MODELS = "transformers.modeling_utils"
@@ -23,6 +23,8 @@ _PEFT_BITSANDBYTES = "peft.tuners.lora.bnb"
 _lock = threading.Lock()
 _executed: set[str] = set()
 """Modules whose code has run, though the import system may still mark them as initializing."""
+_latest: list[Activation] = []
+"""The activation whose hooks on trainers may still be due. It includes the patches of all earlier ones."""
 
 
 def is_waiting() -> bool:
@@ -38,6 +40,8 @@ def after_import(module: str) -> None:
             seen = len(_executed)
             if is_waiting():
                 _current().advance(_may_import)
+            elif import_hook.follows_trainers:
+                _latest[0].advance(is_due)
         finally:
             _lock.release()
         if len(_executed) == seen:
@@ -49,7 +53,20 @@ def finish() -> None:
     if is_waiting():
         activation = _current()
         cancel()
-        activation.advance()
+        apply(activation)
+
+
+def apply(activation: Activation) -> None:
+    """Installs all hooks now, except those in a trainer's module, which follow when the program imports it."""
+    with _lock:
+        activation.advance(is_due)
+    _latest[:], import_hook.follows_trainers = [activation], True
+    import_hook.add_finder()
+
+
+def is_due(module: str) -> bool:
+    """False for a trainer's module that the program has not imported yet."""
+    return module.partition(".")[0] not in TRAINERS or _is_imported(module)
 
 
 def cancel() -> None:
@@ -69,6 +86,8 @@ def _may_import(module: str) -> bool:
     transformers and torch import their parts one by one, while the other libraries import everything at once.
     """
     library = module.partition(".")[0]
+    if library in TRAINERS:
+        return _is_imported(module)
     if module == _PEFT_BITSANDBYTES:
         return _is_imported(module) if module in sys.modules else all(map(_is_imported, ("peft", "bitsandbytes")))
     if library in WATCHED and library != "transformers":

@@ -19,6 +19,7 @@ PREPROCESS_ORDER = (
     "transformers_ext.warn_unquantized_experts",  # Counts bytes after the layers are replaced.
     "quantshard.loading.stock_or_packed",  # Prepares transformers' own quantizer for the format.
     "transformers_ext.quantize_experts",  # Must see whether a sharded load has started.
+    "trl_ext.check_adapter_before_load",  # Copies the model before its layers are replaced.
 )
 """The modules that wrap `HfQuantizer.preprocess_model`, from the innermost wrapper to the outermost."""
 

@@ -20,6 +20,8 @@ OLDEST = {
     "bitsandbytes": "0.46.1",
     "peft": "0.11",
     "torch": "2.4",
+    "trl": "0.24",
+    "llamafactory": "0.9.5",
 }
 FSDP2_TORCH = "torch>=2.8"
 """Older releases of FSDP2 require one dtype for all parameters of a unit, even the frozen ones."""

@@ -43,6 +43,11 @@ def forget_fingerprint(model: nn.Module) -> None:
         vars(module).get(_LOADED, {}).update(fingerprint={})
 
 
+def sampled_keys(model: nn.Module) -> list[str]:
+    """Some of the keys of the checkpoint that the model was loaded from, with at least one of each kind."""
+    return list(vars(model).get(_LOADED, {}).get("fingerprint", ()))
+
+
 def format_name(settings: Any) -> str | None:
     """The name of the format that a quantization config asks for, or its `quant_method` if that is not ours."""
     if not settings:

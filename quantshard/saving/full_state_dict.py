@@ -23,14 +23,14 @@ TORCH_STATE_DICT = "torch.distributed.checkpoint.state_dict:_get_model_state_dic
 
 
 @contextmanager
-def together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
+def together(group: dist.ProcessGroup | None = None, purpose: str = SAVE) -> Iterator[None]:
     """A block with a barrier at each end, for all ranks or those of `group`. If one rank raises, all do."""
-    rendezvous = Rendezvous(SAVE, group)
-    rendezvous.exchange(SAVE)
+    rendezvous = Rendezvous(purpose, group)
+    rendezvous.exchange(purpose)
     with scope.setting(current_rendezvous, rendezvous):
         try:
             yield
-            rendezvous.exchange("finish the save")
+            rendezvous.exchange("finish the save" if purpose == SAVE else f"finish, once they {purpose}")
         except Exception as error:
             rendezvous.fail(error)
             raise

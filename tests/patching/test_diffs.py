@@ -10,7 +10,7 @@ from quantshard.patching import registry, requirements
 from tools import diffs, patch_table, series
 
 PATCHES = registry.all_patches()
-CURRENT = patch_table.pinned_sets()[-1]
+CURRENT = {**requirements.OLDEST, **patch_table.pinned_sets()[-1]}
 DIFFS = diffs.in_submit_order()
 FOUNDING_REPORTS = ("transformers#30663", "transformers#31721", "transformers#30770", "DeepSpeed#5575")
 
@@ -68,7 +68,7 @@ def test_a_draft_fits_on_one_screen(diff):
 
 @pytest.mark.parametrize("path", sorted(diffs.PATCHES.glob("proposals/*")), ids=lambda path: path.stem)
 def test_a_proposal_fits_on_one_page(path):
-    assert PATCHES[path.stem].proposed_to in diffs.SOURCE_ROOTS
+    assert PATCHES[path.stem].proposed_to in requirements.OLDEST
     assert_is_one_screen(path, "Problem", "Proposal", "Evidence", "Questions for the maintainers")
 
 

@@ -25,8 +25,8 @@ def start(folder):
         Path(folder, f"rank{rank}.json").write_text(json.dumps(report))
 
     def after_the_load(parent, name, child):
-        """peft begins to add its adapter."""
-        if name == "lora_A" and not report["loaded"]:
+        """peft begins to add its adapter, other than for a trial on the meta device."""
+        if name == "lora_A" and not report["loaded"] and torch.get_default_device().type != "meta":
             note("loaded", memory.live_bytes())
 
     def before_a_pass(module, args):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import commands, jobs, memory, trainers, zero3
+from tests.support import commands, formats, jobs, memory, trainers, zero3
 from tests.support.checkpoints import checkpoint
 
 
@@ -26,6 +26,14 @@ class Job:
         }
         (folder / "zero3.json").write_text(json.dumps(config))
         self.on_cpu = not torch.cuda.is_available()
+
+    def published(self, name, kind="deeper"):
+        """Puts a quantized checkpoint into the folder `name`, and returns its size."""
+        trainers.with_tokenizer(path := formats.published(name, kind), self.folder / name)
+        return formats.stored_bytes(path)
+
+    def adapter_keys(self):
+        return list(load_file(max(Path(self.folder, "out").rglob("adapter_model.safetensors"))))
 
     def train(self, line, engine="zero3", size=None, **variables):
         """Runs the command, and checks that each rank held its half from the load to the last step."""

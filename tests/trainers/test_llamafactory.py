@@ -6,14 +6,13 @@ import sys
 
 import pytest
 
+from tests.support import jobs, memory
 from tests.support.commands import QUANTSHARD, environment
 
 pytest.importorskip("llamafactory")
 pytestmark = pytest.mark.trainer
 
 CONFIG = """
-model_name_or_path: model
-quantization_bit: 4
 stage: sft
 do_train: true
 finetuning_type: lora
@@ -33,14 +32,22 @@ report_to: none
 """
 
 
-def test_sft_under_zero3(job):
+@pytest.mark.parametrize(
+    ("name", "kind"), [(4, None), (8, None), ("awq", "deeper"), ("fp8-128", "qwen3_moe"), ("mxfp4", "wide_gpt_oss")]
+)
+def test_sft_under_zero3(job, name, kind):
+    if kind:
+        model, size = f"model_name_or_path: {name}", job.published(name, kind)
+    else:
+        model = f"model_name_or_path: model\nquantization_bit: {name}"
+        size = memory.model_bytes(jobs.load(job.folder / "model", bits=name, device_map={"": jobs.DEVICE}))
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
     data = {"file_name": "train.jsonl", "formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": tags}
     (job.folder / "data/dataset_info.json").write_text(json.dumps({"turns": data}))
-    (job.folder / "sft.yaml").write_text(f"{CONFIG}use_cpu: {job.on_cpu}\n")
+    (job.folder / "sft.yaml").write_text(f"{CONFIG}{model}\nuse_cpu: {job.on_cpu}\n")
     torchrun = job.folder / "torchrun"  # An environment that inherits torch does not inherit its commands.
     torchrun.write_text(f'#!/bin/sh\nexec {sys.executable} -m torch.distributed.run "$@"\n')
     torchrun.chmod(0o755)
     path = f"{job.folder}{os.pathsep}{environment()['PATH']}"
     line = f"{QUANTSHARD} run --strict llamafactory-cli train sft.yaml"
-    job.train(line, FORCE_TORCHRUN="1", NPROC_PER_NODE="2", PATH=path)
+    job.train(line, size=size, FORCE_TORCHRUN="1", NPROC_PER_NODE="2", PATH=path)

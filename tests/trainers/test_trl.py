@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.support import formats, trainers
 from tests.support.commands import QUANTSHARD
 
 pytest.importorskip("trl.cli")
@@ -22,14 +21,21 @@ def test_sft_under_zero3(job):
     )
 
 
-def test_sft_on_an_fp8_checkpoint(job):
-    trainers.with_tokenizer(path := formats.published("fp8-128", "deeper"), job.folder / "fp8")
-    options = COMMON.replace("--load_in_4bit ", "").replace("path model", "path fp8")
+@pytest.mark.parametrize(
+    ("name", "kind", "targets"),
+    [
+        ("fp8-128", "qwen3_moe", "--lora_target_modules all-linear"),
+        ("mxfp4", "wide_gpt_oss", "--lora_target_parameters experts.gate_up_proj experts.down_proj"),
+    ],
+)
+def test_sft_on_published_experts_with_the_default_dropout(job, name, kind, targets):
+    options = COMMON.replace("--load_in_4bit ", "").replace("path model", f"path {name}")
     job.train(
-        f"{QUANTSHARD} run --strict trl sft {options} --dataset_name data --per_device_train_batch_size 1 "
-        f"""--deepspeed zero3.json --use_cpu {job.on_cpu} --model_init_kwargs '{{"quantization_config": null}}'""",
-        size=formats.stored_bytes(path),
+        f"{QUANTSHARD} run --strict trl sft {options} {targets} --dataset_name data --per_device_train_batch_size 1 "
+        f"--deepspeed zero3.json --use_cpu {job.on_cpu}",
+        size=job.published(name, kind),
     )
+    assert any(".experts." in key for key in job.adapter_keys())
 
 
 @pytest.mark.gpu

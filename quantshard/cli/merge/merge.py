@@ -5,7 +5,7 @@ import shlex
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -31,25 +31,78 @@ from quantshard.cli.merge import (
 )
 from quantshard.cli.merge.base_values import BaseValues
 from quantshard.cli.merge.outputs import Rounder
-from quantshard.cli.merge.result import Builder
+from quantshard.cli.merge.result import Builder, Result
 from quantshard.errors import CommandError
 from quantshard.saving import base_record
+
+
+class Merged(NamedTuple):
+    """A merge that has been checked. The tensors of `result` are yet to be computed."""
+
+    result: Result
+    changed_keys: list[str]
+    """The keys of the weights that the adapter changes. Their scales have other keys."""
+    base: ModelFolder
+    adapter: ModelFolder
+    weight_files: list[Path]
+    trained: trained_model.TrainedModel
+    values: BaseValues
+    rounder: Rounder
+    quantization_fields: Any
+    """What the base's config had for its quantization."""
 
 
 def merge(options: Namespace, before_writing: Callable[[], object]) -> None:
     """Merge as the command line's `options` say, and tell the user what was done."""
     out = Path(options.out)
     out_folder.check(out, [Path(name) for name in (options.base, options.adapter) if is_folder(name)])
+    files: dict[str, side_files.SideFile] = {}
+
+    def check_folders(base: ModelFolder, adapter: ModelFolder, fields: dict[str, Any]) -> None:
+        out_folder.check(out, [base.path, adapter.path])
+        files.update(side_files.collect(base, adapter, fields))
+
+    result, _, base, adapter, weight_files, trained, values, rounder, quantization = prepare(options, check_folders)
+    files |= tokenizer_ids.follow_adapter_tokenizer(trained, base, adapter, files)
+    if result.format_name and result.quantization_config is None:
+        files |= side_files.find(base, config_fields.QUANTIZATION_FILES)
+    config_fields.set_quantization(trained.fields, quantization, result)
+    files[out_folder.CONFIG] = side_files.SideFile(base.file("config.json")).with_fields(trained.fields)
+    writer = safetensors_writer.Writer(result.outputs, int(options.shard_size * 2**30))
+    compute_on = device.choose() if rounder.is_stochastic else device.CPU  # peft's bits are those of a CPU.
+
+    before_writing()
+    print(values, flush=True)
+    contents = {name: file.read() for name, file in files.items()}
+    size = writer.nbytes + sum(map(len, contents.values()))
+    with out_folder.staged(out, size, out_folder.mode_for([base.path, adapter.path])) as folder:
+        for name, data in contents.items():
+            out_folder.write_file(folder / name, data, out_folder.mode_for([files[name].source]))
+        mode = out_folder.mode_for(weight_files)
+        # bitsandbytes quantizes on CUDA's default stream, whichever is current.
+        writer.write(folder, mode, compute_on, own_streams=values.on_load is None)
+    stored_as = result.format_name or str(trained.base.dtype).removeprefix("torch.")
+    kind = f"{type(trained.key_map.model).__name__} in {stored_as}"
+    labels = ", with labels named LABEL_0 and so on" if trained.has_numbered_labels else ""
+    where = "CPU" if compute_on == device.CPU else "GPU"
+    print(f"{out}: {kind}{labels}, {log.format_bytes(size)}, computed on the {where}. {result.note}".rstrip())
+    print(rounder.cost)
+
+
+def prepare(options: Namespace, before_download: Callable[..., None] = lambda *_: None) -> Merged:
+    """Check the base and the adapter, and describe the result.
+
+    `before_download(base, adapter, config_fields)` may refuse the merge before any weights are fetched.
+    """
     adapter = ModelFolder.open(options.adapter, None, [adapter_config.FILE, base_record.FILE, *side_files.PATTERNS])
     config = adapter_config.AdapterConfig(adapter)
     base = _open_base(options.base, options.revision, config)
-    out_folder.check(out, [base.path, adapter.path])
     fields = model_config.read_fields(base)
     quant_config = model_config.quantization_config(base, fields, dequantize.ADVICE)
     quantization_fields = config_fields.pop_quantization(fields)
     base_config = model_config.load(base, fields, options.trust_remote_code)
     fields |= builtin_fields(fields, transformers.CONFIG_MAPPING)  # Unpatched, it would leave Kimi's experts random.
-    files = side_files.collect(base, adapter, fields)
+    before_download(base, adapter, fields)
     adapter_weights, adapter_files = checkpoint_files.weights_of(adapter, base_record.ADAPTER_FILES)
     adapter_weights = _without_packed_head(adapter_weights)
     if not adapter_weights:
@@ -79,29 +132,9 @@ def merge(options: Namespace, before_writing: Callable[[], object]) -> None:
         raise CommandError(f"a config has a pattern that is no regular expression: {error.pattern!r}") from error
     except ValueError as error:
         raise CommandError(str(error)) from error
-    files |= tokenizer_ids.follow_adapter_tokenizer(trained, base, adapter, files)
-    if result.format_name and result.quantization_config is None:
-        files |= side_files.find(base, config_fields.QUANTIZATION_FILES)
-    config_fields.set_quantization(trained.fields, quantization_fields, result)
-    files[out_folder.CONFIG] = side_files.SideFile(base.file("config.json")).with_fields(trained.fields)
-    writer = safetensors_writer.Writer(result.outputs, int(options.shard_size * 2**30))
-    compute_on = device.choose() if rounder.is_stochastic else device.CPU  # peft's bits are those of a CPU.
-
-    before_writing()
-    print(values, flush=True)
-    contents = {name: file.read() for name, file in files.items()}
-    size = writer.nbytes + sum(map(len, contents.values()))
-    with out_folder.staged(out, size, out_folder.mode_for([base.path, adapter.path])) as folder:
-        for name, data in contents.items():
-            out_folder.write_file(folder / name, data, out_folder.mode_for([files[name].source]))
-        mode = out_folder.mode_for([*base_files, *adapter_files])
-        # bitsandbytes quantizes on CUDA's default stream, whichever is current.
-        writer.write(folder, mode, compute_on, own_streams=values.on_load is None)
-    kind = f"{type(trained.key_map.model).__name__} in {result.format_name or str(dtype).removeprefix('torch.')}"
-    labels = ", with labels named LABEL_0 and so on" if trained.has_numbered_labels else ""
-    where = "CPU" if compute_on == device.CPU else "GPU"
-    print(f"{out}: {kind}{labels}, {log.format_bytes(size)}, computed on the {where}. {result.note}".rstrip())
-    print(rounder.cost)
+    changed = [key for key, weight in weights.items() if weight.after is not None]
+    files = [*base_files, *adapter_files]
+    return Merged(result, changed, base, adapter, files, trained, values, rounder, quantization_fields)
 
 
 def _without_packed_head(tensors: Stored) -> Stored:

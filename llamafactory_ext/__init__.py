@@ -1,0 +1,1 @@
+"""Patches for LLaMA-Factory, one module per upstream change. Importing one changes nothing."""

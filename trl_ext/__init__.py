@@ -1,0 +1,1 @@
+"""Patches for TRL, one module per upstream change. Importing one changes nothing."""
