@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from quantshard.checkpoint import StoredTensor
+from quantshard.engines import edits
 from quantshard.loading.headers import checkpoint_tensors
 from quantshard.patching import Hook, Patch, Proceed, after, before
 from quantshard.saving import base_record
@@ -34,6 +35,17 @@ def _is_readable(tensor: Any) -> bool:
 
 def _note_quantization(self: Any, model: nn.Module) -> None:
     base_record.note_quantization(model, self)
+
+
+def _take_checksums(proceed: Proceed) -> object:
+    result = proceed()
+    if isinstance(model := result[0] if isinstance(result, tuple) else result, nn.Module):
+        edits.remember(model)
+    return result
+
+
+def _note_edits(model: nn.Module) -> None:
+    edits.mark(model, set(edits.find(model)))
 
 
 def _note_merge(self: nn.Module) -> None:
@@ -84,6 +96,9 @@ PATCH = Patch(
     proposed_to="peft",
     hooks=(
         before("transformers.modeling_utils:PreTrainedModel._load_pretrained_model", _note_checkpoint),
+        Hook("transformers.modeling_utils:PreTrainedModel.from_pretrained", _take_checksums),
+        before("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _note_edits),
+        before("accelerate.accelerator:Accelerator.prepare_model", _note_edits, "accelerate"),
         after("transformers.quantizers.base:HfQuantizer.postprocess_model", _note_quantization),
         after("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", _note_merge, "peft>=0.18"),
         after("peft.tuners.lora.model:LoraModel.merge_and_unload", _note_merge, "peft<0.18"),

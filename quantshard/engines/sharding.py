@@ -19,6 +19,7 @@ from quantshard.distributed import (
     new_sharded_parameter,
     set_shard,
 )
+from quantshard.engines import edits
 from quantshard.formats import Scales, format_of, is_packed
 
 _HAND_OVER = "hand the model to its engine"
@@ -109,7 +110,14 @@ def barrier_before_engine(model: nn.Module) -> None:
     collectives.
     """
     if any(map(is_shard, model.parameters())):
-        Rendezvous(_HAND_OVER, load_group_of(model.parameters())).exchange(_HAND_OVER, timeout=_HAND_OVER_SECONDS)
+        rendezvous = Rendezvous(_HAND_OVER, load_group_of(model.parameters()))
+        # This is the last moment at which the shards are as they were loaded.
+        edited = rendezvous.exchange(_HAND_OVER, edits.find(model), _union, timeout=_HAND_OVER_SECONDS)
+        edits.mark(model, set(edited or ()))
+
+
+def _union(lists: list[list[str]]) -> list[str]:
+    return sorted(set().union(*lists))
 
 
 def register_sharded_model(model: nn.Module, load_group: ProcessGroup | None = None) -> None:

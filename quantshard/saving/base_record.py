@@ -13,6 +13,7 @@ from torch import nn
 
 from quantshard.checkpoint import Stored
 from quantshard.checkpoint.fingerprint import fingerprint
+from quantshard.engines import edits
 from quantshard.formats import format_for
 from quantshard.nn import key_prefix, quantized_weights
 
@@ -22,6 +23,7 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 _LOADED = "_loaded_from"
 """The attribute with the facts of a load. It is a plain dict, since a pickle must open without quantshard."""
+_REWRITING = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
 
@@ -72,6 +74,8 @@ def write(model: nn.Module, weights: Path, is_for_loaded_base: bool) -> None:
     record |= {"stored_format": None, "fingerprint": {}}
     if is_for_loaded_base:  # If the patches were off at the load, only its quantizer can tell.
         record |= vars(base).get(_LOADED) or _quantization_facts(base, getattr(base, "hf_quantizer", None))
+        if edited := _edited_keys(base, model):
+            record["edited"] = edited
     labels = {str(number): str(name) for number, name in (getattr(base.config, "id2label", None) or {}).items()}
     if any(name != f"LABEL_{number}" for number, name in labels.items()):
         record["id2label"] = labels
@@ -82,6 +86,15 @@ def write(model: nn.Module, weights: Path, is_for_loaded_base: bool) -> None:
         os.replace(unfinished, weights.with_name(FILE))
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def _edited_keys(base: nn.Module, model: Any) -> list[str]:
+    """The weights that the script has changed in memory. PiSSA and its like change them by design."""
+    initialisations = (getattr(each, "init_lora_weights", True) for each in getattr(model, "peft_config", {}).values())
+    if any(isinstance(each, str) and each.lower().startswith(_REWRITING) for each in initialisations):
+        return []
+    keys = (_PEFT_WRAPPERS.sub("", key_prefix(path) + name) for path, name in edits.marked(base))
+    return [key for key in keys if ".modules_to_save." not in key]
 
 
 def _models_in(model: nn.Module) -> list[Any]:

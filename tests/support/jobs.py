@@ -98,14 +98,14 @@ def digest(tensor):
     return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha1(raw).hexdigest()}"
 
 
-def gathered(parameters):
+def gathered(parameters, **options):
     """A context in which those of the parameters that ZeRO-3 has partitioned are all-gathered."""
     parameters = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
     if not parameters:
         return contextlib.nullcontext()
     import deepspeed
 
-    return deepspeed.zero.GatheredParameters(parameters)
+    return deepspeed.zero.GatheredParameters(parameters, **options)
 
 
 def bits_of(model):

@@ -1,6 +1,6 @@
 """Reads an adapter's base record, and refuses a base that is not the one in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ class Record(NamedTuple):
     fingerprint: fingerprint.Fingerprint
     quantization: dict[str, Any] | None = None
     id2label: dict[str, str] | None = None
+    edited: list[str] | None = None
     is_outdated: bool = False
     """Whether the adapter's weights have changed since. It is then used only to recognise the base."""
 
@@ -44,6 +45,7 @@ _SCHEMA: dict[str, Callable[[Any], bool]] = {
     "fingerprint": lambda value: isinstance(value, dict) and all(map(_is_sample, value.values())),
     "quantization": lambda value: value is None or _is_quantization(value),
     "id2label": lambda value: isinstance(value, dict | None),
+    "edited": lambda value: value is None or (isinstance(value, list) and all(isinstance(key, str) for key in value)),
 }
 
 
@@ -70,7 +72,7 @@ def read_record(adapter: ModelFolder, weights: Path, is_overridden: bool) -> Rec
             f"{weights.name} was changed, or saved again without quantshard, after {path} was written. Say what the "
             "adapter was trained on with --onto: original for the base as it is stored, or nf4+double, say."
         )
-    return Record(record.stored_format, record.fingerprint, is_outdated=True)
+    return Record(record.stored_format, record.fingerprint, edited=record.edited, is_outdated=True)
 
 
 def check_base(
@@ -102,6 +104,16 @@ def check_base(
         compared += 1
     if record.fingerprint and not compared:
         raise CommandError(f"{name} has none of the tensors of the model that the adapter was trained on. {_INSIST}")
+
+
+def check_edits(record: Record, saved: Collection[str]) -> None:
+    """Refuse an adapter whose base was changed in memory, unless it has those weights in full, among `saved`."""
+    if lost := [key for key in record.edited or () if key not in saved]:
+        more = f" and {len(lost) - 1} more" if lost[1:] else ""
+        raise CommandError(
+            f"the training script changed {lost[0]}{more} after the load, and the adapter does not hold those values. "
+            "Make the same change to the base, save it, and name that copy with --allow-other-base."
+        )
 
 
 def _renamed(key_map: KeyMap, key: str, by_model_key: dict[str, str]) -> str | None:

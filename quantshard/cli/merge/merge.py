@@ -124,6 +124,7 @@ def prepare(options: Namespace, before_download: Callable[..., None] = lambda *_
         values = BaseValues(trained.key_map, base_weights, quant_config, dtype, options.onto, record)
         if record and not options.allow_other_base:
             base_checks.check_base(record, base.name, trained.key_map, base_weights, quant_config, bool(options.onto))
+            base_checks.check_edits(record, trained.saved)
         builder = Builder(options.format, values, trained, rounder)
         groups = values.groups(stacks_experts=not builder.is_quantized)
         weights = merged_tensors.MergedTensors(trained, groups, dtype).weights(options.dtype is not None)

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from benchmarks import checkpoints
 from quantshard.nn import quantized_weights
-from tests.support import dispatching, formats, jobs, zero3
+from tests.support import dispatching, formats, jobs, trainers, zero3
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint, prequantized
 from tests.support.families.writing import released
@@ -261,6 +261,41 @@ def test_another_model_of_the_same_shapes_is_refused(on_nf4):
 def test_a_fine_tune_of_the_base_is_refused(on_nf4):
     sibling = merged(checkpoint(), scaled(trained(checkpoint(), lora(["v_proj"], layers_to_transform=[1])), 0.1))
     assert "layers.1.self_attn.v_proj.weight has other values" in refusal(sibling, on_nf4)
+
+
+def edit_and_save(engine, path, folder, edits, is_late, saves_embeddings):
+    def edit(model):
+        weight = model.get_input_embeddings().weight
+        with jobs.gathered([weight], modifier_rank=0):
+            weight.data[-1] += edits  # The last rank has this row.
+
+    args = trainers.arguments(engine, folder, max_steps=1)
+    model = peft.prepare_model_for_kbit_training(jobs.load(path, storage="uint8"), use_gradient_checkpointing=False)
+    if not is_late:
+        edit(model)
+    model = jobs.add_lora(model)
+    if is_late:
+        edit(model)
+    (trainer := trainers.trainer(model, args)).train()
+    trainers.assert_engine(trainer, engine)
+    model.save_pretrained(folder, save_embedding_layers=saves_embeddings)
+
+
+@cases(
+    "engine,edits,is_late,saves_embeddings",
+    fast=[("zero3", 1, True, False), (None, 1, False, False), ("fsdp2", 0, True, False)],
+    slow=[("fsdp2", 1, True, False), (None, 1, True, False), ("zero3", 0, False, False), ("zero3", 1, False, True)],
+)
+def test_a_base_that_the_script_has_edited_is_refused(engine, edits, is_late, saves_embeddings):
+    require_engine(engine)
+    ranks(world=2 if engine else 1).run(
+        edit_and_save, engine, checkpoint(), folder := scratch(), edits, is_late, saves_embeddings
+    )
+    if edits and not saves_embeddings:
+        assert "changed model.embed_tokens.weight after the load" in refusal(checkpoint(), folder)
+        merged(checkpoint(), folder, "--allow-other-base")
+    else:
+        merged(checkpoint(), folder)
 
 
 def test_a_copy_is_not_refused(on_nf4):
