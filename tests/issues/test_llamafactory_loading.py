@@ -29,5 +29,6 @@ def test_a_lora_trains_on_a_checkpoint_as_it_is(way):
         assert "quantization_config" in group.run(quantization_for, fp8)[0]
     else:
         assert group.run(quantization_for, awq) == group.run(quantization_for, fp8) == [{}, {}]
+        assert group.run(quantization_for, formats.published("mxfp4", "small_gpt_oss")) == [{}, {}]
         eight_bits = group.run(quantization_for, f"{awq}/twin", quantization_bit=8)
         assert eight_bits[0] == {"quantization_config": "BitsAndBytesConfig"}

@@ -117,6 +117,20 @@ def test_under_run_importing_torch_alone_starts_no_patching(tmp_path):
     assert {"quantshard.patching.activation", "torch_ext", *LIBRARIES} & set(modules) == {"torch"}
 
 
+@pytest.mark.slow
+def test_apply_patches_imports_no_trainer_and_hooks_it_when_the_program_does(tmp_path):
+    require("trl>=1.20")
+    (tmp_path / "job.py").write_text(
+        "import sys, quantshard\n"
+        "quantshard.apply_patches()\n"
+        "assert 'trl' not in sys.modules\n"
+        "from trl import SFTTrainer\n"
+        "assert 'trl.generation.vllm_generation' not in sys.modules\n"
+        "print(SFTTrainer.__init__.__code__.co_filename)\n"
+    )
+    assert commands.run("python job.py", tmp_path).stdout.splitlines()[-1] == patcher.__file__
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_postponed_calls_are_made_after_the_block_unless_it_raises(fails):
     events = []

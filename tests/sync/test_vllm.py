@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from quantshard.sync.groups import with_groups
-from tests.support import experts, formats, jobs, merging
+from tests.support import experts, formats, jobs, merging, trainers
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
 from tests.support.ranks import ranks, require, scratch
@@ -188,6 +189,36 @@ def test_a_set_up_in_which_vllm_could_not_have_the_policy_is_refused_on_every_ra
     copy = shutil.copytree(path, Path(scratch(), server))
     errors = ranks().errors(grpo, engine, path, scratch(), server={"model": str(copy)})
     assert all(message in error for error in errors)
+
+
+def choose_async_sync(path, lora_config):
+    from trl.trainer.async_grpo_trainer import select_adapter_sync
+
+    server = {"lora_config": lora_config, "parallel_config": {"data_parallel_size": 1}}
+    trainers.arguments("fsdp2", scratch())
+    return select_adapter_sync(server, jobs.add_lora(jobs.load(path)), SimpleNamespace(max_staleness=1))
+
+
+@pytest.mark.slow
+def test_the_asynchronous_trainer_may_only_send_the_adapter():
+    require("trl>=1.20")
+    path = formats.published("fp8")
+    assert all(ranks().run(choose_async_sync, path, {"max_lora_rank": 8, "max_loras": 4}))
+    assert all("only the adapter" in error for error in ranks().errors(choose_async_sync, path, None))
+
+
+def start_old_grpo(path):
+    import datasets
+    import trl
+
+    args = trainers.arguments("zero3", scratch(), trl.GRPOConfig, use_vllm=True, num_generations=2)
+    rows, model = datasets.Dataset.from_list([{"prompt": "5"}]), jobs.add_lora(jobs.load(path))
+    trl.GRPOTrainer(model, len, args, rows, processing_class=trainers.tokenizer())
+
+
+def test_an_older_trl_is_refused():
+    require("trl<1.20")
+    assert all("Install trl>=1.20" in error for error in ranks().errors(start_old_grpo, formats.published("fp8")))
 
 
 def test_layers_that_vllm_fuses_go_together():

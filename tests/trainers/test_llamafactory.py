@@ -33,7 +33,7 @@ report_to: none
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [(4, None), (8, None), ("awq", "deeper"), ("fp8-128", "qwen3_moe"), ("mxfp4", "wide_gpt_oss")]
+    ("name", "kind"), [(4, None), (8, None), ("awq", "deeper"), ("fp8-128", "qwen3_moe"), ("gptq", "deeper")]
 )
 def test_sft_under_zero3(job, name, kind):
     if kind:
