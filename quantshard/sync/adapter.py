@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from quantshard.lora.linears import setting_that_rewrites_weights
 from quantshard.nn import key_prefix
 from quantshard.saving import base_record
 
@@ -32,6 +33,14 @@ def has_experts(model: Any) -> bool:
     return any(getattr(layer, "num_experts", 1) > 1 for layer in lora_layers(model).values())
 
 
+def trained_besides(model: Any) -> list[str]:
+    """The base's own parameters that the script has unfrozen, which peft does not save."""
+    saves_biases = any(model.peft_config[name].bias != "none" for name in model.active_adapters)
+    saved = re.compile(r"lora_|modules_to_save\.|trainable_tokens_" + (r"|bias$" if saves_biases else ""))
+    parameters = model.get_base_model().named_parameters()
+    return [key for key, each in parameters if each.requires_grad and not saved.search(key)]
+
+
 def unsupported_reason(model: Any) -> str | None:
     """Why vLLM cannot take the active adapter of this peft model as it is. None if it can."""
     if len(model.active_adapters) > 1:
@@ -39,8 +48,8 @@ def unsupported_reason(model: Any) -> str | None:
     config, layers, base = model.peft_config[model.active_adapters[0]], lora_layers(model), model.get_base_model()
     if setting := next((name for name in _NOT_SERVED if getattr(config, name, None)), None):
         return f"vLLM serves no adapter with {setting}"
-    if config.bias != "none" or config.init_lora_weights not in (True, False, "gaussian", "eva"):
-        return "the adapter changes the base's own tensors"
+    if config.bias != "none" or setting_that_rewrites_weights(config) or trained_besides(model):
+        return "the training changes the base's own tensors"
     if any(layer.lora_variant for layer in layers.values()):
         return "vLLM serves no DoRA or other variant"
     if rank_of(model) > RANKS[-1]:

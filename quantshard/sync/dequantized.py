@@ -24,10 +24,13 @@ PURPOSE = "send the policy to vLLM"
 
 
 class DequantizedModel:
-    """The tensors of a peft model under transformers' names, as TRL sends those of a 16-bit model."""
+    """The tensors of a peft model under transformers' names, as TRL sends those of a 16-bit model.
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._device, self._dtype = device, model.get_base_model().dtype
+    Quantized and adapted ones are rounded to `dtype`, which is vLLM's.
+    """
+
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
         self._quantized = {(each.module, each.name): each for each in quantized_weights(model)}
         self._slots = _slots(model)
         self._adapters = defaultdict[tuple[nn.Module, str], list[Any]](list)
@@ -55,7 +58,8 @@ class DequantizedModel:
         parameter = module._parameters[name]
         if weight := self._quantized.get((module, name)):
             return Entry(self._dtype, tuple(weight.decoder.shape[:: -1 if _is_conv1d(module) else 1]))
-        return Entry(parameter.dtype, tuple(getattr(parameter, "ds_shape", parameter.shape)))
+        dtype = self._dtype if (module, name) in self._adapters else parameter.dtype
+        return Entry(dtype, tuple(getattr(parameter, "ds_shape", parameter.shape)))
 
     def _tensors(self, entries: dict[str, Entry], merged: bool, keep: bool) -> Iterator[tuple[str, Tensor]]:
         for key, entry in entries.items():

@@ -7,7 +7,7 @@ layer's experts. If an update has only some of such a module's tensors, it fills
 import re
 from collections.abc import Collection, Iterable
 
-_EXPERTS = re.compile(r".*\.experts(?=\.)")
+_EXPERTS = re.compile(r".*\.(experts|moe)(?=\.)")
 _NEVER_FUSED = {"o_proj", "out_proj", "down_proj", "dense", "c_proj", "wo", "w2", "fc2", "lm_head", "embed_tokens"}
 
 

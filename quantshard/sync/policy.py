@@ -10,6 +10,7 @@ import torch
 from quantshard import log
 from quantshard.cli.merge import device as merge_device
 from quantshard.distributed import barrier
+from quantshard.engines import edits
 from quantshard.errors import UnsupportedSetupError
 from quantshard.patching import scope
 from quantshard.saving import together
@@ -23,6 +24,28 @@ def is_stored_quantized(model: Any) -> bool:
     return bool(getattr(getattr(model, "hf_quantizer", None), "pre_quantized", False))
 
 
+def _refuse_untying(model: Any) -> None:
+    """vLLM has one tensor for tied embeddings, so it would apply the embeddings' LoRA to the head too."""
+    base = model.get_base_model()
+    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
+    is_adapted = [each in adapter.lora_layers(model).values() for each in (embeddings, head)]
+    if any(is_adapted) and embeddings.weight is head.weight and not all(is_adapted):
+        raise UnsupportedSetupError(
+            "vLLM cannot hold a LoRA on embeddings that are tied to the head. Leave them out of target_modules."
+        )
+
+
+def _refuse_changed_base(model: Any) -> None:
+    """A quantized vLLM gets only what a saved adapter holds."""
+    base = model.get_base_model()
+    edited = (f"{path}.{name}" for path, name in edits.marked(base) if "original_module" not in path)
+    if key := next((key for key in (*edited, *adapter.trained_besides(model)) if "modules_to_save" not in key), None):
+        raise UnsupportedSetupError(
+            f"The script changes {key}, which is no part of the adapter, so vLLM would not get it. Name its module in "
+            "modules_to_save."
+        )
+
+
 class PolicySync:
     """Sends a peft model to vLLM. All ranks make one, and call `send` together.
 
@@ -32,7 +55,8 @@ class PolicySync:
     """
 
     def __init__(self, model: Any, receiver: Server | Colocated | None, device: torch.device, folder: str) -> None:
-        self._model, self._receiver, self._device, self._folder = model, receiver, device, Path(folder).absolute()
+        self._model, self._receiver, self._folder = model, receiver, Path(folder).absolute()
+        self._device = merge_device.CPU if device.type == "cpu" else device  # accelerate may give the CPU an index.
         self._saved: tempfile.TemporaryDirectory[str] | None = None
         with together(purpose=PURPOSE):
             self._is_quantized = self._agree(receiver and receiver.is_quantized and is_stored_quantized(model))
@@ -42,8 +66,12 @@ class PolicySync:
             self._obstacle = self._agree(
                 receiver and (adapter.unsupported_reason(model) or receiver.adapter_obstacle(model))
             )
+            _refuse_untying(model)
             if not self._is_quantized:
-                DequantizedModel(model, device)  # It refuses what it could not send.
+                self._dequantized()  # It refuses what it could not send.
+
+    def _dequantized(self) -> DequantizedModel:
+        return DequantizedModel(self._model, self._device, self._receiver.dtype if self._receiver else torch.bfloat16)
 
     def _agree(self, answer: Any) -> Any:
         """The first true answer of any rank, or None."""
@@ -51,6 +79,8 @@ class PolicySync:
 
     def send(self) -> None:
         with together(purpose=PURPOSE), scope.setting(merge_device.current, self._device):
+            if self._is_quantized:
+                _refuse_changed_base(self._model)
             if not self._obstacle:
                 if not self._has_base:
                     self._send_dequantized(merged=False)
@@ -78,8 +108,7 @@ class PolicySync:
 
     def _send_dequantized(self, merged: bool) -> None:
         """The first time, this sends all tensors: the server's own are not the quantized values of training."""
-        model = DequantizedModel(self._model, self._device)
-        update = model.update(everything=not self._has_base, merged=merged, keep=bool(self._receiver))
+        update = self._dequantized().update(everything=not self._has_base, merged=merged, keep=bool(self._receiver))
         if self._receiver:
             self._receiver.load_tensors(update)
         deque(update.tensors, maxlen=0)

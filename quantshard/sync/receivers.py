@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from quantshard.errors import UnsupportedSetupError
 from quantshard.sync import adapter
 from quantshard.sync.update import Update
@@ -23,6 +25,7 @@ class Server:
         self._config: Mapping[str, Any] = client.get_server_info()
         self._adapter_name = f"policy-{uuid.uuid4().hex}"
         self.is_quantized = self._config["model_config"].get("quantization") is not None
+        self.dtype = getattr(torch, self._config["model_config"]["dtype"].removeprefix("torch."))
 
     def start_from_checkpoint(self, name: str) -> None:
         """Make sure that the server has the values of the checkpoint `name`, which will not be sent."""
@@ -84,6 +87,7 @@ class Colocated:
             options |= {"enable_lora": True, "max_lora_rank": rank}
             options |= {"enable_mixed_moe_lora_format": True} if adapter.has_experts(model) else {}
         self.llm = llm = llm_class(**options, revision=getattr(model.config, "_commit_hash", None))
+        self.dtype = llm.llm_engine.model_config.dtype
         llm.generate = functools.partial(self._generate, llm.generate)
         # At level 2, sleep would discard the frozen weights. At level 1 they wait in RAM.
         llm.sleep = functools.partial(lambda sleep, level: sleep(level=1), llm.sleep)

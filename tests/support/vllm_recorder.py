@@ -45,6 +45,7 @@ class Recorder:
             "model_config": {
                 "model": str(model),
                 "quantization": quantization.get("quant_method"),
+                "dtype": "torch.bfloat16",
                 "logprobs_mode": "processed_logprobs",
                 "return_sampling_mask": False,
                 **model_config,
@@ -120,6 +121,7 @@ class Recorder:
             reload_weights=lambda weights_iterator: (self.events.append("reload"), self.receive(weights_iterator)),
         )
         engine = SimpleNamespace(
+            model_config=SimpleNamespace(dtype=torch.bfloat16),
             model_executor=SimpleNamespace(driver_worker=worker),
             add_lora=lambda request: self.load_adapter(request.lora_int_id, request.lora_path),
             remove_lora=self.adapters.pop,
@@ -190,7 +192,7 @@ def installed(recorder):
             server.shutdown()
 
 
-def grpo(engine, path, folder, mode="server", lora=None, server=None, load=None, steps=2, **options):
+def grpo(engine, path, folder, mode="server", lora=None, server=None, unfrozen=None, steps=2, **options):
     """Trains with GRPO, and generates once more. The adapter of that moment is saved in `folder/trained`.
 
     Returns vLLM's events, and the most frozen bytes that ZeRO-3 held gathered while a tensor was handed over.
@@ -206,7 +208,9 @@ def grpo(engine, path, folder, mode="server", lora=None, server=None, load=None,
         options |= {"use_vllm": True, "vllm_mode": mode, "vllm_server_base_url": url, "max_steps": steps}
         options |= {"num_generations": 2, "max_completion_length": 3}
         args = trainers.arguments(engine, f"{folder}/out", trl.GRPOConfig, **options)
-        model = jobs.add_lora(jobs.load(path, **load or {}), **lora or {})
+        model = jobs.add_lora(jobs.load(path), **lora or {})
+        if unfrozen:
+            model.get_base_model().get_parameter(unfrozen).requires_grad_()
         rows = datasets.Dataset.from_list([{"prompt": "5 6 7"}] * 8)
         trainer = trl.GRPOTrainer(model, _reward, args, rows, processing_class=trainers.tokenizer())
         trainer.train()

@@ -179,15 +179,19 @@ def test_an_update_below_half_a_step_of_bfloat16_arrives():
 
 
 @cases(
-    "engine,server,message",
-    fast=[("zero3", "other", "must load the checkpoint that is trained")],
-    slow=[("fsdp1", "fp8", "cannot be sent to vLLM under FSDP1")],
+    "engine,kind,options,message",
+    fast=[("zero3", "biased", {"server": "other"}, "must load the checkpoint that is trained")],
+    slow=[
+        ("fsdp1", "biased", {}, "cannot be sent to vLLM under FSDP1"),
+        ("zero3", "biased", {"unfrozen": "model.norm.weight"}, "changes model.norm.weight"),
+        ("zero3", "tied", {"lora": {"target_modules": ["embed_tokens"]}}, "tied to the head"),
+    ],
 )
-def test_a_set_up_in_which_vllm_could_not_have_the_policy_is_refused_on_every_rank(engine, server, message):
+def test_a_set_up_in_which_vllm_could_not_have_the_policy_is_refused_on_every_rank(engine, kind, options, message):
     require("trl>=1.20")
-    path = formats.published("fp8")
-    copy = shutil.copytree(path, Path(scratch(), server))
-    errors = ranks().errors(grpo, engine, path, scratch(), server={"model": str(copy)})
+    path = formats.published("fp8", kind)
+    copy = shutil.copytree(path, Path(scratch(), options.get("server", "fp8")))
+    errors = ranks().errors(grpo, engine, path, scratch(), **options | {"server": {"model": str(copy)}})
     assert all(message in error for error in errors)
 
 
@@ -224,5 +228,7 @@ def test_an_older_trl_is_refused():
 def test_layers_that_vllm_fuses_go_together():
     layers = ["self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa", "self_attn.o_proj", "mlp.experts.1.up_proj"]
     keys = [f"layers.{n}.{each}.{name}" for n in (0, 1) for each in layers for name in ("weight", "weight.absmax")]
+    stacks = ["layers.0.moe.up_proj.weight", "layers.0.moe.down_proj.weight"]
+    assert with_groups(stacks[:1], stacks) == stacks
     assert with_groups([keys[0]], keys) == keys[:4]
     assert with_groups([keys[4], "layers.1.mlp.experts.0.down_proj.weight"], keys) == [*keys[4:6], *keys[14:]]
