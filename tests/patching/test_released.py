@@ -9,7 +9,8 @@ import torch
 
 import quantshard
 from tests.released import jobs as released
-from tests.support import jobs
+from tests.support import jobs, resizing
+from tests.support.cases import cases
 from tests.support.ranks import fresh_cpu_ranks, require, scratch
 
 FOLDER = Path(released.__file__).parent
@@ -43,6 +44,20 @@ def test_a_checkpoint_resumes(group, release, run):
     losses = group.run(released.train, FOLDER / release, run, scratch(), f"{run}/checkpoint-2")[0]
     assert losses == pytest.approx(RESULTS[release]["losses"][run], abs=1e-4)
     assert losses[3] < losses[2] - 0.01
+
+
+@cases(
+    "release,run,world",
+    fast=[],
+    slow=[("a9bdec3", "zero3", 3), ("17bc2bb", "zero3_experts", 1)],
+    rest=[("17bc2bb", "zero3", 1), ("17bc2bb", "zero3_experts", 3)],
+)
+def test_a_zero3_checkpoint_resumes_on_another_number_of_ranks(release, run, world):
+    before = resizing.contents(FOLDER / release / run)
+    with fresh_cpu_ranks(world=world) as group:
+        losses = group.run(released.train, FOLDER / release, run, scratch(), f"{run}/checkpoint-2")[0]
+    assert losses == pytest.approx(RESULTS[release]["losses"][run], abs=1e-4)
+    assert resizing.contents(FOLDER / release / run) == before
 
 
 def losses_of_the_pickled_model(folder):

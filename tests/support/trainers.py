@@ -29,6 +29,7 @@ def arguments(engine, folder, cls=tf.TrainingArguments, zero=None, fsdp_config=N
     }
     if engine == "zero3":
         config = zero3.config("bfloat16" if options["bf16"] else "float32", "auto", **(zero or {}))
+        config["train_micro_batch_size_per_gpu"] = options["per_device_train_batch_size"]
         options["deepspeed"] = {**config, "gradient_clipping": "auto"}
     elif engine:
         version = int(engine[-1])
