@@ -68,11 +68,11 @@ def require_resizing():
     resuming.require_resuming()
 
 
-def run(world, way="patched", call="run", temporary=None, **options):
+def run(world, way="patched", call="run", temporary=None, seconds=90, **options):
     """The output folder, and each rank's result of `train`, or with `call="errors"` its error."""
     folder, temporary = scratch(), temporary or [scratch()] * world
     send = getattr(ranks(way, world), call)
-    results = send(train, checkpoint("whole_blocks"), folder, temporary, seconds=90, **options)
+    results = send(train, checkpoint("whole_blocks"), folder, temporary, seconds=seconds, **options)
     assert not [file for each in temporary for file in Path(each).glob("quantshard-*")]
     return folder, results
 

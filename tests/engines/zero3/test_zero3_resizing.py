@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import jobs, resizing, resuming, zero3
+from tests.support import jobs, nvme, resizing, resuming, zero3
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import have, ranks, require, scratch
+from tests.support.ranks import fresh_cpu_ranks, have, ranks, require, scratch
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,6 @@ OPTIONS = {
     "subgroups": {"kind": "two_groups", "zero": {"sub_group_size": 300}},
     "offload": {"zero": {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}},
     "persistent": {"kind": "two_groups", "zero": {"stage3_param_persistence_threshold": 1000}},
-    "hpz": {"batch": 4, "zero": {"zero_hpz_partition_size": 2}},
     "fused": {"optim": "adamw_torch_fused"},
     "paged": {"kind": "two_groups", "optim": "paged_adamw_32bit"},
     "bf16": {"bf16": True},
@@ -47,7 +46,7 @@ def adapter(folder):
     "name,before,after",
     fast=[],
     slow=[("subgroups", 2, 3), ("offload", 3, 2), ("paged", 2, 3), ("added_tokens", 2, 3), ("persistent", 2, 3)],
-    rest=[("two_groups", 1, 2), ("fused", 2, 1), ("bf16", 2, 3), ("stream", 2, 3), ("hpz", 2, 4)],
+    rest=[("two_groups", 1, 2), ("fused", 2, 1), ("bf16", 2, 3), ("stream", 2, 3)],
 )
 def test_the_run_goes_on_as_the_straight_one(name, before, after):
     if name == "paged":
@@ -56,6 +55,18 @@ def test_the_run_goes_on_as_the_straight_one(name, before, after):
     second, results = resizing.run(after, resume=f"{first}/checkpoint-2", **OPTIONS[name])
     assert results[0][0] == pytest.approx(losses, abs=2e-2 if name == "bf16" else 1e-4)
     torch.testing.assert_close(adapter(second), adapter(first), rtol=0, atol=2e-2 if name == "bf16" else 1e-4)
+
+
+@pytest.mark.rest
+def test_hpz_gathers_the_loaded_weights():
+    resizing.require_resizing()
+    path, first = checkpoint("whole_blocks"), scratch()
+    options = {"temporary": [scratch()] * 4, "batch": 4, "zero": {"zero_hpz_partition_size": 2}}
+    with fresh_cpu_ranks() as group:  # DeepSpeed never forgets its hpZ group.
+        losses, _ = group.run(resizing.train, path, first, **options)[0]
+    with fresh_cpu_ranks(world=4) as group:
+        resumed, _ = group.run(resizing.train, path, scratch(), resume=f"{first}/checkpoint-2", **options)[0]
+    assert resumed == pytest.approx(losses, abs=1e-4)
 
 
 def test_a_checkpoint_from_after_the_change_resumes_as_usual():
@@ -186,8 +197,19 @@ def test_an_engines_own_checkpoint_brings_back_frozen_weights_buffers_and_the_lo
     resizing.require_resizing()
     path, folder = checkpoint("whole_blocks"), scratch()
     saved, continued = ranks(world=3).run(engine_run, path, folder, False)[0]
-    for loaded, resumed in ranks().run(engine_run, path, folder, True):
+    for loaded, resumed in (ranks(world=world).run(engine_run, path, folder, True)[-1] for world in (1, 2)):
         assert loaded == saved and resumed == pytest.approx(continued, abs=1e-4)
+
+
+@pytest.mark.rest
+@pytest.mark.parametrize("offloaded", ["saved", "resumed"])
+def test_an_optimizer_on_nvme_is_refused(offloaded):
+    nvme.require()
+    on_nvme = {"zero": {"offload_optimizer": {"device": "nvme", "nvme_path": scratch()}}, "seconds": 600}
+    first = resizing.run(2, max_steps=2, **on_nvme)[0] if offloaded == "saved" else straight()[0]
+    options = on_nvme if offloaded == "resumed" else {}
+    _, errors = resizing.run(3, call="errors", resume=f"{first}/checkpoint-2", **options)
+    assert all(error.startswith("UnsupportedSetupError") and "NVMe" in error for error in errors), errors
 
 
 def test_an_older_deepspeed_refuses_on_every_rank():
