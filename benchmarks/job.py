@@ -47,7 +47,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--storage", default="bfloat16")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--double-quant", action="store_true")
-    parser.add_argument("--setup", help="for benchmarks.plan")
+    parser.add_argument("--setup", help="for benchmarks.plan and planned_command")
     parser.add_argument("--eetq", action="store_true", help="in the place of bitsandbytes")
     parser.add_argument("--quantize-experts", action="store_true")
     parser.add_argument("--targets", choices=["all-linear", "attention", "stacks"], default="all-linear")

@@ -64,18 +64,24 @@ def _in_trainer(
     tf.Trainer(model, arguments, train_dataset=texts).train()
 
 
-def planned(folder: Path, setup: setups.Setup) -> float:
-    """Without the CUDA context, which torch's peak leaves out too."""
-    adapter = [] if setup.in_trainer else ["--lora-dtype", "bfloat16"]  # The plain loop casts it.
+def whole_plan(folder: Path, setup: setups.Setup, *more: str) -> dict[str, Any]:
     with contextlib.redirect_stdout(output := io.StringIO()):
-        cli.main(["plan", str(folder), *adapter, *setup.options.split(), "--json"])
-    plan = json.loads(output.getvalue())
+        cli.main(["plan", str(folder), *setup.arguments, *more, "--json"])
+    return json.loads(output.getvalue())
+
+
+def without_context(plan: dict[str, Any]) -> float:
+    """A step's peak without the CUDA context, which torch's peak leaves out too."""
     return round(plan["patched"]["step_peak_gib"] - plan["step"]["parts_gib"]["cuda_context"], 2)
+
+
+def planned(folder: Path, setup: setups.Setup) -> float:
+    return without_context(whole_plan(folder, setup))
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     setup = setups.ALL[options.setup]
-    plan = cli.parser().parse_args(["plan", "", *setup.options.split()])
+    plan = cli.parser().parse_args(["plan", "", *setup.arguments])
     vars(options).update({name: getattr(plan, name) for name in ("engine", "storage", "bits", "double_quant")})
     options.simulate = plan.gpus
     with quantshard.disabled():

@@ -151,8 +151,12 @@ SUITES = {
             setup.shape,
             "benchmarks.plan",
         )
-        for name, setup in setups.ALL.items()
+        for name, setup in (setups.HELD_OUT | setups.USED).items()
         for experts in ["--quantize-experts" * ("--quantize-experts" in setup.options)]
+    ],
+    "long-context": [
+        Run(f"plan/{name}", f"--patched --setup {name}", 1, setup.shape, "benchmarks.planned_command")
+        for name, setup in (setups.LONG_HELD_OUT | setups.LONG_USED).items()
     ],
     "scale": [
         *(run for world in (1, 2, 8) for run in _both(f"ranks-{world}", world=world)),

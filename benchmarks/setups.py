@@ -54,6 +54,19 @@ class Setup(NamedTuple):
     options: str
     in_trainer: bool = False
     """With `bf16=True` and peft's float32 adapter, where the others have a plain loop and a 16-bit one."""
+    in_trl: bool = False
+    """By the command that the plan prints, and so with the plan's defaults."""
+    steps: int = 3
+
+    @property
+    def arguments(self) -> list[str]:
+        """The options, after those that describe the script which runs the job."""
+        script = f"--loss full --storage bfloat16 --lora-dtype {'float32' if self.in_trainer else 'bfloat16'}"
+        return [*([] if self.in_trl else script.split()), *self.options.split()]
+
+
+def _in_trl(shape: str, options: str, steps: int = 3) -> Setup:
+    return Setup(shape, options, in_trl=True, steps=steps)
 
 
 HELD_OUT = {
@@ -65,7 +78,7 @@ HELD_OUT = {
     "fp8-trainer": Setup(
         "qwen3-14b-fp8", "--gpus 2 --engine fsdp2 --seq-len 1024 --lora-rank 128 --lora-dtype float32", True
     ),
-    "gptq": Setup("mistral-24b-gptq", "--gpus 8 --seq-len 256 --deepspeed examples/zero3.json"),
+    "gptq": Setup("mistral-24b-gptq", "--gpus 8 --seq-len 256 --deepspeed benchmarks/zero3_lean.json"),
     "gemma-zero3": Setup("gemma3-27b", "--gpus 8 --seq-len 4096 --storage uint8"),
     "mixtral": Setup("mixtral-8x7b", "--gpus 8 --seq-len 4096 --quantize-experts --gather-experts"),
     "qwen3-30b": Setup(
@@ -92,4 +105,23 @@ USED = {
     "mixtral-16-bit-experts": Setup("mixtral-8x7b", "--gpus 16 --engine fsdp2 --seq-len 1024"),
 }
 """The planner was corrected after these were measured."""
-ALL = HELD_OUT | USED
+LONG_HELD_OUT = {
+    "70b-131k": _in_trl("70b", "--gpus 8 --seq-len 131072 --sequence-parallel 8 --activation-offloading", 2),
+    "gptq-ring": _in_trl(
+        "mistral-24b-gptq", "--gpus 16 --engine fsdp2 --seq-len 49152 --sequence-parallel 8 --lora-dropout 0.05"
+    ),
+    "gemma-offloaded": _in_trl("gemma3-27b", "--gpus 4 --engine fsdp2 --seq-len 6144 --activation-offloading"),
+    "awq-ulysses": _in_trl(
+        "qwen2.5-32b-awq", "--gpus 4 --seq-len 8192 --batch-size 2 --sequence-parallel 2 --lora-rank 64"
+    ),
+    "70b-32k": _in_trl("70b", "--gpus 8 --seq-len 32768", 2),
+}
+"""As `HELD_OUT`, for the chunked loss, activation offloading and sequence parallelism."""
+LONG_USED = {
+    "8b-chunked": _in_trl("llama3-8b", "--gpus 8 --seq-len 12288"),
+    "8b-ulysses": _in_trl("llama3-8b", "--gpus 8 --seq-len 32768 --sequence-parallel 4 --activation-offloading"),
+    "8b-ring": _in_trl("llama3-8b", "--gpus 4 --engine fsdp2 --seq-len 32768 --sequence-parallel 4"),
+    "8b-fsdp2-offloaded": _in_trl("llama3-8b", "--gpus 4 --engine fsdp2 --seq-len 6144 --activation-offloading"),
+}
+"""These were measured while those parts of the planner were written."""
+ALL = HELD_OUT | USED | LONG_HELD_OUT | LONG_USED

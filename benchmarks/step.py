@@ -5,6 +5,8 @@ import statistics
 from typing import Any
 
 from benchmarks import job, meters, mixtures
+from quantshard.cli.plan import engine_config
+from quantshard.cli.plan.setup import Zero3Config
 
 TOKENS = 2048 if job.DEVICE == "cuda" else 16
 UNTIMED_STEPS = 2
@@ -22,13 +24,9 @@ def adapted(model: Any, targets: str) -> Any:
 
 
 def auto_settings(hidden: int) -> dict[str, Any]:
-    """What Trainer makes of "auto", which is what the guides give."""
-    zero = {
-        "stage": 3,
-        "reduce_bucket_size": hidden**2,
-        "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
-        "stage3_param_persistence_threshold": 10 * hidden,
-    }
+    """The config that `quantshard plan` writes, with what Trainer makes of "auto"."""
+    sizes, written = Zero3Config().without_auto(hidden), engine_config.settings("zero3")["zero_optimization"]
+    zero = {name: getattr(sizes, name) if value == "auto" else value for name, value in written.items()}
     return {**job.ZERO3, "zero_optimization": zero}
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -12,6 +13,8 @@ from quantshard.cli import limits
 from quantshard.cli.plan import DEFAULT_SEQ_LEN, ENGINES
 
 _DTYPES = ("float16", "bfloat16", "float32")
+_ENDED_BY_SIGPIPE = 141
+"""The status that a shell reports for such a command."""
 _ONTO = "original, nf4[+double][+experts], fp4[+double][+experts], int8 or eetq[+experts]"
 
 
@@ -94,7 +97,7 @@ def parser() -> argparse.ArgumentParser:
     plan.add_argument("--bits", type=int, choices=[4, 8], default=4)
     plan.add_argument("--eetq", action="store_true", help="quantize with EetqConfig, not bitsandbytes")
     plan.add_argument("--double-quant", action="store_true")
-    plan.add_argument("--storage", choices=["uint8", "float16", "bfloat16", "float32"], default="bfloat16")
+    plan.add_argument("--storage", choices=["uint8", "float16", "bfloat16", "float32"], help="(default: uint8)")
     plan.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     plan.add_argument("--quantize-experts", action="store_true")
     plan.add_argument("--trust-remote-code", action="store_true")
@@ -105,10 +108,18 @@ def parser() -> argparse.ArgumentParser:
     step.add_argument("--lora-rank", type=_count(limits.LORA_RANK), metavar="N", help="(default: 16)")
     step.add_argument("--lora-targets", metavar="NAMES", help="all-linear (default), attention, or q_proj,v_proj,...")
     step.add_argument("--lora-dropout", type=_fraction, metavar="P", help="(default: 0)")
-    step.add_argument("--lora-dtype", choices=_DTYPES, help="of the adapter's shards under FSDP (default: float32)")
+    step.add_argument("--lora-dtype", choices=_DTYPES, help="of the adapter's shards under FSDP (default: TRL's)")
     step.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, help="of gradients (default: on)")
     step.add_argument("--gather-experts", action="store_true", default=None, help="as with --skip expert_parallel")
+    step.add_argument("--loss", choices=["chunked", "full"], help="TRL's (default), or the model's own on all logits")
+    step.add_argument("--activation-offloading", action="store_true", default=None, help="to the host, as in TRL")
+    step.add_argument(
+        "--sequence-parallel", type=_count(limits.GPUS), metavar="N", help="GPUs that share each text (default: 1)"
+    )
     step.add_argument("--deepspeed", metavar="FILE", help="your ZeRO-3 config")
+    launch = plan.add_argument_group("launching the job")
+    launch.add_argument("--write-config", metavar="FILE", help="write the engine's config, and print the command")
+    launch.add_argument("--dataset", metavar="NAME", help="a hub name or a folder, for that command")
 
     merge = commands.add_parser("merge", help="merge a LoRA adapter into its base, without loading either")
     merge.add_argument("base", metavar="BASE", help="a folder or a hub name, as in training")
@@ -151,5 +162,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments[:end])
     options.arguments = list(arguments[end:])
     module = f"{options.command}.command" if options.command in ("plan", "merge") else options.command
-    importlib.import_module(f"{__name__}.{module}").main(options)
+    try:
+        importlib.import_module(f"{__name__}.{module}").main(options)
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would flush once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _ENDED_BY_SIGPIPE
     return 0

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from quantshard.cli.plan import meta_device
+from quantshard.cli.plan import chunked_loss, meta_device, sequence_parallel
 from quantshard.cli.plan.adapted_model import AdaptedModel
 from quantshard.cli.plan.experts import EvenExchange
+from quantshard.cli.plan.offloading import Offloader
 from quantshard.cli.plan.setup import Job
 from quantshard.errors import CommandError, one_line
 from quantshard.nn import reuse
@@ -38,6 +39,8 @@ class Usage(NamedTuple):
     peak: float
     logits: float = 0
     """The part of the peak that the head and the loss have allocated."""
+    offloaded: float = 0
+    """The host memory that the stage takes for activations."""
 
 
 def stages(layers: int) -> list[Stage]:
@@ -46,10 +49,11 @@ def stages(layers: int) -> list[Stage]:
     return [*(Stage(each, False) for each in places), *(Stage(each, True) for each in reversed(places[1:]))]
 
 
-def trace(adapted: AdaptedModel, job: Job, sends_tokens: bool, reuses: bool) -> list[Usage]:
+def trace(adapted: AdaptedModel, job: Job, sends_tokens: bool, reuses: bool, split_by: str | None) -> list[Usage]:
     """The activations at each stage. Only the first layers are run, and the others copy one of their kind.
 
     With `reuses`, the weights that are dequantized to recompute a layer are kept for its backward pass.
+    `split_by` is the engine, if the job has sequence parallelism.
     """
     kinds = _layer_kinds(adapted)
     # The first and the last layer differ from the others in what they keep and free, so no other is copied from them.
@@ -63,7 +67,7 @@ def trace(adapted: AdaptedModel, job: Job, sends_tokens: bool, reuses: bool) -> 
                 llama4.takes_all_tokens, adapted.expert_modules if sends_tokens else ()
             ):
                 stack.enter_context(patcher.overriding(module, token_dispatch=EvenExchange(module)))
-            changes = _run(adapted, count, job)
+            changes = _run(adapted, count, job, split_by)
     except Exception as error:
         name = type(adapted.model).__name__
         has_router = any(
@@ -75,10 +79,10 @@ def trace(adapted: AdaptedModel, job: Job, sends_tokens: bool, reuses: bool) -> 
     usages, alive, before_head = [], 0.0, 0.0
     for stage in stages(len(kinds)):
         traced = stage._replace(place=traced_as[stage.place]) if isinstance(stage.place, int) else stage
-        kept, peak = changes.get(traced, (0, 0))
+        kept, peak, offloaded = changes.get(traced, (0, 0, 0))
         before_head = alive if stage == Stage(HEAD, False) else before_head
         logits = max(0, alive + peak - before_head) if stage.place in (HEAD, LOSS) else 0
-        usages.append(Usage(stage, alive, alive + peak, logits))
+        usages.append(Usage(stage, alive, alive + peak, logits, offloaded))
         alive += kept
     return usages
 
@@ -93,14 +97,19 @@ def _layer_kinds(adapted: AdaptedModel) -> list[Hashable]:
     ]
 
 
-def _run(adapted: AdaptedModel, count: int, job: Job) -> dict[Stage, tuple[int, int]]:
-    """Run a step through the first `count` layers. Returns the bytes that each stage adds, at its end and peak."""
-    model, layers, changes = adapted.model, adapted.layers, dict[Stage, tuple[int, int]]()
-    stage, start = Stage(EMBEDDING, False), 0
+def _run(adapted: AdaptedModel, count: int, job: Job, split_by: str | None) -> dict[Stage, tuple[int, int, int]]:
+    """Run a step through the first `count` layers.
+
+    Returns the bytes that each stage adds: on the GPU at its end and at its peak, and on the host.
+    """
+    model, layers, changes = adapted.model, adapted.layers, dict[Stage, tuple[int, int, int]]()
+    stage, start, offloader = Stage(EMBEDDING, False), 0, Offloader()
+    attention = sequence_parallel.Attention(split_by, job.sequence_parallel) if split_by else None
 
     def begin(new: Stage, *_: object) -> None:
         nonlocal stage, start
-        changes[stage] = meter.alive - start, meter.peak - start
+        changes[stage] = meter.alive - start, meter.peak - start, offloader.host_bytes
+        offloader.host_bytes, offloader.keeps = 0, new.place == LOSS
         stage, start, meter.peak = new, meter.alive, meter.alive
 
     def before(index: int, module: nn.Module, args: object) -> None:
@@ -119,6 +128,14 @@ def _run(adapted: AdaptedModel, count: int, job: Job) -> dict[Stage, tuple[int, 
         output.register_hook(functools.partial(begin, Stage(HEAD, True)))
         begin(Stage(LOSS, False))
 
+    def loss_of(ids: Tensor) -> Tensor:
+        if job.loss == "chunked":
+            hidden = model.base_model(input_ids=ids, use_cache=False)[0]
+            after_head(model, (), hidden)
+            return chunked_loss.of(hidden)
+        labels = ids[:, 0] if type(model).__name__.endswith("SequenceClassification") else ids
+        return model(input_ids=ids, labels=labels, use_cache=False).loss
+
     first_layers = patcher.overriding(layers, _modules=dict(list(layers._modules.items())[:count]))
     with first_layers, ExitStack() as hooks:
         for index, layer in enumerate(layers):
@@ -128,13 +145,14 @@ def _run(adapted: AdaptedModel, count: int, job: Job) -> dict[Stage, tuple[int, 
             hooks.enter_context(head.register_forward_hook(after_head))
         for parameter in (each for each in model.parameters() if each.requires_grad):  # `Step` counts gradients.
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None)))
-        with warnings.catch_warnings(), meta_device.measuring(job.batch_size * job.seq_len) as meter:
+        if job.activation_offloading:
+            hooks.enter_context(offloader)
+        measuring = meta_device.measuring(job.tokens, attention or meta_device.fused_attention)
+        with warnings.catch_warnings(), measuring as meter:
             warnings.simplefilter("ignore")
             if job.checkpointing:
                 model.gradient_checkpointing_enable({"use_reentrant": False})
-            ids = torch.empty(job.batch_size, job.seq_len, dtype=torch.long, device="meta")
-            labels = ids[:, 0] if type(model).__name__.endswith("SequenceClassification") else ids
-            loss = model(input_ids=ids, labels=labels, use_cache=False).loss
+            loss = loss_of(torch.empty(job.batch_size, job.own_seq_len, dtype=torch.long, device="meta"))
             begin(Stage(LOSS, True))
             loss.backward()
             begin(Stage(EMBEDDING, True))

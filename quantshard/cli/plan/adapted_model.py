@@ -45,6 +45,8 @@ class AdaptedModel:
         obstacle: Given the number of ranks, returns why those modules cannot be sent tokens, or None.
         top_k: To how many experts a token goes.
         layers: The model's largest `ModuleList`, which is taken for its decoder layers.
+        target_modules: peft's argument for this adapter, as a list.
+        target_parameters: The stacks of experts that it adapts by name.
     """
 
     def __init__(self, model: Any, footprint: Footprint, job: Job) -> None:
@@ -61,7 +63,8 @@ class AdaptedModel:
         self.expert_modules = rules.expert_modules(model)
         self.obstacle = functools.cache(functools.partial(rules.obstacle, model, self.expert_modules))
         self.top_k = rules.top_k(model) if self.stacks else 0
-        _add_adapter(model, job)
+        self.target_modules, self.target_parameters = _targets(model, job.lora_targets.replace(",", " ").split())
+        _add_adapter(model, job, self.target_modules, self.target_parameters)
         self.numel = {each: each.numel() for each in model.to(dtype).parameters()}
         for parameter in widened:  # DeepSeek-V4's attention sinks make all of its scores float32.
             parameter.data = parameter.data.float()
@@ -102,12 +105,12 @@ class AdaptedModel:
         return sum(self.numel[each] for each in parameters)
 
 
-def _add_adapter(model: Any, job: Job) -> None:
+def _add_adapter(model: Any, job: Job, modules: list[str], parameters: list[str]) -> None:
     """Add the job's LoRA in place, with our hooks for packed experts installed in peft for the time."""
     import peft
 
-    modules, parameters = _targets(model, job.lora_targets.replace(",", " ").split())
-    settings: dict[str, Any] = {"r": job.lora_rank, "target_modules": modules, "lora_dropout": job.lora_dropout}
+    targets = "all-linear" if modules == ["all-linear"] else modules
+    settings: dict[str, Any] = {"r": job.lora_rank, "target_modules": targets, "lora_dropout": job.lora_dropout}
     settings |= {"target_parameters": parameters} if parameters else {}
     hooks = [
         each for each in expert_lora.HOOKS if each.target.startswith("peft") and requirements.is_installed(each.when)
@@ -157,7 +160,7 @@ def _imitate_quantized_layers(model: Any, footprint: Footprint) -> dict[nn.Modul
     return twins
 
 
-def _targets(model: Any, names: Sequence[str]) -> tuple[str | list[str], list[str]]:
+def _targets(model: Any, names: Sequence[str]) -> tuple[list[str], list[str]]:
     """peft's `target_modules` and `target_parameters` for the names in --lora-targets.
 
     A name that matches nothing is refused, where peft is content if any one matches. peft also accepts the names that
@@ -176,11 +179,23 @@ def _targets(model: Any, names: Sequence[str]) -> tuple[str | list[str], list[st
     if "all-linear" in modules:
         if modules[1:]:
             raise CommandError("in --lora-targets, only stacks of experts can stand beside all-linear")
-        return "all-linear", parameters
+        return modules, parameters
     if "attention" in modules:
         linear = (path for path, each in model.named_modules() if type(each).__name__ in ("Linear", "Conv1D"))
-        modules += [path for path in linear if _is_in_attention(model, path)]
+        wanted = {path for path in linear if _is_in_attention(model, path)}
+        modules = [name for name in modules if name != "attention"] + _shortest_names(model, wanted)
     return modules, parameters
+
+
+def _shortest_names(model: nn.Module, wanted: set[str]) -> list[str]:
+    """The shortest ends of these modules' paths that no other module's path has. peft matches a name to an end."""
+
+    def ends(path: str) -> list[str]:
+        parts = path.split(".")
+        return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
+
+    taken = {end for path, _ in model.named_modules() if path not in wanted for end in ends(path)}
+    return sorted({next((end for end in ends(path) if end not in taken), path) for path in wanted})
 
 
 def _is_in_attention(model: nn.Module, path: str) -> bool:

@@ -5,6 +5,7 @@ setting, such as ever smaller batch sizes.
 """
 
 import bisect
+import contextlib
 import functools
 import json
 import math
@@ -109,17 +110,33 @@ class _Search:
         return functools.reduce(Change.then, turned.values())
 
 
+def _sequence_parallel_knob(planner: Planner, setup: Setup) -> list[Change]:
+    """Each larger group of the GPUs that the model and the engine allow."""
+    gpus, knob = setup.cluster.gpus, []
+    for size in range(setup.job.sequence_parallel + 1, min(gpus, setup.job.seq_len // _SHORTEST_SEQ_LEN) + 1):
+        if gpus % size == 0:
+            with contextlib.suppress(CommandError):
+                planner.check((change := _option(sequence_parallel=size)).apply(setup))
+                knob.append(change)
+    return knob
+
+
 def _harmless_knobs(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]]:
     """The knobs that leave the adapter and the texts alone: first those that also leave the weights alone."""
     job, model = setup.job, planner.footprint(setup)
     if not job.checkpointing:
         yield [_option(checkpointing=True)]
+    if job.loss == "full" and model.is_causal_lm:
+        yield [_option(loss="chunked")]
     yield [_option(batch_size=size) for size in range(job.batch_size - 1, 0, -1)]
     if setup.cluster.engine == "zero3":
         if model.quantization.storage != "uint8" and not model.is_prequantized:
             yield [_option(storage="uint8")]
         yield [Change({}, {name: min(size, getattr(job.zero3, name)) for name, size in _LEAN_ZERO3.items()})]
         yield [Change({}, {"zero_hpz_partition_size": 1})]
+    yield _sequence_parallel_knob(planner, setup)
+    if not job.activation_offloading:
+        yield [_option(activation_offloading=True)]
     if not (model.is_prequantized or model.format_name):
         yield [_option(bits=4)] if model.quantization.bits == 8 else []
         yield [_option(double_quant=True)] if not model.quantization.double_quant else []
@@ -128,7 +145,7 @@ def _harmless_knobs(planner: Planner, setup: Setup) -> Iterator[Sequence[Change]
 
 
 def changes_that_fit(planner: Planner, setup: Setup) -> list[Change]:
-    """Each change that is enough alone. If only more GPUs or offloading are, also one combination of changes."""
+    """Each change that is enough alone. If none of the harmless ones is, also one combination of changes."""
     job, search, gpus = setup.job, _Search(planner, setup), planner.fewest_gpus(setup)
     has_fsdp2 = requirements.is_installed(requirements.FSDP2_TORCH)
     engines = [
@@ -142,7 +159,9 @@ def changes_that_fit(planner: Planner, setup: Setup) -> list[Change]:
         [_option(lora_targets="attention")],
         [_option(seq_len=length) for length in _halves(job.seq_len, _SHORTEST_SEQ_LEN)],
     ]
-    found = list(filter(None, map(search.smallest, [*harmless, *engines, *costly])))
+    found = list(filter(None, map(search.smallest, [*harmless, *engines])))
+    found = found or list(filter(None, [search.together(harmless)]))
+    found += filter(None, map(search.smallest, costly))
     several = None if found else search.together([*harmless, *costly])
     if not (found or several or gpus):
         more = [_option(gpus=setup.cluster.gpus * times) for times in range(2, 65)]

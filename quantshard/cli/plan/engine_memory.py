@@ -45,7 +45,13 @@ def fsdp1(model: AdaptedModel) -> dict[Stage, Gathered]:
     return {stage: Gathered(root + size, 0, 0) for stage, size in own.items()}
 
 
-def fsdp2(model: AdaptedModel, gpus: int) -> dict[Stage, Gathered]:
+def head_outside_fsdp2(model: AdaptedModel) -> float:
+    """The bytes of an untied head. The chunked loss never calls the head, and so gathers a copy of its own."""
+    modules = _modules(model)
+    return model.bytes_of(set(modules[HEAD].parameters()).difference(modules[EMBEDDING].parameters()))
+
+
+def fsdp2(model: AdaptedModel, gpus: int, loss: str) -> dict[Stage, Gathered]:
     """FSDP2, as accelerate applies it.
 
     The forward pass keeps a unit's all-gather buffer until the next unit has been copied out. The backward pass
@@ -60,6 +66,8 @@ def fsdp2(model: AdaptedModel, gpus: int) -> dict[Stage, Gathered]:
         place: model.bytes_of(own - tied) + sum(padding(model.nbytes[each], len(each), gpus) for each in own & stacks)
         for place, own in parameters.items()
     }
+    if loss == "chunked":
+        by_place[HEAD] = 0
     order = [stage for stage in stages(len(model.layers)) if stage.place != LOSS]
     sizes = [by_place[stage.place] for stage in order]
     result, buffer = {}, model.bytes_of(tied)
@@ -70,6 +78,8 @@ def fsdp2(model: AdaptedModel, gpus: int) -> dict[Stage, Gathered]:
             result[stage] = Gathered(root + own, own or buffer, buffer + own)
             buffer = own or buffer
     head = result[Stage(HEAD, False)]  # The head is not resharded before backward.
+    if loss == "chunked":
+        head = head._replace(held=head.held + head_outside_fsdp2(model))
     return result | {
         Stage(LOSS, False): head._replace(buffers_at_start=0),
         Stage(LOSS, True): Gathered(head.held, 0, 0),
@@ -81,11 +91,13 @@ def zero3_units(model: AdaptedModel, config: Zero3Config) -> list[nn.Module]:
     return rules.choose_units(model.model, config.stage3_max_live_parameters, model.numel.__getitem__)
 
 
-def zero3(model: AdaptedModel, config: Zero3Config) -> dict[Stage, Gathered]:
+def zero3(model: AdaptedModel, config: Zero3Config, loss: str) -> dict[Stage, Gathered]:
     """ZeRO-3, by following DeepSpeed's coordinator through a step. `config` must have no "auto" left."""
     modules, order, unit_modules = _modules(model), stages(len(model.layers)), set(zero3_units(model, config))
     bucket, threshold = config.stage3_prefetch_bucket_size or 0, config.stage3_param_persistence_threshold or 0
     persistent = {each for each in model.model.parameters() if model.numel[each] <= threshold}
+    if loss == "chunked":  # It reads the head's weight from outside, so DeepSpeed keeps that for the whole step.
+        persistent.update(modules[HEAD].parameters())
 
     def fetches_in(module: nn.Module, is_backward: bool) -> Iterator[tuple[list[nn.Parameter], int]]:
         """Each call of the coordinator for a module: the parameters that it needs, and how far it prefetches."""

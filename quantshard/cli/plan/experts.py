@@ -27,7 +27,7 @@ def choose(model: AdaptedModel, setup: Setup) -> Way | None:
     if not modules or gpus == 1:
         return None
     obstacle = _obstacle(model, setup) or model.obstacle(gpus)
-    sizes = modules, model.bytes_of(model.stacks), job.batch_size * job.seq_len * model.top_k, gpus
+    sizes = modules, model.bytes_of(model.stacks), job.tokens * model.top_k, gpus
     sends_tokens = not obstacle and rules.traffic(*sizes).favours_dispatch
     return Way(sends_tokens, obstacle, rules.traffic(*sizes, passes=2 + job.checkpointing))
 

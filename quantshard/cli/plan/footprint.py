@@ -48,6 +48,7 @@ class Footprint:
     """For each stack of experts that stock leaves unquantized: the number of experts, and its bytes."""
     fused_scales: float
     """The scales and zero points of packed stacks that have them after the codes of all experts."""
+    is_causal_lm: bool
 
     @property
     def format_name(self) -> str:
@@ -116,7 +117,17 @@ def measure(model: Any, saved: dict[str, Any], headers: Stored, quantization: Qu
         fused_scales=sum(
             each.nbytes - len(each.parts[0].span) for weight, each, _ in found if _is_fused(weight, each)
         ),
+        is_causal_lm=_is_causal_lm(model),
     )
+
+
+def _is_causal_lm(model: Any) -> bool:
+    """Whether the model is a decoder with a head that predicts the next token."""
+    # A model's own code may predate the mixin that `can_generate` looks for.
+    generates = model.can_generate() or type(model).__name__.endswith("ForCausalLM")
+    if not generates or getattr(model.config, "is_encoder_decoder", False):
+        return False
+    return model.base_model is not model and model.get_output_embeddings() is not None
 
 
 def _is_fused(weight: StoredWeight, packing: Packing) -> bool:

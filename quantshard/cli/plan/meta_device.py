@@ -1,7 +1,7 @@
 """Runs a model on the meta device as it would run on a GPU, and counts the bytes that are alive."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -97,9 +97,10 @@ class _FusedAttention(torch.autograd.Function):
         return (*map(torch.empty_like, inputs), None)
 
 
-def _attention(
+def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: object, **options: object
 ) -> Any:
+    """Stands for torch's `scaled_dot_product_attention`."""
     return _FusedAttention.apply(query, key, value, attn_mask)
 
 
@@ -109,14 +110,14 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 @contextmanager
-def measuring(tokens: int) -> Iterator[Meter]:
+def measuring(tokens: int, attention: Callable[..., Tensor] = fused_attention) -> Iterator[Meter]:
     """Inside the block meta tensors allocate as a GPU's would, and the `Meter` counts their bytes.
 
     torch's functions are replaced, because a `TorchFunctionMode` is off when backward recomputes a layer.
     """
     meter, tolist = Meter(tokens), Tensor.tolist
     with (
-        overriding(functional, scaled_dot_product_attention=_attention, dropout=_dropout),
+        overriding(functional, scaled_dot_product_attention=attention, dropout=_dropout),
         # Autocast refuses the meta device, and so does checkpointing in older torch.
         overriding(torch, is_autocast_enabled=lambda *_: False, autocast=lambda *_, **__: nullcontext()),
         overriding(torch.utils.checkpoint, _infer_device_type=lambda *_: "cpu"),

@@ -9,10 +9,10 @@ from typing import Any
 
 from quantshard.cli.inputs import checkpoint_files, empty_model, model_config
 from quantshard.cli.inputs.model_folder import ModelFolder
-from quantshard.cli.plan import DEFAULT_SEQ_LEN, activations, estimate, experts, footprint
+from quantshard.cli.plan import DEFAULT_SEQ_LEN, activations, estimate, experts, footprint, sequence_parallel
 from quantshard.cli.plan.adapted_model import AdaptedModel
 from quantshard.cli.plan.footprint import Footprint
-from quantshard.cli.plan.setup import GIB, Job, Quantization, Setup, Zero3Config
+from quantshard.cli.plan.setup import DEFAULTS, GIB, Job, Quantization, Setup, Zero3Config
 from quantshard.cli.plan.step import CUDA_CONTEXT, MemoryBreakdown, Step
 from quantshard.errors import CommandError, UnsupportedSetupError, one_line
 from quantshard.formats import MODELOPT_FILE, NotCoveredError
@@ -36,7 +36,7 @@ class Planner:
                 f"{name} is quantized, but its config says so where transformers does not look. {way_out}"
             )
         self._headers = {} if folder.is_on_hub else checkpoint_files.headers_in(folder)
-        self._measure = functools.cache(self._footprint)
+        self.quantized = functools.cache(self._footprint)
         self._adapted = functools.cache(self.adapted_model)
         self._usages = functools.cache(activations.trace)
         self._step = functools.cache(self._make_step)
@@ -49,7 +49,7 @@ class Planner:
 
     def footprint(self, setup: Setup) -> Footprint:
         """The quantized model's sizes. Refuses a format that the engine cannot shard."""
-        model = self._measure(setup.quantization)
+        model = self.quantized(setup.quantization)
         if setup.cluster.engine != "zero3" and not model.quant_format.takes_plain_weight:
             raise CommandError("FSDP cannot shard 8-bit weights; use --bits 4 or --engine zero3")
         return model
@@ -67,7 +67,8 @@ class Planner:
         """When a step peaks, in words, and its memory then."""
         model, engine, load = self.footprint(setup), setup.cluster.engine, self.load(setup, way)
         assert isinstance(load, estimate.LoadEstimate)
-        gpus, adapted = setup.cluster.gpus, self._model_for(setup.quantization, setup.job)
+        gpus, adapted = setup.cluster.gpus, self.model_for(setup.quantization, setup.job)
+        self.check(setup)
         chosen = self.way_to_experts(setup) if way == "patched" else None
         sends_tokens = bool(chosen and chosen.sends_tokens)
         shard = load.shard + (experts.copied_bytes(adapted, model, gpus) if sends_tokens else 0)
@@ -84,14 +85,54 @@ class Planner:
         kept = model.packed if engine == "zero3" and model.quantization.bits == 4 and not model.format_name else 0
         return when, replace(parts, gathered_layers=max(parts.gathered_layers, kept))
 
+    def takes_chunked_loss(self, setup: Setup) -> bool:
+        """Whether TRL's loss can train this model and adapter. It would bypass an adapter on the head."""
+        if not self.footprint(setup).is_causal_lm:
+            return False
+        try:
+            return not hasattr(
+                self.model_for(setup.quantization, setup.job).model.get_output_embeddings(), "base_layer"
+            )
+        except CommandError:  # Planning the step reports it.
+            return False
+
+    def check(self, setup: Setup) -> None:
+        """Refuse a loss, offloading or sequence parallelism that does not go with the rest of the set-up."""
+        job, model = setup.job, self.model_for(setup.quantization, setup.job).model
+        if job.activation_offloading and not job.checkpointing:
+            raise CommandError("--activation-offloading is planned only with gradient checkpointing")
+        if job.loss == "chunked" and not self.takes_chunked_loss(setup):
+            raise CommandError("--loss chunked needs a causal language model, with no adapter on its head")
+        if job.sequence_parallel > 1 and not self.footprint(setup).is_causal_lm:
+            raise CommandError("--sequence-parallel needs a causal language model")
+        sequence_parallel.check(model, setup)
+
+    def host_bytes(self, setup: Setup, way: str = "patched", has_step: bool = True) -> float:
+        """The host memory that the job adds on one node: for the load, and for offloaded activations."""
+        load, cluster = self.load(setup, way), setup.cluster
+        assert isinstance(load, estimate.LoadEstimate)
+        size = load.host
+        if has_step and setup.job.activation_offloading:
+            sends_tokens = bool((chosen := self.way_to_experts(setup)) and chosen.sends_tokens)
+            size += self._step(
+                setup.quantization, setup.job, cluster.engine, sends_tokens, reuses=False
+            ).offloaded_bytes
+        return size * min(cluster.gpus, cluster.gpus_per_node)
+
     def way_to_experts(self, setup: Setup) -> experts.Way | None:
         """How a step reaches the quantized experts. None if there is nothing to choose."""
-        return experts.choose(self._model_for(setup.quantization, setup.job), setup)
+        return experts.choose(self.model_for(setup.quantization, setup.job), setup)
 
-    def received_bytes(self, setup: Setup) -> tuple[float, float]:
-        """The bytes that a rank receives in a step: of weights and gradients, and of tokens."""
-        model = self._model_for(setup.quantization, setup.job)
-        return experts.received_bytes(model, self.way_to_experts(setup), setup.cluster.gpus)
+    def received_bytes(self, setup: Setup) -> dict[str, float]:
+        """The bytes that a rank receives in a step: of weights and gradients, of tokens, and for attention."""
+        model = self.model_for(setup.quantization, setup.job)
+        weights, tokens = experts.received_bytes(model, self.way_to_experts(setup), setup.cluster.gpus)
+        sizes = {"weights": weights, "tokens": tokens}
+        if setup.job.sequence_parallel > 1:
+            sizes["attention"] = sequence_parallel.received_bytes(
+                model.model, setup, len(model.layers), model.itemsize
+            )
+        return sizes
 
     def peak(self, setup: Setup, way: str = "patched") -> float:
         """The job's peak on one GPU in bytes, be it in the load or in a step."""
@@ -106,10 +147,10 @@ class Planner:
         """The fewest GPUs that fit, or None. It doubles first, since on very many padding can outgrow the saving."""
 
         def fits(groups: int) -> bool:
-            return self.fits(replace(setup, cluster=replace(setup.cluster, gpus=groups * setup.hpz_size)), way)
+            return self.fits(replace(setup, cluster=replace(setup.cluster, gpus=groups * setup.group_size)), way)
 
         enough = next((2**power for power in range(_MOST_GPUS.bit_length()) if fits(2**power)), None)
-        return enough and setup.hpz_size * bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=fits)
+        return enough and setup.group_size * bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=fits)
 
     def _build(self) -> Any:
         """A new copy of the model on the meta device."""
@@ -126,23 +167,25 @@ class Planner:
             raise CommandError(f"cannot quantize {self.name} as its config says: {one_line(error)}") from error
 
     def adapted_model(self, quantization: Quantization, job: Job) -> AdaptedModel:
-        return AdaptedModel(self._build(), self._measure(quantization), job)
+        return AdaptedModel(self._build(), self.quantized(quantization), job)
 
-    def _model_for(self, quantization: Quantization, job: Job) -> AdaptedModel:
-        """The model with the job's adapter, which jobs of any length and engine share."""
+    def model_for(self, quantization: Quantization, job: Job) -> AdaptedModel:
+        """The model with the job's adapter, which jobs of any length, loss and engine share."""
+        shared = {name: DEFAULTS[name] for name in ("loss", "activation_offloading", "sequence_parallel")}
         try:
-            return self._adapted(quantization, replace(job, zero3=Zero3Config(), seq_len=0, batch_size=0))
+            return self._adapted(quantization, replace(job, zero3=Zero3Config(), seq_len=0, batch_size=0, **shared))
         except ModuleNotFoundError as error:
             raise CommandError(f"planning a step needs {error.name}, which is not installed") from error
         except (AttributeError, NotImplementedError, RuntimeError) as error:  # As for a model that takes no text.
             raise CommandError(f"cannot follow a step of {self.name}: {one_line(error)}") from error
 
     def _make_step(self, quantization: Quantization, job: Job, engine: str, sends_tokens: bool, reuses: bool) -> Step:
-        """The step under an engine. Its activations are shared with other engines."""
-        model = self._model_for(quantization, job)
+        """The step under an engine. Its activations are shared with other engines, unless they split the texts."""
+        model = self.model_for(quantization, job)
         if engine == "fsdp1" and any(type(each).__name__ == "ParamWrapper" for each in model.model.modules()):
             raise CommandError(
                 "FSDP1 cannot train adapters on experts; use another --engine, or --lora-targets attention"
             )
-        usages = self._usages(model, replace(job, zero3=Zero3Config()), sends_tokens, reuses)
+        split_by = engine if job.sequence_parallel > 1 else None
+        usages = self._usages(model, replace(job, zero3=Zero3Config()), sends_tokens, reuses, split_by)
         return Step(model.without_stacks() if sends_tokens else model, job, engine, usages)

@@ -4,7 +4,7 @@ import dataclasses
 import textwrap
 from typing import Any
 
-from quantshard.cli.plan import advice
+from quantshard.cli.plan import advice, launch
 from quantshard.cli.plan.planner import Planner
 from quantshard.cli.plan.setup import GIB, USABLE, Job, Setup
 from quantshard.cli.plan.step import CUDA_CONTEXT
@@ -15,7 +15,7 @@ _ROWS = {
     "gpu_peak_gib": "GPU per rank, peak while loading",
     "gpu_held_gib": "GPU per rank, holding the weights",
     _STEP_ROW: "GPU per rank, peak of a step",
-    "host_per_node_gib": "Host per node, added by the load",
+    "host_per_node_gib": "Host per node, added by the job",
     "fits": "Fits",
     "fewest_gpus": "Fewest GPUs that fit",
 }
@@ -28,7 +28,11 @@ _PARTS = {
     "logits": "Logits",
     "cuda_context": "CUDA context",
 }
-_RECEIVED = {"weights": "Weights and gradients", "tokens": "Tokens, to and from experts"}
+_RECEIVED = {
+    "weights": "Weights and gradients",
+    "tokens": "Tokens, to and from experts",
+    "attention": "Attention's tensors, within a group",
+}
 _USABLE_IF_EXPANDABLE = 0.97
 
 
@@ -36,8 +40,8 @@ def _gib(size: float) -> float:
     return round(size / GIB, 2)
 
 
-def build(planner: Planner, setup: Setup, needs_step: bool) -> dict[str, Any]:
-    """The plan's dictionary.
+def build(planner: Planner, setup: Setup, stock: Setup, needs_step: bool) -> dict[str, Any]:
+    """The plan's dictionary. `stock` is the set-up for the column without quantshard.
 
     A step that cannot be planned is an error if `needs_step`. Otherwise the plan covers only the load, and says why.
     """
@@ -55,17 +59,17 @@ def build(planner: Planner, setup: Setup, needs_step: bool) -> dict[str, Any]:
     if model.format_name:
         plan["format"] = model.format_name
         notes.append("The stock column is the packed model, whole. Stock may also decode it to 16 bits, or fail.")
-    for way in ("stock", "patched"):
+    for way, own in (("stock", stock), ("patched", setup)):
         plan[way] = column = dict.fromkeys(_ROWS)
-        if isinstance(load := planner.load(setup, way), str):
+        if isinstance(load := planner.load(own, way), str):
             column["fits"] = False
             notes.append(f"Stock fails: {load}.")
             continue
-        host = load.host * min(cluster.gpus, cluster.gpus_per_node)
+        host = planner.host_bytes(own, way, has_step)
         column |= {"gpu_peak_gib": _gib(load.peak), "gpu_held_gib": _gib(load.held), "host_per_node_gib": _gib(host)}
         if has_step:
-            column[_STEP_ROW] = _gib(planner.step(setup, way)[1].total)
-            column |= {"fits": planner.fits(setup, way), "fewest_gpus": planner.fewest_gpus(setup, way)}
+            column[_STEP_ROW] = _gib(planner.step(own, way)[1].total)
+            column |= {"fits": planner.fits(own, way), "fewest_gpus": planner.fewest_gpus(own, way)}
         elif load.peak + CUDA_CONTEXT > setup.room:
             column["fits"] = False
     if model.experts and not (model.quantization.quantize_experts or model.format_name or model.is_prequantized):
@@ -77,6 +81,24 @@ def build(planner: Planner, setup: Setup, needs_step: bool) -> dict[str, Any]:
     return plan | {"notes": notes}
 
 
+def launch_entry(planner: Planner, setup: Setup, request: launch.Request, obstacle: str | None) -> dict[str, Any]:
+    """The plan's key "launch". `obstacle` is a reason against the command that the caller knows of."""
+    entry: dict[str, Any] = {"config": request.config, "obstacle": obstacle or launch.obstacle(planner, setup)}
+    if entry["obstacle"]:
+        return entry | dict.fromkeys(["environment", "arguments", "command"])
+    variables, groups = launch.environment(setup), launch.words(planner, setup, request)
+    arguments = [word for group in groups for word in group]
+    return entry | {"environment": variables, "arguments": arguments, "command": launch.text(variables, groups)}
+
+
+def _full_loss_peak(planner: Planner, setup: Setup) -> float | None:
+    """The step's peak in GiB with the model's own loss, or None if that cannot be planned."""
+    try:
+        return _gib(planner.step(dataclasses.replace(setup, job=dataclasses.replace(setup.job, loss="full")))[1].total)
+    except CommandError:
+        return None
+
+
 def _step_entries(planner: Planner, setup: Setup) -> dict[str, Any]:
     """The plan's keys "step" and "changes_that_fit"."""
     job, (when, parts) = dataclasses.asdict(setup.job), planner.step(setup)
@@ -86,10 +108,12 @@ def _step_entries(planner: Planner, setup: Setup) -> dict[str, Any]:
     changes = [
         {"text": each.text, "arguments": each.arguments, "deepspeed": each.deepspeed}
         | {_STEP_ROW: _gib(planner.step(each.apply(setup))[1].total)}
+        | {"host_per_node_gib": _gib(planner.host_bytes(each.apply(setup)))}
         for each in ([] if planner.fits(setup) else advice.changes_that_fit(planner, setup))
     ]
-    received = dict(zip(("weights", "tokens"), map(_gib, planner.received_bytes(setup)), strict=True))
+    received = {name: _gib(size) for name, size in planner.received_bytes(setup).items()}
     step = {**job, "peak_at": when, "parts_gib": sizes, "received_gib": received}
+    step["full_loss_peak_gib"] = _full_loss_peak(planner, setup)
     if way := planner.way_to_experts(setup):
         step["experts"] = {"sends_tokens": way.sends_tokens, "obstacle": way.obstacle}
         step["experts"] |= {f"{name}_gib": _gib(size) for name, size in way.traffic._asdict().items()}
@@ -97,7 +121,13 @@ def _step_entries(planner: Planner, setup: Setup) -> dict[str, Any]:
 
 
 def _notes_on_step(plan: dict[str, Any], job: Job) -> list[str]:
-    notes = ["The step is one of AdamW on texts without padding, with the model's own attention and loss."]
+    loss = "TRL's chunked loss" if job.loss == "chunked" else "loss"
+    notes = [f"The step is one of AdamW on texts without padding, with the model's own attention and {loss}."]
+    if job.loss == "chunked" and (peak := plan["step"]["full_loss_peak_gib"]):
+        notes.append(f"With the model's own loss, as in a plain Trainer, it takes {peak:.2f} GiB; see --loss full.")
+    if job.sequence_parallel > 1:
+        texts = job.batch_size * plan["gpus"] // job.sequence_parallel
+        notes.append(f"Groups of {job.sequence_parallel} GPUs share their texts, so all GPUs take {texts} in a step.")
     if plan["engine"] != "zero3":
         notes.append("FSDP must have cpu_ram_efficient_loading on, or the load is not sharded.")
     memory = plan["gpu_memory"]
@@ -151,9 +181,24 @@ def _render_step(plan: dict[str, Any]) -> list[str]:
                 break_long_words=False,
             )
             lines += [*first, f"{last:<48}{_cell(change[_STEP_ROW]):>12}"]
+            if (host := change["host_per_node_gib"]) > plan["patched"]["host_per_node_gib"] + 1:
+                lines[-1] += f", host {host:.0f} GiB"
     elif not plan["patched"]["fits"]:
         lines += ["", "No change that was tried makes it fit. It needs larger GPUs."]
     return [*lines, ""]
+
+
+def _render_launch(plan: dict[str, Any]) -> list[str]:
+    if not (entry := plan.get("launch")):
+        has_command = "step" in plan and plan["step"]["loss"] == "chunked" and plan["engine"] != "fsdp1"
+        return ["Add --write-config FILE for the engine's config and a `trl sft` command."] * has_command
+    if entry["obstacle"]:
+        text = f"`trl sft` cannot run this job: {entry['obstacle']}. Your own script can use {entry['config']}."
+        return ["", textwrap.fill(text, 80, break_on_hyphens=False, break_long_words=False)]
+    heading = "To train" if plan["patched"]["fits"] else "The job does not fit. To try it all the same"
+    if plan["gpus"] > plan["gpus_per_node"]:
+        heading += ", run this on each node, with the first one's address for FIRST_NODE"
+    return ["", f"{heading}:", "", entry["command"]]
 
 
 def render(plan: dict[str, Any]) -> str:
@@ -171,7 +216,7 @@ def render(plan: dict[str, Any]) -> str:
         "",
         *(_render_step(plan) if "step" in plan else ()),
     ]
-    return "\n".join([*lines, *(textwrap.fill(note, 80) for note in plan["notes"])])
+    return "\n".join([*lines, *(textwrap.fill(note, 80) for note in plan["notes"]), *_render_launch(plan)])
 
 
 def _count(parameters: int) -> str:

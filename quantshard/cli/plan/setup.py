@@ -1,5 +1,6 @@
 """What a plan is made for: the quantization, the hardware and the training job."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,9 +51,23 @@ class Job:
     lora_dtype: str
     checkpointing: bool
     gather_experts: bool
+    loss: str
+    """Either "chunked" for TRL's, or "full" for the model's own."""
+    activation_offloading: bool
+    sequence_parallel: int
     deepspeed: str | None
     """The file that `zero3` comes from."""
     zero3: Zero3Config
+
+    @property
+    def own_seq_len(self) -> int:
+        """The part of each text that one rank takes."""
+        return -(-self.seq_len // self.sequence_parallel)
+
+    @property
+    def tokens(self) -> int:
+        """The tokens that one rank takes in a step."""
+        return self.batch_size * self.own_seq_len
 
 
 DEFAULTS: dict[str, Any] = {
@@ -63,8 +78,12 @@ DEFAULTS: dict[str, Any] = {
     "lora_dtype": "float32",
     "checkpointing": True,
     "gather_experts": False,
+    "loss": "full",
+    "activation_offloading": False,
+    "sequence_parallel": 1,
     "deepspeed": None,
 }
+"""A job that any model allows. The command takes the loss and the adapter's dtype from TRL where it can."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +119,11 @@ class Setup:
     def hpz_size(self) -> int:
         """The size of hpZ's groups, or 1. DeepSpeed needs the number of GPUs to be a multiple of it."""
         return max(1, self.job.zero3.zero_hpz_partition_size)
+
+    @property
+    def group_size(self) -> int:
+        """The number of GPUs must be a multiple of this, for hpZ and for sequence parallelism."""
+        return math.lcm(self.hpz_size, self.job.sequence_parallel)
 
     @property
     def room(self) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from quantshard.cli.plan import engine_memory
+from quantshard.cli.plan import engine_memory, offloading
 from quantshard.cli.plan.activations import LOSS, Stage, Usage
 from quantshard.cli.plan.adapted_model import AdaptedModel
 from quantshard.cli.plan.engine_memory import Gathered
@@ -48,10 +48,18 @@ class Step:
     def _gathered_unless_fsdp2(self) -> Mapping[Stage, Gathered]:
         """What ZeRO-3 or FSDP1 has gathered, which does not depend on the number of GPUs."""
         return (
-            engine_memory.zero3(self.model, self.job.zero3)
+            engine_memory.zero3(self.model, self.job.zero3, self.job.loss)
             if self.engine == "zero3"
             else engine_memory.fsdp1(self.model)
         )
+
+    @property
+    def offloaded_bytes(self) -> float:
+        """The pinned host memory that a rank takes for activations."""
+        size = sum(usage.offloaded for usage in self.usages)
+        if size and self.engine == "fsdp2" and self.job.loss == "chunked":  # TRL takes its copy for an activation.
+            size += offloading.pinned(engine_memory.head_outside_fsdp2(self.model))
+        return size
 
     def peak(self, shard: float, gpus: int) -> tuple[str, MemoryBreakdown]:
         """When the step peaks, in words, and its memory then. `shard` is the bytes of weights that a rank holds."""
@@ -60,7 +68,8 @@ class Step:
     def _moments(self, shard: float, gpus: int) -> Iterator[tuple[str, MemoryBreakdown]]:
         """Each moment at which the step may peak, with its memory."""
         zero3, is_zero3, elements = self.job.zero3, self.engine == "zero3", self._adapter_numel
-        by_stage = engine_memory.fsdp2(self.model, gpus) if self.engine == "fsdp2" else self._gathered_unless_fsdp2
+        is_fsdp2 = self.engine == "fsdp2"
+        by_stage = engine_memory.fsdp2(self.model, gpus, self.job.loss) if is_fsdp2 else self._gathered_unless_fsdp2
         on_gpu = 0 if is_zero3 and zero3.offload_param else shard
         # peft makes the adapter in float32, unsharded on every rank.
         yield "the start of the engine", MemoryBreakdown(on_gpu, adapter_and_optimizer=4 * elements)
