@@ -66,7 +66,8 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     figures = {"start_s": round(starts[0] - begun, 1), "step_s": round(starts[-1] - starts[-2], 2)}
     figures |= {"planned": plan.without_context(planned), **meters.gpu_memory("step")}
     figures["planned_host"] = round(planned["patched"]["host_per_node_gib"] / min(gpus, planned["gpus_per_node"]), 2)
-    figures |= {"host": round((max(resident) - resident[0]) / meters.GIB, 2)}
+    if job.DEVICE == "cuda":
+        figures["pinned"] = round(torch.cuda.host_memory_stats()["allocated_bytes.peak"] / meters.GIB, 2)
     return figures | {"resident": round(max(resident) / meters.GIB, 2)}
 
 

@@ -78,7 +78,6 @@ HELD_OUT = {
     "fp8-trainer": Setup(
         "qwen3-14b-fp8", "--gpus 2 --engine fsdp2 --seq-len 1024 --lora-rank 128 --lora-dtype float32", True
     ),
-    "gptq": Setup("mistral-24b-gptq", "--gpus 8 --seq-len 256 --deepspeed benchmarks/zero3_lean.json"),
     "gemma-zero3": Setup("gemma3-27b", "--gpus 8 --seq-len 4096 --storage uint8"),
     "mixtral": Setup("mixtral-8x7b", "--gpus 8 --seq-len 4096 --quantize-experts --gather-experts"),
     "qwen3-30b": Setup(
@@ -103,6 +102,7 @@ USED = {
     "awq": Setup("qwen2.5-32b-awq", "--gpus 4 --seq-len 512 --deepspeed benchmarks/zero3_defaults.json"),
     "gemma-fsdp2": Setup("gemma3-27b", "--gpus 4 --engine fsdp2 --seq-len 512"),
     "mixtral-16-bit-experts": Setup("mixtral-8x7b", "--gpus 16 --engine fsdp2 --seq-len 1024"),
+    "gptq": Setup("mistral-24b-gptq", "--gpus 8 --seq-len 256 --deepspeed benchmarks/zero3_lean.json"),
 }
 """The planner was corrected after these were measured."""
 LONG_HELD_OUT = {

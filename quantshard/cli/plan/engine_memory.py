@@ -55,7 +55,7 @@ def fsdp2(model: AdaptedModel, gpus: int, loss: str) -> dict[Stage, Gathered]:
     """FSDP2, as accelerate applies it.
 
     The forward pass keeps a unit's all-gather buffer until the next unit has been copied out. The backward pass
-    prefetches one unit.
+    prefetches one unit, and so ends with the embedding.
     """
     parameters = {place: set(module.parameters()) for place, module in _modules(model).items()}
     tied = parameters[EMBEDDING] & parameters[HEAD]
@@ -71,7 +71,7 @@ def fsdp2(model: AdaptedModel, gpus: int, loss: str) -> dict[Stage, Gathered]:
     order = [stage for stage in stages(len(model.layers)) if stage.place != LOSS]
     sizes = [by_place[stage.place] for stage in order]
     result, buffer = {}, model.bytes_of(tied)
-    for stage, own, after in zip(order, sizes, [*sizes[1:], 0], strict=True):
+    for stage, own, after in zip(order, sizes, [*sizes[1:], by_place[EMBEDDING]], strict=True):
         if stage.is_backward:
             result[stage] = Gathered(root + own, after, 0 if stage.place == HEAD else own)
         else:  # A tied module gathers nothing, so the previous buffer stays.
@@ -110,16 +110,18 @@ def zero3(model: AdaptedModel, config: Zero3Config, loss: str) -> dict[Stage, Ga
             inner = [each for child in module.children() for each in fetches_in(child, is_backward)]
             yield from reversed(inner) if is_backward else inner
 
+    # Backward ends by prefetching the embedding. Gathering by module gets there when the activations are gone.
+    last = [Stage(EMBEDDING, True)] * (modules.get(0) in unit_modules)
     fetches = [
         (stage, [each for each in parameters if each not in persistent], prefetch)
-        for stage in order
+        for stage in order + last
         for parameters, prefetch in (
             [([], 0)] if stage.place == LOSS else fetches_in(modules[stage.place], stage.is_backward)
         )
     ]
     coordinator = _Coordinator(model, config, [parameters for _, parameters, _ in fetches])
     result, resident = dict.fromkeys(order, Gathered(0, 0, 0)), model.bytes_of(persistent)
-    for step, (stage, _, prefetch) in enumerate(fetches):
+    for step, (stage, _, prefetch) in enumerate(itertools.takewhile(lambda each: each[0] in result, fetches)):
         copied, earlier = coordinator.fetch(step, prefetch), result[stage]
         held = max(earlier.held, resident + model.bytes_of(coordinator.live))
         result[stage] = Gathered(held, 0, max(earlier.buffers_at_start, copied))
