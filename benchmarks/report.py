@@ -208,8 +208,17 @@ def plan_table(chosen: dict[str, setups.Setup], results: Results) -> str:
     for name, setup in chosen.items():
         if "planned" in (figures := results.get(f"plan/{name}", {})):
             planned, measured = figures["planned"], figures["step_peak"]
-            options = f"`{setup.options}`" + ", in Trainer" * setup.in_trainer
+            options = f"`{setup.options}`" + ", in Trainer" * setup.in_trainer + ", in TRL" * setup.in_trl
             rows.append([setup.shape, options, f"{planned:.2f}", f"{measured:.2f}", f"{planned / measured - 1:+.1%}"])
+    return _table(rows)
+
+
+def long_context_table(results: Results) -> str:
+    rows = [["Model", "Options", "Step, s", "Peak, GiB", "Reserved, GiB", "Host: planned, GiB", "Pinned", "Resident"]]
+    for name, setup in setups.LONG_HELD_OUT.items():
+        if "pinned" in (figures := results.get(f"plan/{name}", {})):
+            keys = "step_s", "step_peak", "step_reserved", "planned_host", "pinned", "resident"
+            rows.append([setup.shape, f"`{setup.options}`", *(f"{figures[key]:.1f}" for key in keys)])
     return _table(rows)
 
 
@@ -240,7 +249,9 @@ def merge_quality_table(results: Results) -> str:
 
 _OTHER_TABLES: dict[str, Callable[[Results], str]] = {
     "plan": functools.partial(plan_table, setups.HELD_OUT),
-    "plan-used": functools.partial(plan_table, setups.USED),
+    "plan-used": functools.partial(plan_table, setups.USED | setups.LONG_USED),
+    "plan-long": functools.partial(plan_table, setups.LONG_HELD_OUT),
+    "long-context": long_context_table,
     "race": race_table,
     "race-link": race_link_table,
     "merge": merge_table,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"quantshard", *(path.name for path in ROOT.glob("*_ext"))}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _python(*arguments: str | Path, cwd: Path) -> str:
@@ -32,6 +33,9 @@ def main() -> None:
             location = _python("-c", "import quantshard; print(quantshard.__file__)", cwd=folder)
             assert "site-packages" in location, location
             subprocess.run([Path(sys.executable).with_name("quantshard"), "--help"], cwd=folder, check=True)
+            plan = "plan", MODEL, "--gpus", "2", "--write-config", "zero3.json"
+            assert "trl sft" in _python("-m", "quantshard", *plan, cwd=folder)
+            assert (folder / "zero3.json").read_text() == (ROOT / "examples/zero3.json").read_text()
             print(_python("-m", "tools.demo", folder / "adapter", "--steps", "8", cwd=folder)[-300:], flush=True)
 
 

@@ -104,7 +104,9 @@ def _run(adapted: AdaptedModel, count: int, job: Job, split_by: str | None) -> d
     """
     model, layers, changes = adapted.model, adapted.layers, dict[Stage, tuple[int, int, int]]()
     stage, start, offloader = Stage(EMBEDDING, False), 0, Offloader()
-    attention = sequence_parallel.Attention(split_by, job.sequence_parallel) if split_by else None
+    attention: Any = meta_device.fused_attention
+    if split_by:
+        attention = sequence_parallel.Attention(split_by, job.sequence_parallel)
 
     def begin(new: Stage, *_: object) -> None:
         nonlocal stage, start
@@ -147,8 +149,7 @@ def _run(adapted: AdaptedModel, count: int, job: Job, split_by: str | None) -> d
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None)))
         if job.activation_offloading:
             hooks.enter_context(offloader)
-        measuring = meta_device.measuring(job.tokens, attention or meta_device.fused_attention)
-        with warnings.catch_warnings(), measuring as meter:
+        with warnings.catch_warnings(), meta_device.measuring(job.tokens, attention) as meter:
             warnings.simplefilter("ignore")
             if job.checkpointing:
                 model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -38,8 +38,8 @@ def _plan(options: Namespace) -> dict[str, Any]:
     storage = options.storage or "uint8"
     quantization = Quantization(options.bits, options.double_quant, storage, options.dtype, options.quantize_experts)
     model = planner.quantized(quantization)
-    defaults = DEFAULTS | {"seq_len": planner.default_seq_len, "lora_dtype": launch.adapter_dtype(model)}
-    defaults |= {"batch_size": batch_size} if batch_size else {}
+    defaults: dict[str, Any] = {**DEFAULTS, "seq_len": planner.default_seq_len}
+    defaults.update(lora_dtype=launch.adapter_dtype(model), batch_size=batch_size or DEFAULTS["batch_size"])
     given = {name: value for name in defaults if (value := getattr(options, name)) is not None}
     cluster = Cluster(options.engine, options.gpus, options.gpus_per_node, options.gpu_memory)
     setup = Setup(quantization, cluster, Job(**defaults | given, zero3=zero3))

@@ -110,7 +110,7 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 @contextmanager
-def measuring(tokens: int, attention: Callable[..., Tensor] = fused_attention) -> Iterator[Meter]:
+def measuring(tokens: int, attention: Callable[..., Tensor]) -> Iterator[Meter]:
     """Inside the block meta tensors allocate as a GPU's would, and the `Meter` counts their bytes.
 
     torch's functions are replaced, because a `TorchFunctionMode` is off when backward recomputes a layer.

@@ -124,10 +124,13 @@ def _notes_on_step(plan: dict[str, Any], job: Job) -> list[str]:
     loss = "TRL's chunked loss" if job.loss == "chunked" else "loss"
     notes = [f"The step is one of AdamW on texts without padding, with the model's own attention and {loss}."]
     if job.loss == "chunked" and (peak := plan["step"]["full_loss_peak_gib"]):
-        notes.append(f"With the model's own loss, as in a plain Trainer, it takes {peak:.2f} GiB; see --loss full.")
+        verdict = " and does not fit" if peak > USABLE * plan["gpu_memory"] else ""
+        notes.append(
+            f"With the model's own loss (--loss full), as in a plain Trainer, it takes {peak:.2f} GiB{verdict}."
+        )
     if job.sequence_parallel > 1:
         texts = job.batch_size * plan["gpus"] // job.sequence_parallel
-        notes.append(f"Groups of {job.sequence_parallel} GPUs share their texts, so all GPUs take {texts} in a step.")
+        notes.append(f"Groups of {job.sequence_parallel} GPUs share their texts, so the job's whole batch is {texts}.")
     if plan["engine"] != "zero3":
         notes.append("FSDP must have cpu_ram_efficient_loading on, or the load is not sharded.")
     memory = plan["gpu_memory"]

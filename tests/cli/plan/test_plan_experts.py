@@ -55,7 +55,7 @@ def test_the_way_and_the_bytes_are_those_of_real_ranks(engine, length):
     setup = Setup(
         Quantization(8, False, "uint8", "float32", False), Cluster(engine, 2, 2, 80), Job(**job, zero3=Zero3Config())
     )
-    weights, tokens = Planner(experts.source(*FP8), None, False, False).received_bytes(setup)
+    weights, tokens = Planner(experts.source(*FP8), None, False, False).received_bytes(setup).values()
     assert bool(tokens) == (length == 16)
     assert [sum(each) / 2 for each in zip(*measured, strict=True)] == pytest.approx([weights, tokens], rel=0.1)
 

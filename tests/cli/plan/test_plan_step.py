@@ -1,5 +1,6 @@
 """`quantshard plan`: the peak of a step, and the changes that make a job fit."""
 
+import functools
 import json
 import re
 import sys
@@ -13,17 +14,11 @@ from quantshard.cli import main
 from tests.support import formats
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
+from tests.support.plans import LLAMA, MIXTRAL, parts, planned_for, saved
 from tests.support.ranks import ROOT, require, scratch
 
-SMALL = {"num_hidden_layers": 4, "hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
-LLAMA, MIXTRAL = {"model_type": "llama", **SMALL}, {"model_type": "mixtral", **SMALL}
 HUGE_BATCH = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": 10**9}
 AUTOTP = {"zero_optimization": {"stage": 3}, "tensor_parallel": {"autotp_size": 2}}
-
-
-def saved(fields, name="config.json"):
-    (path := Path(scratch(), name)).write_text(json.dumps(fields))
-    return path.parent if name == "config.json" else path
 
 
 def zero3(**settings):
@@ -32,22 +27,23 @@ def zero3(**settings):
 
 @pytest.fixture
 def plan(capsys):
-    def run(model, *arguments):
-        capsys.readouterr()
-        main(["plan", str(saved(model) if isinstance(model, dict) else model), *map(str, arguments), "--json"])
-        return json.loads(capsys.readouterr().out)
-
-    return run
-
-
-def parts(planned):
-    return planned["step"]["parts_gib"]
+    return functools.partial(planned_for, capsys)
 
 
 @cases(
     "name",
-    fast=["8b-trainer", "gemma-fsdp2"],
-    slow=["70b-long", "8b-fsdp1", "8b-offloaded", "fp8-trainer", "gemma-8-bits", "gpt-oss-20b", "qwen3-30b"],
+    fast=["8b-trainer", "gemma-fsdp2", "8b-ulysses"],
+    slow=[
+        "8b-fsdp2-offloaded",
+        "gptq-ring",
+        "70b-long",
+        "8b-fsdp1",
+        "8b-offloaded",
+        "fp8-trainer",
+        "gemma-8-bits",
+        "gpt-oss-20b",
+        "qwen3-30b",
+    ],
     among=setups.ALL,
 )
 def test_the_published_estimates_are_current_and_within_a_tenth_of_the_measured_peak(monkeypatch, name):
@@ -61,7 +57,7 @@ def test_the_published_estimates_are_current_and_within_a_tenth_of_the_measured_
 
 
 def test_without_seq_len_the_default_length_decides_the_fit(plan):
-    planned = plan(LLAMA, "--gpus", 1, "--gpu-memory", 2.8)
+    planned = plan(LLAMA, "--gpus", 1, "--gpu-memory", 2.8, "--loss", "full")
     assert planned["step"]["seq_len"] == 2048
     assert planned["patched"]["gpu_peak_gib"] < 1
     assert planned["patched"]["fits"] is False
@@ -94,10 +90,11 @@ def test_a_job_fits_only_with_a_tenth_of_the_memory_to_spare(plan):
     assert fits == [True, False]
 
 
-def test_under_fsdp_the_adapter_is_in_float32_as_peft_makes_it(plan):
-    options = "--gpus", 1, "--engine", "fsdp1", "--seq-len", 8, "--lora-rank", 512
-    elements = 4 * 512 * (4 * 4096 + 3 * 6144)
-    assert parts(plan(LLAMA, *options))["adapter_and_optimizer"] == pytest.approx(16 * elements / 2**30, abs=0.01)
+@pytest.mark.parametrize("more, itemsize", [("", 2), ("--lora-dtype float32", 4), ("--dtype float16", 4)])
+def test_under_fsdp_the_adapter_has_trls_dtype_unless_one_is_given(plan, more, itemsize):
+    options = "--gpus", 1, "--engine", "fsdp1", "--seq-len", 8, "--lora-rank", 512, *more.split()
+    size = 4 * 512 * (4 * 4096 + 3 * 6144) * itemsize
+    assert parts(plan(LLAMA, *options))["adapter_and_optimizer"] == pytest.approx(4 * size / 2**30, abs=0.01)
 
 
 def test_the_loads_figures_agree_with_the_steps(plan):
@@ -129,7 +126,7 @@ def test_layers_that_a_checkpoint_leaves_in_16_bits_are_counted_so(plan):
 
 
 def test_fits_and_fewest_gpus_go_by_the_steps_peak(plan):
-    options = "--gpus", 1, "--gpu-memory", 3.1
+    options = "--gpus", 1, "--gpu-memory", 3.1, "--loss", "full"
     planned = plan(LLAMA, *options, "--seq-len", 2560)
     assert sum(parts(planned).values()) == pytest.approx(planned["patched"]["step_peak_gib"], abs=0.04)
     assert not planned["patched"]["fits"]
@@ -141,6 +138,7 @@ def test_fits_and_fewest_gpus_go_by_the_steps_peak(plan):
 @pytest.mark.slow
 def test_with_hpz_the_fewest_gpus_is_a_multiple_of_the_group_size(plan):
     options = "--gpus", 3, "--seq-len", 256, "--deepspeed", zero3(zero_hpz_partition_size=3), "--lora-rank", 512
+    options += "--loss", "full", "--storage", "bfloat16"
     memory = plan(LLAMA, *options, "--gpus", 6)["patched"]["step_peak_gib"] - 0.02
     assert plan(LLAMA, *options, "--gpu-memory", memory / 0.9)["patched"]["fewest_gpus"] == 9
 
@@ -159,14 +157,14 @@ def test_a_classifier(plan):
 
 
 def test_the_text_lists_the_peaks_parts_and_a_change_that_fits(capsys):
-    main(["plan", str(saved(LLAMA)), "--gpus", "2", "--gpu-memory", "4.4", "--seq-len", "8192"])
+    main(["plan", str(saved(LLAMA)), "--gpus", "2", "--gpu-memory", "4.4", "--seq-len", "8192", "--loss", "full"])
     text = capsys.readouterr().out
     assert all(each in text for each in ("Gathered layers", "Logits", "CUDA context", "--seq-len 4096"))
     assert "not counted" not in text
 
 
 def test_each_option_changes_its_own_part_of_the_peak(plan):
-    options = "--gpus", 2, "--seq-len", 4096
+    options = "--gpus", 2, "--seq-len", 4096, "--loss", "full"
     usual = parts(plan(LLAMA, *options))
     assert usual["logits"] == pytest.approx(3 * 4096 * 32000 * 4 / 2**30, rel=0.03)
     assert parts(plan(LLAMA, *options, "--batch-size", 2))["logits"] == pytest.approx(2 * usual["logits"], rel=0.02)
@@ -206,7 +204,7 @@ def test_a_deepspeed_config_as_people_write_it(plan):
 )
 def test_every_suggested_change_is_accepted_and_fits(plan, model, options, expected):
     require("transformers>=5", "peft>=0.19")
-    folder = saved(model)
+    folder, options = saved(model), f"{options} --loss full"
     changes = plan(folder, *options.split())["changes_that_fit"]
     assert any(expected in change["text"] for change in changes), changes
     for change in changes:
