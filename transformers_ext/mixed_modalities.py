@@ -10,7 +10,7 @@ from quantshard.engines.fsdp.towers import Fsdp1Towers, Fsdp2Towers
 from quantshard.engines.towers import layout, passes
 from quantshard.engines.zero3 import engine as zero3
 from quantshard.engines.zero3.towers import Zero3Towers
-from quantshard.formats import has_packed
+from quantshard.nn import quantized_weights
 from quantshard.patching import Hook, Patch, Proceed, after, requirements
 
 _ZERO3 = "zero3_partition_on_load"
@@ -19,7 +19,7 @@ _ZERO3 = "zero3_partition_on_load"
 def _layout_of(root: nn.Module) -> layout.Layout | None:
     """The layout of a quantized multimodal model that several ranks share."""
     found = None if is_single_process() else layout.find(root)
-    return found if found and has_packed(root) else None
+    return found if found and quantized_weights(root) else None
 
 
 def _start_zero3(self: Any) -> None:

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import engines, jobs, multimodal, traffic, trainers
+from tests.support import engines, jobs, multimodal, nvme, traffic, trainers
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, have, ranks, require, require_engine, shows_fault
+from tests.support.ranks import each_way, have, ranks, require, require_engine, scratch, shows_fault
 
 SCHEDULES = {
     "llava": ["i|", "|", "|i", "i|i", "|", "i|"],
@@ -53,6 +53,8 @@ def gathered_in_towers(model):
 def train_both(engine, kind, path, adapted, options, schedule):
     expected = multimodal.unsharded(kind, path, adapted, schedule, **options)
     trainer = multimodal.make_trainer(engine, kind, path, adapted, schedule, **options)
+    if options.get("do_eval"):
+        trainer.evaluate()
     trainer.train()
     trainers.assert_engine(trainer, engine)
     assert not gathered_in_towers(trainer.model)
@@ -97,6 +99,8 @@ def assert_as_unsharded(engine, kind, adapted, options, schedule=None, patches=N
         ("zero3", "llava", "all", {"checkpointing": "reentrant", "accumulation": 2}),
         ("zero3", "qwen2_5_vl", "text", {"checkpointing": "plain"}),
         ("zero3", "qwen2_5_vl", "all", {"checkpointing": "reentrant"}),
+        ("zero3", "qwen2_5_vl", "all", {"do_eval": True, **PREFETCH}),
+        ("fsdp2", "qwen2_5_vl", "all", {"do_eval": True}),
         ("fsdp2", "llava", "text", {}),
         ("fsdp2", "llava_next", "all", {"checkpointing": "plain"}),
         ("fsdp2", "qwen2_audio", "all", {"accumulation": 2}),
@@ -110,6 +114,45 @@ def test_trainer_trains_evaluates_and_generates_as_unsharded(engine, kind, adapt
 @cases("engine", fast=[], slow=["zero3", "fsdp2"])
 def test_only_the_towers_are_trained_on_three_ranks(engine):
     assert_as_unsharded(engine, "qwen3_vl", "towers", {}, ["iv||v", "||i"])
+
+
+@cases("engine", fast=[], slow=["fsdp2"], rest=["zero3"])
+def test_trl_with_its_chunked_loss(engine):
+    pytest.importorskip("trl", minversion="1")
+    assert_as_unsharded(engine, "qwen2_5_vl", "all", {"sft": True})
+
+
+@cases("engine", fast=[], rest=["zero3", "fsdp2"])
+def test_a_mixture_of_quantized_experts(engine):
+    require("transformers>=5")
+    assert_as_unsharded(engine, "qwen3_vl_moe", "all", {}, SCHEDULES["qwen3_vl"], {"quantize_experts": True})
+
+
+def train_by_hand_with_replicas(path, schedule):
+    from torch.distributed.fsdp import fully_shard
+
+    expected = multimodal.unsharded("qwen2_5_vl", path, "all", schedule)
+    model, steps = multimodal.build("qwen2_5_vl", path, "all"), multimodal.batches("qwen2_5_vl", schedule)
+    first_tokens = multimodal.own_tokens(model, steps[0])
+    mesh = dist.init_device_mesh(jobs.DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
+    inner = model.get_base_model().model
+    for module in (*inner.visual.blocks, inner.visual, *inner.language_model.layers, model):
+        fully_shard(module, mesh=mesh)
+    assert multimodal.own_tokens(model, steps[0]) == first_tokens
+    optimizer = torch.optim.SGD(jobs.trainable(model), lr=0.05)
+    for rows in steps:
+        model.train()(**rows[dist.get_rank()]).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    numpy.testing.assert_allclose(multimodal.adapter_of(model), expected[1], atol=2e-5)
+    assert multimodal.own_tokens(model, steps[0]) == expected[2]
+
+
+@pytest.mark.rest
+def test_a_hand_written_loop_in_which_only_one_replica_has_media():
+    require_engine("fsdp2")
+    schedule = ["i|||", "|||", "||v|iv"]
+    ranks(world=4).run(train_by_hand_with_replicas, multimodal.folder("qwen2_5_vl"), schedule, seconds=90)
 
 
 @pytest.mark.slow
@@ -185,8 +228,25 @@ def test_gradients_of_several_passes_are_the_unsharded_ones(engine, schedule):
     ranks().run(gradients_of_two_passes, engine, multimodal.folder("llava"), schedule, seconds=90)
 
 
-def train(engine, kind, path, schedule):
-    multimodal.make_trainer(engine, kind, path, "text", schedule).train()
+def train(engine, kind, path, schedule, **options):
+    trainer = multimodal.make_trainer(engine, kind, path, "text", schedule, **options)
+    trainer.train()
+    trainers.assert_engine(trainer, engine)
+    return trainers.losses(trainer)
+
+
+@pytest.mark.rest
+def test_fsdp1_trains_on_batches_that_are_alike():
+    require("transformers>=5")
+    job = train, "fsdp1", "qwen2_5_vl", multimodal.folder("qwen2_5_vl"), ["i|v", "|"]
+    assert ranks().run(*job) == ranks().run(*job, patches={"skip": ["mixed_modalities"]})
+
+
+@pytest.mark.rest
+def test_parameters_on_nvme_are_refused():
+    nvme.require()
+    job = train, "zero3", "llava", multimodal.folder("llava"), ["i|"]
+    assert all("Offload them to the CPU" in error for error in ranks().errors(*job, zero=nvme.settings(scratch())))
 
 
 @cases(

@@ -17,12 +17,12 @@ _CLIP = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "nu
 _CLIP |= {"image_size": 16, "patch_size": 8}
 
 
-def _qwen_vl(kind, **vision):
+def _qwen_vl(kind, text=(), **vision):
     rope = {"rope_type": "default", "mrope_section": [6, 6, 4]}
     vision |= {"depth": 2, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
     return tf.AutoConfig.for_model(
         kind,
-        text_config={**_TEXT, "head_dim": 32, "rope_scaling": rope},
+        text_config={**_TEXT, "head_dim": 32, "rope_scaling": rope, **dict(text)},
         vision_config={**vision, "patch_size": 4, "initializer_range": 0.1},
         image_token_id=IMAGE,
         video_token_id=VIDEO,
@@ -33,6 +33,12 @@ def _qwen_vl(kind, **vision):
 _CONFIGS = {
     "qwen2_5_vl": lambda: _qwen_vl("qwen2_5_vl", fullatt_block_indexes=[1], window_size=16),
     "qwen3_vl": lambda: _qwen_vl("qwen3_vl", deepstack_visual_indexes=[0], num_position_embeddings=16),
+    "qwen3_vl_moe": lambda: _qwen_vl(
+        "qwen3_vl_moe",
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        deepstack_visual_indexes=[0],
+        num_position_embeddings=16,
+    ),
     "llava_next": lambda: tf.LlavaNextConfig(
         vision_config=tf.CLIPVisionConfig(**_CLIP),
         text_config=tf.LlamaConfig(**_TEXT),
@@ -152,9 +158,13 @@ def unsharded(kind, path, adapted, schedule, accumulation=1, checkpointing=None,
     return losses, adapter_of(model), own_tokens(model, steps[0])
 
 
-def make_trainer(engine, kind, path, adapted, schedule, accumulation=1, checkpointing=None, **options):
+def make_trainer(engine, kind, path, adapted, schedule, accumulation=1, checkpointing=None, sft=False, **options):
     """A Trainer that gives each rank its batches of `schedule`, in order."""
     rows = [row for step in batches(kind, schedule) for row in step]
+    if sft:
+        import trl
+
+        options |= {"cls": trl.SFTConfig, "dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
     args = trainers.arguments(
         engine,
         scratch(),
@@ -171,7 +181,14 @@ def make_trainer(engine, kind, path, adapted, schedule, accumulation=1, checkpoi
     )
     model = build(kind, path, adapted, "bfloat16" if args.bf16 else "float32")
     jobs.enable_checkpointing(model, checkpointing)
-    trainer = trainers.trainer(model, args, rows)
+    if sft:
+        import datasets
+
+        placeholder = datasets.Dataset.from_dict({"input_ids": [[1]]})
+        trainer = trl.SFTTrainer(model, args, train_dataset=placeholder, processing_class=trainers.tokenizer())
+        trainer.train_dataset = rows
+    else:
+        trainer = trainers.trainer(model, args, rows)
     trainer.eval_dataset = rows[: dist.get_world_size()]
     trainer.data_collator = lambda rows: dict(rows[0])
     trainer._get_train_sampler = lambda *args: torch.utils.data.SequentialSampler(rows)
