@@ -1,4 +1,4 @@
-"""ZeRO-3 Trainer runs on any number of ranks. All rows differ, so a wrong place in the data shows in the losses."""
+"""Trainer runs on any number of ranks. All rows differ, so a wrong place in the data shows in the losses."""
 
 import os
 import tempfile
@@ -30,7 +30,7 @@ def build(path, kind, seed):
     return model
 
 
-def train(path, folder, temporary, kind="lora", resume=None, batch=BATCH, stream=False, **options):
+def train(path, folder, temporary, kind="lora", resume=None, batch=BATCH, stream=False, engine="zero3", **options):
     """The losses, and the numbers of the rows that this rank trained on. `temporary` has a folder for each rank."""
     options = {
         "max_steps": 6,
@@ -42,7 +42,7 @@ def train(path, folder, temporary, kind="lora", resume=None, batch=BATCH, stream
         "per_device_train_batch_size": batch // torch.distributed.get_world_size(),
         **options,
     }
-    args = trainers.arguments("zero3", folder, **options)
+    args = trainers.arguments(engine, folder, **options)
     trainer = trainers.trainer(build(path, kind, seed=int(resume is not None)), args, ROWS)
     trainer.train_dataset = Stream() if stream else ROWS
     seen, step = [], trainer.training_step
@@ -57,7 +57,7 @@ def train(path, folder, temporary, kind="lora", resume=None, batch=BATCH, stream
         trainer.train(resume_from_checkpoint=resume)
     finally:
         tempfile.tempdir = usual
-    trainers.assert_engine(trainer, "zero3")
+    trainers.assert_engine(trainer, engine)
     trainer.save_model(f"{folder}/final")
     torch.distributed.barrier()
     return trainers.losses(trainer), seen
