@@ -14,9 +14,13 @@ _QUANTIZATION = "llamafactory.model.model_utils.quantization"
 
 
 def _note_method(model_args: Any, finetuning_args: Any) -> None:
-    """The model is loaded without a look at how it will be trained. LLaMA-Factory has DoRA only on bitsandbytes."""
+    """The model is loaded without a look at how it will be trained.
+
+    LLaMA-Factory has DoRA only on bitsandbytes, and merges earlier adapters only into an unquantized model.
+    """
+    merges_adapters = len(model_args.adapter_name_or_path or ()) > (0 if finetuning_args.create_new_adapter else 1)
     model_args.trains_plain_lora = finetuning_args.finetuning_type == "lora" and not (
-        finetuning_args.pissa_init or finetuning_args.use_dora
+        finetuning_args.pissa_init or finetuning_args.use_dora or merges_adapters
     )
 
 

@@ -22,7 +22,7 @@ def _generate(proceed: Proceed, self: Any) -> object:
     state._lazy_init()
     sharded = [unit for each in state._state_ctx.all_states for unit in fsdp2.units_of(each) if unit.is_sharded]
     with torch.no_grad():
-        state._pre_forward(self, (), {})
+        state._pre_forward(self, (None,), {})  # On a GPU, older releases of torch need an argument.
     try:
         return proceed()
     finally:

@@ -68,7 +68,8 @@ def _require_adapter_sync(proceed: Proceed, model: nn.Module) -> object:
     if not (sends_adapter := proceed()) and quantized_weights(model):
         raise UnsupportedSetupError(
             "AsyncGRPOTrainer can send vLLM only the adapter of a quantized model. Use a plain LoRA, and a server "
-            "with --enable-lora and one replica. Or use GRPOTrainer, which can send tensors."
+            "with --enable-lora and one replica. Or use GRPOTrainer, which can send tensors. With "
+            "`--skip trl_keep_packed`, TRL dequantizes an FP8 or MXFP4 checkpoint."
         )
     return sends_adapter
 

@@ -68,6 +68,8 @@ def _sample(parameter: Any, span: range) -> Tensor | None:
             return None
         values = shard.local[: len(span)]
     elif type(data := full_tensor(parameter.data)) is Tensor and data.is_contiguous() and not data.is_quantized:
+        if not data.untyped_storage().nbytes():  # FSDP1 has freed it, after an evaluation before training.
+            return None
         values = data.view(-1)[span.start : span.stop]
     else:
         return None

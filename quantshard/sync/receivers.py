@@ -70,8 +70,11 @@ class Server:
         """A server that has no weight versions answers 404, and is reloaded at the start of every job."""
         self._client.session.post(f"{self._client.base_url}/update_weight_version", json={"new_version": version})
 
-    def _post(self, path: str, **fields: object) -> None:
-        response = self._client.session.post(f"{self._client.base_url}/{path}", json=fields)
+    def _post(self, path: str, **fields: Any) -> None:
+        """vLLM answers a refusal with 500, which TRL's session would retry and then raise without the reason."""
+        import requests
+
+        response = requests.post(f"{self._client.base_url}/{path}", json=fields, headers=self._client.session.headers)
         if response.status_code != 200:
             raise RuntimeError(f"/{path} answered {response.status_code}: {response.text[:300]}")
 

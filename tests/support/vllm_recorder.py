@@ -152,7 +152,7 @@ def _handler(recorder):
             try:
                 status, body = 200, recorder.answer(self.path.partition("?")[0], request)
             except (AssertionError, ValueError) as error:
-                status, body = 400, str(error)
+                status, body = 500, str(error)
             self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())

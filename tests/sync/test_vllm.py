@@ -160,6 +160,19 @@ def test_a_16_bit_server_gets_quantized_experts_with_their_adapter(engine, name)
     assert policy_error(run, plain, experts.twin(path)) < 0.1
 
 
+@cases("engine", fast=[], slow=["fsdp2"], rest=["zero3"])
+def test_a_run_may_start_with_the_reference_policy(engine):
+    path = formats.published("fp8", "biased")
+    Run(engine, path, lora={"dtype": "float32"}, server={"lora": True}, beta=0.1).assert_has_the_adapter()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_way_of_sending_on_a_gpu(engine):
+    test_a_server_without_lora_gets_the_changed_tensors_in_its_format(engine, "mxfp4")
+    test_after_qlora_vllm_has_the_quantized_values_and_frozen_ones_travel_once(engine, "server", True, {})
+
+
 @pytest.mark.slow
 def test_an_update_below_half_a_step_of_bfloat16_arrives():
     require("bitsandbytes")

@@ -39,13 +39,16 @@ def test_sft_on_published_experts_with_the_default_dropout(job, name, kind, targ
 
 
 @pytest.mark.gpu
-def test_sft_under_fsdp2(job):
+def test_sft_on_published_experts_under_fsdp2_with_a_paged_optimizer(job):
     (job.folder / "fsdp2.json").write_text('{"version": 2, "cpu_ram_efficient_loading": true}')
+    options = COMMON.replace("--load_in_4bit ", "").replace("path model", "path fp8-128")
     job.train(
-        f"{QUANTSHARD} run --strict trl sft {COMMON} --dataset_name data --per_device_train_batch_size 1 "
-        "--fsdp --fsdp_config fsdp2.json",
+        f"{QUANTSHARD} run --strict trl sft {options} --lora_target_modules all-linear --dataset_name data "
+        "--per_device_train_batch_size 1 --fsdp --fsdp_config fsdp2.json --optim paged_adamw_8bit",
         engine="fsdp2",
+        size=job.published("fp8-128", "qwen3_moe"),
     )
+    assert any(".experts." in key for key in job.adapter_keys())
 
 
 def test_grpo_stays_sharded_while_it_generates(job):

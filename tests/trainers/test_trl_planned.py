@@ -40,6 +40,12 @@ def train(job, capsys, engine, *options):
     return round(float(first["epoch"]) * ROWS)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_the_default_job(job, capsys, engine):
+    assert train(job, capsys, engine) == 2
+
+
 def test_the_long_context_recipe(job, capsys):
     texts_in_a_step = train(job, capsys, "zero3", "--sequence-parallel", "2")
     assert texts_in_a_step == 1

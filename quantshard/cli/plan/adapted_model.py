@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peft_ext import all_linear_adaptable_only, fused_lora
+from peft_ext import all_linear_adaptable_only, dropout_beside_experts, fused_lora
 from quantshard.architectures import fused_experts, is_kept_in_float32
 from quantshard.cli.plan.footprint import Footprint
 from quantshard.cli.plan.setup import Job
@@ -115,8 +115,9 @@ def _add_adapter(model: Any, job: Job, modules: list[str], parameters: list[str]
     hooks = [
         each for each in expert_lora.HOOKS if each.target.startswith("peft") and requirements.is_installed(each.when)
     ]
-    if not requirements.is_installed(all_linear_adaptable_only.PATCH.fixed_in):
-        hooks += all_linear_adaptable_only.PATCH.hooks
+    for patch in (all_linear_adaptable_only.PATCH, dropout_beside_experts.PATCH):
+        if not requirements.is_installed(patch.fixed_in):
+            hooks += patch.hooks
     installed = patcher.install(hooks)
     no_init = patcher.overriding(nn.Linear, reset_parameters=lambda layer: None)  # It is slow even on the meta device.
     try:

@@ -51,8 +51,8 @@ def _plan(options: Namespace) -> dict[str, Any]:
     plan = report.build(planner, setup, stock, needs_step=bool(given or options.write_config))
     if config := options.write_config or options.deepspeed:
         request = launch.Request(config, options.dataset or "DATASET", options.revision, options.trust_remote_code)
-        differs = batch_size not in (None, setup.job.batch_size)
-        plan["launch"] = report.launch_entry(planner, setup, request, "the config has another batch size" * differs)
+        conflict = deepspeed_config.conflict(Path(options.deepspeed), setup) if options.deepspeed else None
+        plan["launch"] = report.launch_entry(planner, setup, request, conflict)
     if options.write_config:
         engine_config.write(Path(options.write_config), options.engine)
     return plan

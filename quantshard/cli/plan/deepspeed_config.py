@@ -7,7 +7,7 @@ from typing import Any
 
 from quantshard.cli import limits
 from quantshard.cli.inputs.model_folder import read_json
-from quantshard.cli.plan.setup import Zero3Config
+from quantshard.cli.plan.setup import Setup, Zero3Config
 from quantshard.engines.zero3.engine import refuse_lossy_options
 from quantshard.errors import CommandError, UnsupportedSetupError, one_line
 from quantshard.patching import requirements
@@ -42,6 +42,29 @@ def read(path: Path) -> tuple[Zero3Config, int | None]:
             settings[name] = _number(path, zero, key, getattr(_DEEPSPEED_DEFAULTS, name))
     _validate_with_deepspeed(path, zero)
     return Zero3Config(**settings), _number(path, config, "train_micro_batch_size_per_gpu", 0) or None
+
+
+def conflict(path: Path, setup: Setup) -> str | None:
+    """Names a setting that Trainer would refuse after the load, because it differs from the printed command's."""
+    job, dtype = setup.job, setup.quantization.dtype
+    of_the_command = {
+        "train_micro_batch_size_per_gpu": job.batch_size,
+        "train_batch_size": job.batch_size * setup.cluster.gpus,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 1,
+        "bf16.enabled": dtype == "bfloat16",
+        "fp16.enabled": dtype == "float16",
+        **{f"optimizer.params.{name}": None for name in ("lr", "betas", "eps", "weight_decay")},
+        **{f"scheduler.params.{name}": None for name in ("warmup_max_lr", "warmup_num_steps", "total_num_steps")},
+    }
+    config = read_json(path)
+    for key, allowed in of_the_command.items():
+        value: Any = config
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        if value not in (None, "auto", allowed):
+            return f'the config has its own {key}. Set that to "auto", and give the value as an option'
+    return None
 
 
 def _offloads(path: Path, zero: dict[str, Any], name: str) -> bool:

@@ -122,7 +122,8 @@ def _model(name: str, model: Footprint, request: Request) -> Iterator[tuple[Any,
 
 def _adapter(planner: Planner, setup: Setup) -> Iterator[tuple[Any, ...]]:
     job, adapted = setup.job, planner.model_for(setup.quantization, setup.job)
-    yield from [("use_peft",), ("lora_r", job.lora_rank), ("lora_dropout", job.lora_dropout)]
+    yield from [("use_peft",), ("lora_r", job.lora_rank), ("lora_alpha", 2 * job.lora_rank)]  # As in TRL's defaults.
+    yield "lora_dropout", job.lora_dropout
     yield "lora_target_modules", *adapted.target_modules
     if adapted.target_parameters:
         yield "lora_target_parameters", *adapted.target_parameters

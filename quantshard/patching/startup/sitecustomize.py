@@ -11,9 +11,11 @@ _PACKAGES = (
     "accelerate_ext",
     "bitsandbytes_ext",
     "deepspeed_ext",
+    "llamafactory_ext",
     "peft_ext",
     "torch_ext",
     "transformers_ext",
+    "trl_ext",
 )
 
 

@@ -86,6 +86,7 @@ def parsed_by_trl(entry):
                 "use_bnb_nested_quant": True,
                 "bnb_4bit_quant_storage": "uint8",
                 "lora_r": 4,
+                "lora_alpha": 8,
                 "lora_dropout": 0.1,
                 "lora_target_modules": ["k_proj", "o_proj", "q_proj", "v_proj"],
                 "max_length": 64,
@@ -109,7 +110,7 @@ def parsed_by_trl(entry):
         ),
         (
             MIXTRAL,
-            "--quantize-experts --gather-experts --lora-targets all-linear,experts.down_proj",
+            "--quantize-experts --gather-experts --lora-dropout 0.05 --lora-targets all-linear,experts.down_proj",
             {
                 "run": "--strict --quantize-experts --skip expert_parallel",
                 "lora_target_modules": ["all-linear"],
@@ -160,7 +161,20 @@ def test_a_users_own_config_gets_a_command_too(capsys):
     main(line)
     assert f"--deepspeed {path}" in capsys.readouterr().out
     main([*line, "--batch-size", "3"])
-    assert "cannot run this job: the config has another batch size" in capsys.readouterr().out
+    assert "the config has its own train_micro_batch_size_per_gpu" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ({"gradient_accumulation_steps": 4}, "gradient_accumulation_steps"),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": 0.1}}}, "optimizer.params.lr"),
+    ],
+)
+def test_a_config_that_trainer_would_refuse_gets_no_command(capsys, settings, key):
+    path = saved({"zero_optimization": {"stage": 3}, "gradient_clipping": 1.0, **settings}, "mine.json")
+    entry = planned_for(capsys, LLAMA, "--gpus", 2, "--seq-len", 8, "--deepspeed", path)["launch"]
+    assert f"its own {key}." in entry["obstacle"] and entry["command"] is None
 
 
 @cases("arguments", fast=[lambda: ["status", "--json"]], slow=[lambda: ["plan", saved(LLAMA), "--gpus", "2"]])
