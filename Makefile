@@ -30,7 +30,7 @@ lint: $(READY)
 demo: $(READY)
 	@$(BIN)/python -m tools.demo
 
-SUITES ?= zero3 fsdp step race formats experts dispatch plan scale diffs
+SUITES ?= zero3 fsdp step race formats experts dispatch plan long-context scale diffs
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(SUITES)
 	$(BIN)/python -m benchmarks.report outputs/results.json outputs

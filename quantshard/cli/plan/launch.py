@@ -34,7 +34,7 @@ def obstacle(planner: Planner, setup: Setup) -> str | None:
     model, job, cluster = planner.footprint(setup), setup.job, setup.cluster
     adapted, dtype = planner.model_for(setup.quantization, job), adapter_dtype(model)
     obstacles = {
-        "it trains only causal language models": not model.is_causal_lm,
+        "it trains only causal language models whose decoder is their base_model": not model.is_causal_lm,
         "it cannot train an adapter on the head": not planner.takes_chunked_loss(setup),
         "it always uses the chunked loss": job.loss != "chunked",
         "it quantizes only with bitsandbytes": model.format_name and not model.is_prequantized,
