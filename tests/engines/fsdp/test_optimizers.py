@@ -62,7 +62,7 @@ def test_large_shards_are_paged_also_after_resuming(setup, optim):
 @cases("setup,world", fast=[], slow=[("fsdp2_sharded", 3), ("fsdp2_full", 1)], rest=[("fsdp2_full", 3)])
 def test_8bit_state_resumes_on_another_number_of_ranks(setup, world):
     first, straight, kinds = straight_run(setup, "adamw_8bit")
-    _, resumed, resumed_kinds = run(setup, "adamw_8bit", first, world)
+    _, resumed, resumed_kinds = run(setup, "adamw_8bit", first, world, ignore_data_skip=True)  # All rows are alike.
     assert resumed == pytest.approx(straight, abs=2e-4) and resumed_kinds == kinds
 
 
