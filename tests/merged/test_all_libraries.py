@@ -24,6 +24,7 @@ def test_every_patch_with_a_diff_retires_and_the_features_stay(patches):
     found = ranks("default").run(states, patches=patches)[0]
     assert {found[diff.id] for diff in diffs.every_diff()} == {"upstream"}
     features = {path.stem for path in diffs.PATCHES.glob("proposals/*")} - ({"quantize_experts"} - patches.keys())
+    features.remove("llamafactory_keep_packed")  # LLaMA-Factory has an environment of its own.
     assert {patch_id for patch_id, state in found.items() if state == "applied"} == features
 
 
