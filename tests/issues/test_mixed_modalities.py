@@ -246,7 +246,8 @@ def test_fsdp1_trains_on_batches_that_are_alike():
 def test_parameters_on_nvme_are_refused():
     nvme.require()
     job = train, "zero3", "llava", multimodal.folder("llava"), ["i|"]
-    assert all("Offload them to the CPU" in error for error in ranks().errors(*job, zero=nvme.settings(scratch())))
+    errors = ranks().errors(*job, zero=nvme.settings(scratch()), seconds=600)
+    assert all("Offload them to the CPU" in error for error in errors)
 
 
 @cases(

@@ -99,7 +99,10 @@ def test_the_wrappers_of_preprocess_model_are_nested_in_the_declared_order():
     modules = [
         registry.wrapper_module(hook) for hook in patcher._installed if hook.target == from_pretrained.PREPROCESS
     ]
-    assert tuple(dict.fromkeys(modules)) == registry.PREPROCESS_ORDER
+    declared = [
+        name for name in registry.PREPROCESS_ORDER if requirements.is_installed("trl") or "trl_ext" not in name
+    ]
+    assert list(dict.fromkeys(modules)) == declared
     assert modules == sorted(modules, key=registry.PREPROCESS_ORDER.index)
 
 
