@@ -14,8 +14,8 @@ from quantshard.nn.weights import QuantizedWeight
 
 _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 _linear = torch._C._nn.linear  # ZeRO-3 replaces `functional.linear` with a slower one.
-_untracked = torch._C._AutoDispatchBelowADInplaceOrView
-"""Like `torch.no_grad()`, but it takes less host time, and so does each operator inside it."""
+_untracked = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", torch.no_grad)
+"""Like `torch.no_grad()`, but it takes less host time, and so does each operator inside it. torch 2.3 lacks it."""
 
 
 class Frozen(NamedTuple):
