@@ -82,6 +82,9 @@ def _drop_inference_engine(trainer: Any) -> None:
     for name in ("module_forward_pre_hook", "module_forward_post_hook"):
         if handle := vars(engine).get(name):
             handle.remove()
+    hooks = engine.module._forward_pre_hooks  # DeepSpeed 0.15 keeps no handle for the one that starts a pass.
+    for key in [key for key, hook in hooks.items() if hook.__module__.startswith("deepspeed.")]:
+        del hooks[key]
     for module in engine.module.modules():  # DeepSpeed would reuse these, which call the old engine.
         vars(module).pop("pre_bwd_fn", None)
         vars(module).pop("post_bwd_fn", None)
