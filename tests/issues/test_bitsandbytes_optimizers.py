@@ -5,7 +5,7 @@ import pytest
 from tests.support import optimizers, resuming
 from tests.support.cases import cases
 from tests.support.checkpoints import checkpoint
-from tests.support.ranks import each_way, ranks, scratch, shows_fault
+from tests.support.ranks import each_way, ranks, require, scratch, shows_fault
 
 
 @cases(
@@ -15,6 +15,7 @@ from tests.support.ranks import each_way, ranks, scratch, shows_fault
 )
 def test_fsdp2_has_the_losses_of_zero3_and_resumes(way, setup, optim):
     optimizers.require_optimizers()
+    require("deepspeed")
     path, first, second = checkpoint("whole_blocks"), scratch(), scratch()
     if shows_fault(way, "fsdp2_optimizers"):
         errors = ranks(way).errors(optimizers.train, path, first, setup, optim)

@@ -68,6 +68,8 @@ def require_model(engine, kind):
     require_engine(engine)
     if engine == "fsdp2" and "llava" in kind and have("transformers>=5") and have("accelerate<1.16"):
         pytest.skip("accelerate looks for CLIP's text layers in this model, unpatched too")
+    if kind == "llava" and have("transformers==4.46.*"):
+        pytest.skip("this release's model fails on a batch without an image, unsharded too")
 
 
 def assert_as_unsharded(engine, kind, adapted, options, schedule=None, patches=None):
