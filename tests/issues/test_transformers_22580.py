@@ -4,13 +4,15 @@ import pytest
 
 from tests.support import resizing, resuming
 from tests.support.cases import cases
-from tests.support.ranks import each_way, shows_fault
+from tests.support.ranks import each_way, require, shows_fault
 
 FSDP2 = {"engine": "fsdp2", "max_steps": 4}
 
 
 def straight(way):
     resuming.require_setup("fsdp2_full", "lora")
+    if way == "stock":
+        require("bitsandbytes>=0.50")  # Older ones cannot save a 4-bit model under FSDP2.
     folder, ((losses, rows), (_, other_rows)) = resizing.run(2, way, **FSDP2)
     return f"{folder}/checkpoint-2", losses, rows[3:6] + other_rows[3:6]
 
