@@ -244,7 +244,7 @@ def test_fsdp1_trains_on_batches_that_are_alike():
     assert ranks().run(*job) == ranks().run(*job, patches={"skip": ["mixed_modalities"]})
 
 
-@pytest.mark.rest
+@pytest.mark.slow
 def test_parameters_on_nvme_are_refused():
     nvme.require()
     job = train, "zero3", "llava", multimodal.folder("llava"), ["i|"]
